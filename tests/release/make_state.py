@@ -40,9 +40,7 @@ def record(order, webhook):
         steering.until_training(run, RANKS)
         if order == "stall":
             subprocess.run([*harness.STALLWATCH, "dump", order, "--http", run.http], check=True)
-            with steering.stalled(orders):
-                steering.incident_with(run, job=order)
-            steering.incident_with(run, job=order, status="resolved")
+            steering.stall(run, orders)
         else:
             (orders / order).touch()
             steering.incident_with(run, job=order)

@@ -16,13 +16,6 @@ def line_of(order):
     return harness.line_of(JOB, f"# {order}")
 
 
-@contextlib.contextmanager
-def stalled(orders):
-    os.mkfifo(orders / "stall")
-    yield
-    os.close(os.open((orders / "stall").rename(orders / "gate"), os.O_WRONLY))
-
-
 def ask(watcher, path):
     return json.loads(harness.get(watcher.http, path))
 
@@ -30,6 +23,18 @@ def ask(watcher, path):
 def incident_with(watcher, **facts):
     """Waits for it. Other incidents are passed over: on a loaded machine a rank can really stall."""
     return watcher.until(lambda: [each for each in watcher.incidents() if facts.items() <= each.items()])[-1]
+
+
+def stall(watcher, orders):
+    """Holds the last rank until it is blamed, and then lets it go until that incident is resolved."""
+
+    def planted():
+        return [x for x in watcher.incidents() if [each["line"] for each in x["culprits"]] == [line_of("stall")]]
+
+    os.mkfifo(orders / "stall")
+    incident = watcher.until(planted)[0]
+    os.close(os.open((orders / "stall").rename(orders / "gate"), os.O_WRONLY))
+    incident_with(watcher, id=incident["id"], status="resolved")
 
 
 def until_training(watcher, ranks):
@@ -41,8 +46,9 @@ def until_training(watcher, ranks):
 class Stage(contextlib.ExitStack):
     """Processes that end with it. None waits for another, since ranks and agents keep trying to connect."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, daemon_variables=None):
         super().__init__()
+        self._daemon_variables = daemon_variables or {}
         self.folder, self.address = folder, f"127.0.0.1:{harness.free_port()}"
         self._master_port = harness.free_port()
 
@@ -63,4 +69,5 @@ class Stage(contextlib.ExitStack):
         return self.enter_context(harness.Started([sys.executable, JOB, self.folder], self.folder, f"rank-{rank}", env))
 
     def _watcher(self, command, flags, name, variables):
-        return self.enter_context(harness.Watcher(command, flags, self.folder, name, harness.environment(**variables)))
+        env = harness.environment(**self._daemon_variables, **variables)
+        return self.enter_context(harness.Watcher(command, flags, self.folder, name, env))
