@@ -80,7 +80,7 @@ def _kernels_up_to(plan: Plan, rank: int, step: int, position: int) -> int:
             operation.is_due(earlier) and operation.device == "cuda" and rank in plan.groups[operation.group].ranks
             for earlier in range(step + 1)
             for n, operation in enumerate(plan.operations)
-            if (earlier, n) <= (step, position) and operation.kind not in ("barrier", "all_gather_object")
+            if (earlier, n) <= (step, position) and operation.kind != "barrier"
         )
         or 1
     )

@@ -35,6 +35,7 @@ POLL_S = 0.1  # torchrun's
 
 def serve() -> JobFolder:
     """Returns only in a new launcher."""
+    sys.modules.setdefault("triton", None)  # it is not used, and would report the frozen objects as leaks
     for name in SLOW_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)

@@ -213,6 +213,8 @@ def _operations(random: Random, groups: list[Group], device: str) -> tuple[Opera
 
 
 def _operation(random: Random, groups: list[Group], index: int, kind: str, device: str) -> Operation:
+    if kind == "all_gather_object" and device == "cuda":
+        kind = "all_gather"  # it needs the result of a kernel, and the rig's kernels compute nothing
     every = random.choice((1, 1, 1, 1, 1, 2, 3, 5))
     return Operation(
         kind=kind,
