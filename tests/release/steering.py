@@ -43,12 +43,26 @@ def until_training(watcher, ranks):
     return watcher.until(lambda: [job for job in watcher.jobs() if job["watched_ranks"] == ranks])[0]
 
 
+class Daemon(harness.Watcher):
+    """Stops waiting as soon as a daemon of its stage has died."""
+
+    fellows = ()
+
+    def until(self, condition):
+        def while_all_live():
+            for each in self.fellows:
+                assert each.process.poll() is None, f"a daemon has ended:\n{each.stderr[-4000:]}"
+            return condition()
+
+        return super().until(while_all_live)
+
+
 class Stage(contextlib.ExitStack):
     """Processes that end with it. None waits for another, since ranks and agents keep trying to connect."""
 
     def __init__(self, folder, daemon_variables=None):
         super().__init__()
-        self._daemon_variables = daemon_variables or {}
+        self._daemon_variables, self._daemons = daemon_variables or {}, []
         self.folder, self.address = folder, f"127.0.0.1:{harness.free_port()}"
         self._master_port = harness.free_port()
 
@@ -70,4 +84,7 @@ class Stage(contextlib.ExitStack):
 
     def _watcher(self, command, flags, name, variables):
         env = harness.environment(**self._daemon_variables, **variables)
-        return self.enter_context(harness.Watcher(command, flags, self.folder, name, env))
+        daemon = self.enter_context(Daemon(command, flags, self.folder, name, env))
+        daemon.fellows = self._daemons
+        self._daemons.append(daemon)
+        return daemon
