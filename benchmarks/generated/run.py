@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -103,6 +104,7 @@ def run_all(options: argparse.Namespace, stack: ExitStack) -> dict[Trial, Result
 
 def main() -> int:
     options = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the agent and the ranks are ended too
     with ExitStack() as stack:
         results = run_all(options, stack)
     print(f"\n{outcomes.table(results)}")
