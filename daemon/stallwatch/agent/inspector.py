@@ -2,33 +2,36 @@
 
 import asyncio
 import contextlib
-from collections import Counter as Tally
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from stallwatch.agent import outside
+from stallwatch.agent.evidence import assemble
 from stallwatch.agent.outside import Unavailable
 from stallwatch.agent.rank import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.diagnosis.reasons import LOADER_WORKER
 from stallwatch.model.cluster import Dump, Look
-from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
+from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file
-from stallwatch.model.heartbeat import Heartbeat, Inspect, RawDump
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL
+from stallwatch.model.heartbeat import Inspect, RawDump
+from stallwatch.model.ranks import Members
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.reader import DumpReader
-from stallwatch.recorder.recording import RecordedLane, Recording, build_recording
+from stallwatch.recorder.recording import RecordedLane, Recording, build_recording, newest_if_open
 
 ANSWER_S = 4.0
 OUTSIDE_EVERY_S = 2.0
 REREAD_FROZEN_S = 5.0
 MAX_WORKER_STACKS = 8
-_OPEN_PER_GROUP = 4
+JUST_BEFORE_END_S = 5.0  # a reading this close to a rank's end is kept as its dump
+_NOTHING_RECORDED = RawDump("", b'{"version": "2.10", "pg_config": {}}')
 
 
 class Inspector:
+    """Asks the hook where it answers, and py-spy and torch's _WorkerServer where it does not."""
+
     def __init__(self, host: str, clock: Callable[[], float]) -> None:
         self._host, self._clock = host, clock
         self._reader = DumpReader()
@@ -41,7 +44,7 @@ class Inspector:
         async with rank.busy:
             answered, gaps = await self._refresh(rank, look.detail, look.force)
             recording = await self._recording(rank, gaps)
-            evidence = self._assemble(rank, recording, answered, gaps, look)
+            evidence = replace(assemble(rank, recording, answered, gaps, look, self._clock()), host=self._host)
             if not look.detail:
                 return evidence, ()
             if in_loader(evidence) and rank.exit is None:
@@ -52,23 +55,22 @@ class Inspector:
         async with rank.busy:
             answered, gaps = await self._refresh(rank, frames=True, force=force)
             reading, beat = rank.reading, rank.beat
-            if (
-                reading
-                and reading.dumps
-                and (rank.has_last_words or rank.is_current(reading.heartbeat) or not (gaps or rank.exit))
-            ):
-                blobs, beat = [dump.data for dump in reading.dumps], reading.heartbeat
+            if reading and reading.dumps and (_is_final(rank, reading) or not (gaps or rank.exit)):
+                dumps, beat = reading.dumps, reading.heartbeat
             elif rank.exit:
                 return Dump(rank.identity.rank, problem="the process ended before it could be read")
             elif beat.groups or not answered:
                 return Dump(rank.identity.rank, problem="; ".join(gaps) or "it did not answer in time")
             else:
-                blobs = [b'{"version": "2.10", "pg_config": {}}']  # it has no group yet, so it has recorded nothing
+                dumps = (_NOTHING_RECORDED,)  # it has no group yet
         try:
-            former = {lane.backend: lane.id for lane in beat.former_lanes}
-            return Dump(rank.identity.rank, await asyncio.to_thread(self._reader.export, blobs, beat.groups, former))
+            return Dump(rank.identity.rank, await asyncio.to_thread(self._reader.export, dumps, beat, rank.numbering))
         except BadDump as error:
             return Dump(rank.identity.rank, problem=f"its dump is unreadable: {error}")
+
+    async def preserve(self, rank: Rank) -> None:
+        """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
+        await rank.ask(Inspect(entries=True, frames=True, force=True), ANSWER_S)
 
     async def spy(self, rank: Rank) -> str:
         """Updates the rank's stack as seen from outside. Returns why not, if it cannot."""
@@ -117,24 +119,25 @@ class Inspector:
             return ""
         if rank.process.is_stopped():
             return "the process is stopped"
+        if rank.driver_hung:
+            return "its GPU's driver does not answer"
         dumps = []
         try:
-            for backend in dict.fromkeys(group.backend for group in rank.beat.groups):
-                if backend == LEGACY_NCCL:
-                    handler = outside.NCCL_TRACE if force or await self._is_at_rest(rank) else outside.NCCL_STATUS
-                else:
-                    handler = outside.GLOO_TRACE + ("" if backend == GLOO else f"?backend={backend}")
-                if handler == outside.NCCL_STATUS:
-                    return "its interpreter does not answer, and reading legacy NCCL now could harm the job"
+            for backend, traits in {group.backend: group.traits for group in rank.beat.groups}.items():
+                handler = traits.entries_request
+                if not handler or any(counter.untracked for counter in rank.beat.counters):
+                    return f"its interpreter does not answer, and {backend} cannot be read without it"
+                if not (traits.safe_to_read_moving or force or await self._is_at_rest(rank, traits.status_request)):
+                    return f"its interpreter does not answer, and reading {backend} now could harm the job"
                 dumps.append(RawDump(backend, await outside.ask_worker_server(rank.process, rank.server_fd, handler)))
         except (Unavailable, BadDump) as error:
             return str(error)
         rank.reading = Reading(rank.beat, tuple(dumps), False, (), now, is_frozen=True)
         return ""
 
-    async def _is_at_rest(self, rank: Rank) -> bool:
+    async def _is_at_rest(self, rank: Rank, status_request: str) -> bool:
         """Whether the same operation was outstanding at the last look too."""
-        data = await outside.ask_worker_server(rank.process, rank.server_fd, outside.NCCL_STATUS)
+        data = await outside.ask_worker_server(rank.process, rank.server_fd, status_request)
         status = (await asyncio.to_thread(self._reader.tabulate, [data]))[0]["status"]
         earlier, rank.frozen_status = rank.frozen_status, status
         return bool(status == earlier and any(enqueued != completed for enqueued, completed in status.values()))
@@ -145,77 +148,28 @@ class Inspector:
             return None
         if reading.recording is None:
             try:
-                rank.learn(reading, await asyncio.to_thread(self._parse, reading))
+                rank.learn(reading, await asyncio.to_thread(self._parse, rank, reading))
             except BadDump as error:
                 gaps.append(f"its dump is unreadable: {error}")
         return reading.recording
 
-    def _parse(self, reading: Reading) -> Recording:
+    def _parse(self, rank: Rank, reading: Reading) -> Recording:
         beat = reading.heartbeat
-        indexes = {(group.name, group.backend): index for index, group in enumerate(beat.groups)}
+        tables, rank.numbering = self._reader.tabulate_rank(reading.dumps, beat, rank.numbering)
+        # A library such as torchft makes groups that torch's tables do not list. They matter while one is waited in.
+        unlisted = [
+            Group(lane.name, lane.backend, Members.of([rank.identity.rank]), lane.description, lane.timeout_s, True)
+            for table in tables
+            if (lane := newest_if_open(table)) and lane.name not in rank.group_names and not lane.name.isdecimal()
+        ]
+        reading.groups = (*beat.groups, *unlisted)
+        indexes = {(group.name, group.backend): index for index, group in enumerate(reading.groups)}
         former = {lane.backend: lane.id for lane in beat.former_lanes}
 
         def index_of(lane: RecordedLane) -> int | None:
             return indexes.get((lane.name, lane.backend)) if lane.id > former.get(lane.backend, -1) else None
 
-        return build_recording(self._reader.tabulate([dump.data for dump in reading.dumps]), beat.groups, index_of)
-
-    def _assemble(
-        self, rank: Rank, recording: Recording | None, answered: bool, gaps: list[str], look: Look
-    ) -> RankEvidence:
-        now, reading = self._clock(), rank.reading
-        heard = answered or (rank.has_last_words and (rank.exit is not None or rank.outside is None))
-        inspection = rank.inspection if heard else None
-        beat = inspection.heartbeat if inspection and answered else rank.beat
-        is_fresh = bool((reading and rank.is_current(reading.heartbeat)) or answered)
-        read = {dump.backend for dump in reading.dumps} if reading and recording and is_fresh else set()
-        if answered or rank.has_last_words:
-            # Legacy NCCL's counter says what was issued, so with nothing outstanding its entries add nothing.
-            current = rank.exit is not None or all(
-                x.backend in read or not rank.has_outstanding(x.backend) for x in beat.groups
-            )
-        else:
-            current = bool(rank.exit is None and (not beat.groups or (reading and reading.is_frozen and read)))
-        groups = reading.heartbeat.groups if reading and recording else beat.groups
-        entries = recording.entries if recording else ()
-        if not is_fresh:
-            entries = tuple(entry for entry in entries if entry.done)
-        is_frozen = not answered and rank.exit is None
-        stack = inspection.stack if inspection else ()
-        if is_frozen and rank.outside:
-            stack = rank.outside.frames
-        if rank.exit and not any(is_user_file(frame.file) for frame in stack) and rank.last_place:
-            stack = (rank.last_place,)
-        stopped = is_frozen and rank.process.is_stopped()
-        loaders = rank.inspection.loaders if rank.inspection else ()
-        return RankEvidence(
-            rank=rank.identity.rank,
-            host=self._host,
-            phase=beat.phase,
-            generation=beat.generation,
-            groups=_group_states(groups, beat, read),
-            groups_created=beat.groups_created,
-            entries=_window(entries, groups, look),
-            current=current,
-            wait=beat.wait if inspection else None,
-            stack=stack,
-            threads=inspection.threads if inspection else (),
-            failure=beat.failure or (inspection.handling if inspection and answered else None),
-            exit=rank.exit and replace(rank.exit, age_s=now - rank.ended_at),
-            told_to_end=rank.told_to_end,
-            loaders=tuple(replace(each, age_s=each.age_s + now - rank.inspected_at) for each in loaders),
-            still_s=rank.still_s,
-            idle_s=rank.idle_s,
-            cpu_s=0.0 if rank.exit else rank.process.backend_cpu_s(),
-            gil_held=is_frozen
-            and not stopped
-            and rank.is_silent
-            and not rank.has_last_words
-            and (rank.outside.gil_held if rank.outside else rank.send is not None),
-            stopped=stopped,
-            gaps=tuple(gaps),
-            created_from=inspection.created_from if inspection else (),
-        )
+        return build_recording(tables, reading.groups, index_of)
 
     async def _worker_stacks(self, rank: Rank) -> list[Thread]:
         async def read(pid: int) -> Thread | None:
@@ -240,43 +194,7 @@ class Inspector:
         return answer.sources if answer else known
 
 
-def _group_states(groups: Sequence[Group], beat: Heartbeat, read: set[str]) -> tuple[GroupState, ...]:
-    """In the order that the entries refer to, followed by any groups made since."""
-    counters = dict(zip(beat.groups, beat.counters, strict=True))
-    states = []
-    for group in dict.fromkeys([*groups, *beat.groups]):
-        counter = counters.get(group)
-        if group.backend == LEGACY_NCCL and counter:
-            states.append(GroupState(group, counter.issued, counter.connecting))
-        else:
-            # Other counters mix in send and recv, so only their zero is a collective's position.
-            states.append(
-                GroupState(group, 0 if counter and counter.issued == 0 and group.backend in read else UNKNOWN)
-            )
-    return tuple(states)
-
-
-def _window(entries: tuple[Entry, ...], groups: Sequence[Group], look: Look) -> tuple[Entry, ...]:
-    """About `max_entries`: those around the oldest unfinished one or the focus, and the ends of every group."""
-    if len(entries) <= look.max_entries:
-        return entries
-    in_focus = (
-        index
-        for index, entry in enumerate(entries)
-        if look.focus_position
-        and entry.position >= look.focus_position
-        and groups[entry.group].name == look.focus_group
-    )
-    if (start := next(in_focus, None)) is not None:
-        keep = {start, *(index for index, _ in zip(in_focus, range(look.max_entries), strict=False))}
-    else:
-        pivot = next((index for index, entry in enumerate(entries) if not entry.done), len(entries))
-        keep = set(range(max(0, pivot - look.max_entries), pivot))
-    opened: Tally[tuple[int, int]] = Tally()
-    last: dict[tuple[int, bool, bool], int] = {}
-    for index, entry in enumerate(entries):
-        last[entry.group, entry.call.is_transfer, entry.done] = index
-        if not entry.done and opened[entry.group, entry.call.peer] < max(_OPEN_PER_GROUP, look.max_entries // 2):
-            opened[entry.group, entry.call.peer] += 1
-            keep.add(index)
-    return tuple(entries[index] for index in sorted(keep.union(last.values())))
+def _is_final(rank: Rank, reading: Reading) -> bool:
+    """Whether the rank has recorded nothing since, or ended right after it."""
+    ended_soon = rank.exit is not None and rank.ended_at - reading.taken_at < JUST_BEFORE_END_S
+    return rank.has_last_words or rank.is_current(reading.heartbeat) or ended_soon

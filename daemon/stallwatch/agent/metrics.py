@@ -12,6 +12,7 @@ _RANK_GAUGES = {
     "still_seconds": "Time since any counter of the rank moved.",
     "idle_seconds": "Time since the rank showed a sign of work.",
     "waiting": "1 while the rank has an operation outstanding or sits in a torch.distributed call.",
+    "hook_problems": "How many things have failed inside the rank's hook, or cannot work with its torch.",
 }
 
 
@@ -33,9 +34,8 @@ def collect(agent: Agent, uplink: Uplink) -> Iterator[Metric]:
     }
     for labels, rank in seats.items():
         status = rank.status()
-        for name, value in zip(
-            gauges, (not status.silent, status.collectives, status.still_s, status.idle_s, status.waiting), strict=True
-        ):
+        values = not status.silent, status.collectives, status.still_s, status.idle_s, status.waiting
+        for name, value in zip(gauges, (*values, len(rank.beat.problems)), strict=True):
             gauges[name].add_metric(labels, value)
         pod = rank.identity.workload
         info.add_metric([*labels, rank.identity.namespace, *((pod.owner, pod.pod) if pod else ("", "")), agent.name], 1)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
@@ -18,9 +19,10 @@ from stallwatch.diagnosis.digests import digest
 from stallwatch.model.cluster import Answer, Command, Dump, Look, NodeReport, RankStatus, SaveDumps, Workload
 from stallwatch.model.evidence import Evidence, Exit
 from stallwatch.model.hardware import Hardware
-from stallwatch.model.heartbeat import FromHook, Hello, Note, ToHook
+from stallwatch.model.heartbeat import MAX_PROBLEMS, FromHook, Hello, Note, ToHook
 from stallwatch.model.incident import JobWarning
-from stallwatch.model.vocabulary import LEGACY_NCCL, Phase, WarningKind
+from stallwatch.model.text import printable
+from stallwatch.model.vocabulary import ENDING_SIGNALS, Phase, WarningKind
 from stallwatch.wire.endpoints import MAX_AGENT_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 TICK_S = 1.0
 KEEP_ENDED_S = 180.0
 KILL_AFTER_S = 5.0
+PRESERVE_S = 1.0  # less than a hook waits for its last words to be heard
 MAX_RANKS = 1024
 MAX_RANKS_PER_USER = 512
 MAX_QUEUED_WARNINGS = 256
@@ -58,6 +61,11 @@ async def no_workload(process: Process) -> Workload | None:
     return None
 
 
+def _hear_last_words(rank: Rank) -> None:
+    if rank.send:
+        rank.send(ToHook(heard_last_words=True))
+
+
 class Agent:
     def __init__(self, name: str, clock: Callable[[], float], sample_legacy_nccl: bool = False) -> None:
         self.name = name
@@ -74,6 +82,7 @@ class Agent:
         self._warnings: list[JobWarning] = []
         self._reported: dict[str, tuple[object, RankStatus]] = {}
         self._saved_alone: set[tuple[str, int]] = set()
+        self._logged_problems: deque[tuple[str, str]] = deque(maxlen=256)
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def live_ranks(self) -> list[RankInfo]:
@@ -122,12 +131,19 @@ class Agent:
         return rank
 
     def on_message(self, rank: Rank, message: FromHook) -> None:
+        known_problems, was_alive = rank.beat.problems, not rank.has_last_words
         if message.heartbeat:
             rank.on_heartbeat(message.heartbeat)
         if message.inspection:
             rank.on_inspection(message.inspection)
-            if not message.inspection.id and rank.send:
-                rank.send(ToHook(heard_last_words=True))
+            if not message.inspection.id:
+                failure = rank.beat.failure
+                if was_alive and failure and failure.uncaught and not failure.from_peer:
+                    self._spawn(self._preserve_peers(rank)).add_done_callback(lambda _: _hear_last_words(rank))
+                else:
+                    _hear_last_words(rank)
+        if rank.beat.problems != known_problems:
+            self._log_problems(rank)
         for note in message.notes:
             for extension in self.extensions:
                 with self.isolating(extension):
@@ -204,6 +220,19 @@ class Agent:
             self._spawn(self._abort(self._chosen(command.abort.processes)))
         return Answer(command.id)
 
+    def _log_problems(self, rank: Rank) -> None:
+        """Once for each job, as its ranks tend to have the same ones."""
+        for problem in rank.beat.problems[:MAX_PROBLEMS]:
+            if (key := (rank.identity.job_id, problem)) not in self._logged_problems:
+                self._logged_problems.append(key)
+                log.warning("rank %d of job %s: %s", rank.identity.rank, rank.identity.job, printable(problem, 400))
+
+    async def _preserve_peers(self, crashed: Rank) -> None:
+        """The launcher ends a crashed rank's peers at once, and their recorders with them."""
+        peers = [x for x in self.ranks.values() if x.identity.job_id == crashed.identity.job_id and x is not crashed]
+        if reads := [self._spawn(self._inspector.preserve(peer)) for peer in peers if not peer.has_last_words]:
+            await asyncio.wait(reads, timeout=PRESERVE_S)
+
     def _chosen(self, processes: tuple[str, ...]) -> list[Rank]:
         return [self.ranks[key] for key in processes if key in self.ranks]
 
@@ -231,16 +260,17 @@ class Agent:
         )
 
     async def _sample(self, ranks: list[Rank]) -> Answer:
-        """Legacy NCCL is left out by the hook itself, unless forced."""
+        """A backend that is not safe to read while it moves is left out by the hook itself, unless forced."""
         look = Look((), max_entries=1 << 30, force=self._sample_legacy_nccl)
         readable = [
             rank
             for rank in ranks
-            if not rank.is_silent and any(look.force or group.backend != LEGACY_NCCL for group in rank.beat.groups)
+            if not rank.is_silent and any(look.force or group.traits.safe_to_read_moving for group in rank.beat.groups)
         ]
         found = await asyncio.gather(*(self._inspector.evidence(rank, look) for rank in readable))
         evidence = Evidence(0, {each.rank: each for each, _ in found})
-        return Answer(digests=await asyncio.to_thread(digest, evidence))
+        reading_s = max((rank.reading.reading_s for rank in readable if rank.reading), default=0.0)
+        return Answer(digests=await asyncio.to_thread(digest, evidence), reading_s=reading_s)
 
     async def _save_dumps(self, order: SaveDumps) -> tuple[Dump, ...]:
         if order.processes:
@@ -286,6 +316,8 @@ class Agent:
 
     def _on_exit(self, rank: Rank) -> asyncio.Task[None]:
         end = rank.process.exit()
+        if rank.beat.phase.is_active and end.signal > 0 and end.signal not in ENDING_SIGNALS:
+            self._spawn(self._preserve_peers(rank))
         if rank.process.pidfd is not None:
             asyncio.get_running_loop().remove_reader(rank.process.pidfd)
         return self._spawn(self._record_exit(rank, end))

@@ -20,9 +20,7 @@ from stallwatch.wire.endpoints import MAX_HOOK_MESSAGE_BYTES
 
 DEADLINE_S = 5.0
 MAX_FRAMES = 128
-GLOO_TRACE = "fr_trace_json"
-NCCL_STATUS = "dump_nccl_trace_pickle?includecollectives=false&includestacktraces=false"
-NCCL_TRACE = "dump_nccl_trace_pickle?includecollectives=true&includestacktraces=false"
+HOOK_THREAD = "stallwatch"
 
 
 class Unavailable(Exception):
@@ -31,8 +29,11 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class OutsideStack:
-    frames: Stack  # of the main thread
-    gil_held: bool
+    """What py-spy sees of a process."""
+
+    frames: Stack  # of the thread that holds the GIL, or else of the main thread
+    gil_held: bool  # by one of the job's own threads
+    hook_is_dumping: bool = False
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
@@ -69,10 +70,15 @@ async def read_stack(pid: int) -> OutsideStack:
     try:
         threads = json.loads(output)
         main = next((x for x in threads if x["thread_name"] == "MainThread" or x["os_thread_id"] == pid), threads[-1])
-        frames = tuple(
-            Frame(x["filename"], x["line"], x["name"].rpartition(".")[2]) for x in main["frames"][:MAX_FRAMES]
+        holder = next((x for x in threads if x["owns_gil"] and x["thread_name"] != HOOK_THREAD), None)
+        # The main thread's frames follow the holder's, which may have none of the user's, as in backward.
+        shown = main["frames"] if holder is None or holder is main else holder["frames"] + main["frames"]
+        frames = tuple(Frame(x["filename"], x["line"], x["name"].rpartition(".")[2]) for x in shown[:MAX_FRAMES])
+        is_dumping = any(
+            x["owns_gil"] and x["thread_name"] == HOOK_THREAD and x["frames"][0]["filename"].endswith("recorder.py")
+            for x in threads
         )
-        return OutsideStack(frames, any(x["owns_gil"] and x["thread_name"] != "stallwatch" for x in threads))
+        return OutsideStack(frames, holder is not None, is_dumping)
     except (ValueError, LookupError, TypeError):
         why = printable(errors.decode(errors="replace").strip().partition("\n")[0], 200)
         raise Unavailable(f"py-spy failed: {why}") from None

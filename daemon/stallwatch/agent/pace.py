@@ -2,16 +2,17 @@
 
 from collections import Counter, deque
 
+from stallwatch.model.backends import traits_of
 from stallwatch.model.cluster import Pace
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import Heartbeat
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL, Phase, WaitKind
+from stallwatch.model.vocabulary import Phase, WaitKind
 
 RECENT_BEATS = 240  # two minutes
 PIPELINE_BEATS = 4  # of those, with signs of send or recv
 MAX_PLACES = 64
 TURN_BEATS = 4  # a place stays in the reports for about as long as the finder takes between looks
-_SETTING_UP = (WaitKind.INIT, WaitKind.NEW_GROUP)
+_SETTING_UP = (WaitKind.INIT, WaitKind.NEW_GROUP, WaitKind.DESTROY)
 
 
 class PaceMeter:
@@ -53,24 +54,30 @@ class PaceMeter:
 def _training(heartbeat: Heartbeat) -> bool:
     return (
         heartbeat.phase is Phase.RUNNING
-        and not (heartbeat.paused or heartbeat.told_to_end)
+        and not (heartbeat.paused or heartbeat.told_to_end or heartbeat.blind)
         and not (heartbeat.wait and heartbeat.wait.kind in _SETTING_UP)
         and any(counter.issued > 0 for counter in heartbeat.counters)
     )
 
 
 def _waits(heartbeat: Heartbeat) -> bool:
-    # On a device the host does not block in the call. There, the late host is the one whose queue runs empty.
-    return heartbeat.wait is not None or any(lane.outstanding and lane.backend != GLOO for lane in heartbeat.lanes)
+    # On a device the host does not block in the call. There, the late host is the one whose queue runs empty, which
+    # shows only on a backend that notices at once when work finishes.
+    on_device = [lane for lane in heartbeat.lanes if lane.outstanding and not traits_of(lane.backend).runs_on_host]
+    return heartbeat.wait is not None or any(
+        heartbeat.at_device_sync or not traits_of(lane.backend).completion_lag_s for lane in on_device
+    )
 
 
 def _transferred(previous: Heartbeat, current: Heartbeat) -> bool:
     if current.wait and (current.wait.kind is WaitKind.TRANSFER or current.wait.transfers):
         return True
     pairs = list(zip(previous.counters, current.counters, strict=True))
-    # Gloo's lane shows its last collective, so a counter beyond it has counted a transfer since. A newer NCCL
-    # backend's counter cannot be checked that way, and is taken for a pipeline's.
-    collectives = [lane.enqueued for lane in current.lanes if lane.backend == GLOO]
+    if any(new.transfers != old.transfers for old, new in pairs):
+        return True
+    # The rest finds transfers that the hook has not seen. Gloo's lane shows its last collective, so a counter beyond it
+    # has counted one since. An unknown backend's counter cannot be checked that way, and is taken for a pipeline's.
+    collectives = [lane.enqueued for lane in current.lanes if traits_of(lane.backend).runs_on_host]
     if any(
         not any(new.issued <= last <= 2 * new.issued - old.issued for last in collectives)  # lanes are read later
         for old, new in pairs
@@ -81,7 +88,7 @@ def _transferred(previous: Heartbeat, current: Heartbeat) -> bool:
     return any(
         not any(old.issued <= lane.enqueued <= 2 * new.issued - old.issued for old, new in pairs)
         for lane in current.lanes
-        if lane.backend == LEGACY_NCCL and lane not in previous.lanes
+        if traits_of(lane.backend).counter_is_position and lane not in previous.lanes
     )
 
 

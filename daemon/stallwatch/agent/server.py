@@ -24,7 +24,7 @@ from stallwatch.agent.connections import BUSY_SHARE, Connection, Gate, Throttles
 from stallwatch.agent.identity import Refused
 from stallwatch.agent.node import Agent
 from stallwatch.model.heartbeat import FromHook, ToHook
-from stallwatch.wire import codec
+from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, HEALTH_CHECK, MAX_HOOK_MESSAGE_BYTES, MAX_HOOK_MESSAGE_PARTS, CannotListen
 from stallwatch.wire.raw import RawCodec
 
@@ -92,9 +92,10 @@ class _AgentService:
         async def write() -> None:
             with contextlib.suppress(Exception):
                 while True:
-                    await stream.send_message(codec.encode(await replies.get()))
+                    await stream.send_message(codec.encode(versions.for_peer(await replies.get(), hello.protocol)))
 
         rank.send = send
+        send(ToHook(protocol=versions.PROTOCOL))
         writer = asyncio.create_task(write())
         try:
             await stream.send_initial_metadata()

@@ -13,7 +13,7 @@ import grpc
 
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, FromAgent, NodeReport, RankStatus, ToAgent
 from stallwatch.model.text import printable
-from stallwatch.wire import codec, remote
+from stallwatch.wire import codec, remote, versions
 from stallwatch.wire.credentials import BadCredentials, Credentials, read_tokens
 from stallwatch.wire.endpoints import JOIN, MAX_AGENT_MESSAGE_BYTES
 
@@ -47,6 +47,7 @@ class RemoteUplink:
         self._commands: set[asyncio.Task[None]] = set()
         self._heard_at = self._reported_at = 0.0
         self._reported: dict[str, object] = {}
+        self._protocol = versions.FIRST  # the coordinator's
 
     @property
     def connected(self) -> bool:
@@ -112,7 +113,7 @@ class RemoteUplink:
         deadline = asyncio.get_running_loop().call_later(2 * remote.GREETING_S, call.cancel)
         try:
             with contextlib.suppress(*_BROKEN):
-                await call.write(codec.encode(FromAgent(node=self._agent.name)))
+                await call.write(codec.encode(FromAgent(node=self._agent.name, protocol=versions.PROTOCOL)))
                 while isinstance(data := await call.read(), bytes):
                     deadline.cancel()
                     self._on_message(call, codec.decode(ToAgent, data))
@@ -126,7 +127,7 @@ class RemoteUplink:
         if self._call is None:
             log.info("joined the coordinator at %s", self._address)
             self._agent.resend()
-            self._call, self.problem = call, ""
+            self._call, self.problem, self._protocol = call, "", message.protocol
         if message.report_gap_s > 0:
             self.report_gap_s = min(message.report_gap_s, remote.report_gap_s(1 << 30))
         if message.may_leave:
@@ -153,7 +154,7 @@ class RemoteUplink:
 
     async def _send(self, call: Any, message: FromAgent) -> None:
         """A report tells only what is new on its own connection, so nothing is kept for the next."""
-        data = codec.encode(message)
+        data = codec.encode(versions.for_peer(message, self._protocol))
         if message.answer and len(data) > MAX_AGENT_MESSAGE_BYTES:
             log.warning("dropped an answer of %d bytes, which the coordinator would refuse", len(data))
             data = codec.encode(FromAgent(answer=Answer(message.answer.id)))

@@ -63,4 +63,4 @@ def _whole_process(pid: int, now: float) -> Effort | None:
         efforts = [effort for task in Path(f"/proc/{pid}/task").iterdir() if (effort := effort_of(task, now))]
     except OSError:
         return None
-    return Effort(now, sum(each.active_s for each in efforts), sum(each.moved_bytes for each in efforts))
+    return Effort.total(now, efforts)

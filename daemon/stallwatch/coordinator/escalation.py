@@ -19,6 +19,7 @@ from stallwatch.coordinator.policy import (
     is_unchanged,
     representatives,
     seconds_until_due,
+    shows_position,
 )
 from stallwatch.coordinator.symptoms import Symptoms
 from stallwatch.diagnosis import diagnose
@@ -40,6 +41,8 @@ FIRST_SAMPLE_S = 10.0
 SECOND_LOOK_S = 0.3
 MAX_LOOK_GAP_S = 10.0
 EXIT_SETTLES_S = 0.5  # for the victims of an exit to fail and say so
+RUN_AHEAD_S = 2.0  # an operation that stands this long is looked at, even while the hosts issue more
+CHEAP_DUMP_S = 0.05  # samples that hold a rank's GIL for longer are taken less often, in proportion
 RECOVERY_HOLDS_S = 1.0
 FORGET_UNREACHABLE_S = 600.0
 _LOOK = Look((), max_entries=0)
@@ -118,7 +121,7 @@ class Watch:
         if pulse.progress != before.progress or pulse.suspended:
             self._on_progress(now, pulse)
         if pulse.waiting:
-            self._longest_wait_s = max(self._longest_wait_s, pulse.still_s)
+            self._longest_wait_s = max(self._longest_wait_s, self._standstill_s(pulse))
         if pulse.reachable:
             self._reachable_at = now
         if self.hang and self.hang.document.get(UNFINISHED) and pulse.reachable:
@@ -137,12 +140,15 @@ class Watch:
             self._endings, self._look_gap_s = (pulse.failed, pulse.ended), SECOND_LOOK_S
             self._look_at, self._stall = now + EXIT_SETTLES_S, None
         threshold_s = self._policy.threshold_s(pulse)
-        is_suspect = pulse.waiting and pulse.still_s >= self._patience.seconds(now, threshold_s)
+        is_suspect = pulse.waiting and self._standstill_s(pulse) >= self._patience.seconds(now, threshold_s)
         if now >= self._look_at and (is_suspect or pulse.failed or pulse.timeout_share >= WARN_AT_SHARE):
             await self._investigate(_LOOK)
         elif now >= self._sample_at and self._policy.sample_every and not pulse.told_to_end:
             self._sample_at = now + self._policy.sample_every
             await self._sample()
+            self._sample_at += self._policy.sample_every * max(
+                0.0, min(self._gatherer.reading_s / CHEAP_DUMP_S, 20) - 1
+            )
         if not self.hang:
             await self._warn_if_due(threshold_s)
         return False
@@ -166,7 +172,17 @@ class Watch:
         self._opened = self._incidents.adopt(self.job.id, age_s)
         self.hang = next((each for each in reversed(self._opened) if not each.moved_on), None)
 
+    def _runs_ahead(self, pulse: Pulse) -> bool:
+        """Hosts go on issuing behind an operation that stands. One that stands for longer was left open on purpose."""
+        return not pulse.suspended and RUN_AHEAD_S <= pulse.waited_s < self._policy.threshold_s(pulse)
+
+    def _standstill_s(self, pulse: Pulse) -> float:
+        return max(pulse.still_s, pulse.waited_s if self._runs_ahead(pulse) else 0.0)
+
     def _on_progress(self, now: float, pulse: Pulse) -> None:
+        if self._runs_ahead(pulse):
+            self._stall = None
+            return
         if self._longest_wait_s >= STILL_AFTER_S and pulse.joined:
             self._patience.note_harmless_wait(now, self._longest_wait_s)
         self._longest_wait_s, self._stall = 0.0, None
@@ -239,7 +255,7 @@ class Watch:
     async def _conclude(self, first: Verdict, evidence: Evidence, look: Look) -> None:
         """Only now is it worth reading frames and source, and reading legacy NCCL on every rank."""
         began_at = self._clock() - self._ago_s(first, evidence)
-        is_recorded = first.cause is Cause.MISMATCH and first.position > 0
+        is_recorded = first.proven and first.cause is Cause.MISMATCH and first.position > 0
         if is_recorded and first.group:
             look = replace(look, focus_group=first.group.name, focus_position=max(1, first.position - 2))
         closer = await self._gatherer.look(
@@ -252,7 +268,11 @@ class Watch:
         }
         detailed = replace(evidence, ranks={**evidence.ranks, **fresher}, sources=closer.sources)
         verdict = await asyncio.to_thread(diagnose, detailed)
-        if is_recorded and (verdict is None or verdict.cause is not Cause.MISMATCH):
+        if (
+            is_recorded
+            and (verdict is None or verdict.cause is not Cause.MISMATCH)
+            and not shows_position(closer, first)
+        ):
             verdict, detailed = first, evidence  # the buffer has wrapped since, but the proof stands
         if verdict is None or self._due_in(verdict, detailed) > 0:
             return

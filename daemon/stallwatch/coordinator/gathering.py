@@ -25,6 +25,7 @@ NO_ANSWER, UNWATCHED = "did not answer", "it is not watched"
 class Gatherer:
     def __init__(self, job: Job, registry: Registry, clock: Callable[[], float]) -> None:
         self._job, self._registry, self._clock = job, registry, clock
+        self.reading_s = 0.0  # the longest that the last sample held a rank's GIL
 
     async def look(self, request: Look, ranks: Collection[int] | None = None) -> Evidence:
         job = self._job
@@ -62,6 +63,7 @@ class Gatherer:
 
     async def sample(self) -> list[Digest]:
         answers = await self._ask(self._seats(None), lambda own: Command(sample=Sample(_processes(own))), LOOK_S)
+        self.reading_s = max((answer.reading_s for answer in answers.values()), default=0.0)
         return [digest for answer in answers.values() for digest in answer.digests]
 
     async def dumps(self, name: str, wanted: Collection[int], force: bool) -> dict[int, Dump]:

@@ -8,7 +8,7 @@ from stallwatch.diagnosis.exits import was_killed
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.verdict import NO_ENTRY, Verdict
-from stallwatch.model.vocabulary import Cause, Presence
+from stallwatch.model.vocabulary import Cause, Presence, Reason, WaitKind
 from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
 
 DEFAULT_STALL_AFTER_S = 60.0
@@ -73,6 +73,7 @@ class Patience:
 def is_blocked(rank: RankEvidence) -> bool:
     return (
         rank.wait is not None
+        or rank.at_device_sync
         or any(not entry.done and not rank.groups[entry.group].group.on_host for entry in rank.entries)
         or any(state.connecting for state in rank.groups)
     )
@@ -108,10 +109,32 @@ def is_settled(earlier: Evidence, later: Evidence, interval_s: float) -> bool:
     return True
 
 
+def shows_position(evidence: Evidence, verdict: Verdict) -> bool:
+    """Whether a second reading still has the entries that a verdict compared, and so may overturn it."""
+    compared = (
+        evidence.ranks.get(rank) for side in verdict.sides if side.action != NO_ENTRY for rank in side.ranks[:2]
+    )
+    return all(
+        rank is not None
+        and rank.exit is None
+        and any(x.position == verdict.position and rank.groups[x.group].group == verdict.group for x in rank.entries)
+        for rank in compared
+    )
+
+
 def _is_winding_down(evidence: Evidence) -> bool:
     """Interrupted ranks clean up out of step. A launcher also signals ranks after a crash, which is another matter."""
     ranks = evidence.ranks.values()
     return any(rank.told_to_end for rank in ranks) and not any(was_killed(x) and not x.told_to_end for x in ranks)
+
+
+def _is_setting_up(verdict: Verdict, ranks: list[RankEvidence]) -> bool:
+    """NCCL connects a group as it is made or first used, which can take minutes in a large job."""
+    if any(rank.wait and rank.wait.kind is WaitKind.NEW_GROUP for rank in ranks):
+        return True
+    group = verdict.group
+    has_worked = any(entry.done and rank.groups[entry.group].group == group for rank in ranks for entry in rank.entries)
+    return group is not None and not group.on_host and verdict.position <= 1 and not has_worked
 
 
 def seconds_until_due(
@@ -136,10 +159,23 @@ def seconds_until_due(
         return last_call_s  # work left open on purpose, or a late rank that we cannot see at work
     if verdict.cause in (Cause.STUCK, Cause.DEADLOCK) and not evidence.settled and all(map(_is_on_host, ranks)):
         return min(threshold_s, last_call_s)  # gloo may be moving data
+    # A long queue of kernels looks like a hang from the host.
+    held_up_by = [
+        x for x in ranks if verdict.cause is Cause.STUCK or (x.at_device_sync and x.rank in verdict.culprit_ranks)
+    ]
+    is_faulty = verdict.reason in (Reason.GPU_FAULT, Reason.NETWORK) or verdict.cause in (
+        Cause.MISMATCH,
+        Cause.DEADLOCK,
+    )
+    if not is_faulty and any(rank.hardware and rank.hardware.busy for rank in held_up_by):
+        return min(threshold_s, last_call_s)
+    if verdict.cause is Cause.STUCK and pulse.joined and not verdict.culprits and _is_setting_up(verdict, ranks):
+        threshold_s *= STARTUP_FACTOR
     # Anyone who is at work may be what the late rank waits for, through a file or a lock.
     late = set(verdict.culprit_ranks if verdict.cause is Cause.STALLED else ())
     if verdict.cause is not Cause.STUCK and (verdict.cause is Cause.DEADLOCK or verdict.undecided):
-        late = {rank.rank for rank in ranks if rank.wait is None}  # work outstanding on a device does not block it
+        # Work outstanding on a device does not block a rank, and a wait that is only guessed may be none.
+        late = {rank.rank for rank in ranks if rank.wait is None or rank.wait.kind is WaitKind.WORK}
     quiet_s = min([pulse.still_s, *(rank.idle_s for rank in ranks if rank.rank in late or not is_blocked(rank))])
     if verdict.cause is Cause.LOST:
         quiet_s = min(quiet_s, lost_s)

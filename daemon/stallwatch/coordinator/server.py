@@ -15,7 +15,7 @@ from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs import Node
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
-from stallwatch.wire import codec, remote
+from stallwatch.wire import codec, remote, versions
 from stallwatch.wire.credentials import BadCredentials, Credentials, TokenCheck, bearer
 from stallwatch.wire.endpoints import HEALTH_CHECK, JOIN, MAX_AGENT_MESSAGE_PARTS, CannotListen
 from stallwatch.wire.throttle import Throttle
@@ -32,8 +32,8 @@ BUSY_SHARE = 0.1
 class _Link:
     """One agent's stream. A single task writes to it, because gRPC allows one write at a time."""
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, context: Any, protocol: int) -> None:
+        self._context, self._protocol = context, protocol
         self._outbox: asyncio.Queue[ToAgent] = asyncio.Queue(MAX_QUEUED_COMMANDS)
         self._questions: dict[int, asyncio.Future[Answer | None]] = {}
         self._last_id = 0
@@ -63,7 +63,7 @@ class _Link:
     def keep_pace(self, gap_s: float) -> None:
         if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._spoke_at > remote.SIGN_OF_LIFE_S:
             self._gap_s = gap_s
-            self.send(ToAgent(report_gap_s=gap_s))
+            self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL))
 
     def settle(self, number: int, answer: Answer | None) -> None:
         if (question := self._questions.get(number)) and not question.done():
@@ -79,7 +79,7 @@ class _Link:
             while True:
                 message = await self._outbox.get()
                 if message.command is None or message.command.id in self._questions:  # else its deadline has passed
-                    await self._context.write(codec.encode(message))
+                    await self._context.write(codec.encode(versions.for_peer(message, self._protocol)))
 
 
 class _Service(grpc.GenericRpcHandler):
@@ -107,7 +107,7 @@ class _Service(grpc.GenericRpcHandler):
         try:
             first = await asyncio.wait_for(context.read(), remote.GREETING_S)
             if isinstance(first, bytes):
-                await self._serve(_node_name(first), context)
+                await self._serve(*_greeting(first), context)
         except codec.BadMessage as error:
             await self._refuse(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except asyncio.TimeoutError:
@@ -120,10 +120,10 @@ class _Service(grpc.GenericRpcHandler):
             log.warning("%s", complaint)
         await context.abort(code, why)
 
-    async def _serve(self, name: str, context: Any) -> None:
+    async def _serve(self, name: str, protocol: int, context: Any) -> None:
         # Left to the first write, these would race with a refusal, and gRPC would then never end the stream.
         await context.send_initial_metadata(())
-        coordinator, link, throttle = self._coordinator, _Link(context), Throttle(MESSAGES_PER_S, BUSY_SHARE)
+        coordinator, link, throttle = self._coordinator, _Link(context, protocol), Throttle(MESSAGES_PER_S, BUSY_SHARE)
         node = coordinator.join(name, link)
         farewell: asyncio.Task[None] | None = None
         try:
@@ -135,7 +135,7 @@ class _Service(grpc.GenericRpcHandler):
                     coordinator.on_report(node, message.report)
                     link.keep_pace(remote.report_gap_s(len(coordinator.nodes)))
                 if message.answer:
-                    link.settle(message.answer.id, message.answer)
+                    link.settle(message.answer.id, versions.from_peer(message.answer, protocol))
                 if message.wants_to_leave and farewell is None:
                     farewell = asyncio.create_task(self._see_off(node, link))
                 del data, message  # they may be large, and the next one is seconds away
@@ -152,11 +152,12 @@ class _Service(grpc.GenericRpcHandler):
         link.send(ToAgent(may_leave=True))
 
 
-def _node_name(data: bytes) -> str:
-    name = codec.decode(FromAgent, data, MAX_AGENT_MESSAGE_PARTS).node
-    if not 0 < len(name) <= MAX_NODE_NAME:
+def _greeting(data: bytes) -> tuple[str, int]:
+    """The node's name and its agent's version."""
+    message = codec.decode(FromAgent, data, MAX_AGENT_MESSAGE_PARTS)
+    if not 0 < len(message.node) <= MAX_NODE_NAME:
         raise codec.BadMessage(f"the first message must name the node, in at most {MAX_NODE_NAME} characters")
-    return printable(name)
+    return printable(message.node), message.protocol
 
 
 def _server_credentials(credentials: Credentials) -> grpc.ServerCredentials:

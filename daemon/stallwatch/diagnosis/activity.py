@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from stallwatch.model.evidence import LoaderPass, RankEvidence
 from stallwatch.model.hardware import Fault
+from stallwatch.model.vocabulary import BackendError
 
 _COMPILERS = (
     "/torch/_dynamo/convert_frame",
@@ -11,6 +12,15 @@ _COMPILERS = (
     "/torch/_inductor/async_compile",
     "/triton/compiler/",
     "/torch/utils/cpp_extension",
+)
+# These wait for other ranks, and no recorder sees it.
+_UNRECORDED_COMMUNICATION = (
+    "/deep_ep/",
+    "/_symmetric_memory/",
+    "/pynccl",
+    "/nvshmem/",
+    "/pplx_kernels/",
+    "/cuda/graphs.py",
 )
 _JUST_BEFORE_S = 3.0
 _OUTLIVED_S = 120.0
@@ -22,6 +32,14 @@ def in_loader(rank: RankEvidence) -> bool:
 
 def in_compiler(rank: RankEvidence) -> bool:
     return any(part in frame.file for frame in rank.stack for part in _COMPILERS)
+
+
+def in_unrecorded_communication(rank: RankEvidence) -> bool:
+    return any(part in frame.file for frame in rank.stack[:8] for part in _UNRECORDED_COMMUNICATION)
+
+
+def has_error(rank: RankEvidence, *errors: BackendError) -> bool:
+    return any(state.error in errors for state in rank.groups)
 
 
 def raised(rank: RankEvidence) -> bool:
@@ -38,7 +56,7 @@ def is_elsewhere(rank: RankEvidence) -> bool:
     """Whether the training thread is surely not waiting for its device. Any CUDA call may be."""
     if rank.stopped or (rank.failure and rank.failure.uncaught) or in_loader(rank) or in_compiler(rank):
         return True
-    if rank.wait or not rank.stack:
+    if rank.wait or not rank.stack or in_unrecorded_communication(rank):
         return False
     innermost = rank.stack[0].file
     in_standard_library = "/lib/python3" in innermost and "-packages/" not in innermost

@@ -30,7 +30,13 @@ def _forming(job: JobView, rank: int) -> Group | None:
     wait = job.ranks[rank].wait
     if wait and wait.kind is WaitKind.NEW_GROUP and wait.group and rank in wait.group.members:
         return wait.group
-    return next((group for group, track in job.tracks_of[rank].items() if track.connecting), None)
+    return next((group for group, track in job.tracks_of[rank].items() if track.connecting and not group.foreign), None)
+
+
+def _is_observed(job: JobView, rank: int) -> bool:
+    """An older hook read the name and the members of a forming group from variables."""
+    wait = job.ranks[rank].wait
+    return wait is None or wait.kind is not WaitKind.NEW_GROUP or wait.observed
 
 
 def _is_counted(group: Group) -> bool:
@@ -95,7 +101,7 @@ def _finding(job: JobView, group: Group, members: list[int], forming: dict[int, 
     doubt = "" if odd else " The evidence does not decide which side is wrong."
     verdict = Verdict(
         Cause.MISMATCH,
-        proven=job.evidence.settled,
+        proven=job.evidence.settled and all(_is_observed(job, rank) for rank in members),
         summary=f"{sentence(story)}. Their calls to new_group differ, so the group can never form.{doubt}",
         undecided=odd is None,
         group=group,

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from stallwatch.diagnosis import creation
 from stallwatch.diagnosis.activity import just_ran_out, raised
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
-from stallwatch.diagnosis.waits import WaitGraph
+from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, WaitGraph
 from stallwatch.model.collectives import Entry
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
@@ -14,6 +14,10 @@ from stallwatch.model.text import sentence
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, WaitKind
 
+_NOT_PROVEN = (
+    "The cycle is not proven: a wait in it is inferred from a line or from the order of operations, or another thread "
+    "could still end it."
+)
 _HISTORY = 2000
 _CONTEXT = 8
 
@@ -26,7 +30,7 @@ def blame_cycles(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) ->
     why = next((why for _, why in choices if why), "")
     creating = any(_kind(job, rank) is WaitKind.NEW_GROUP for rank in inside)
     proven = all(_is_observed(job, graph, cycle) for cycle in cycles)
-    notes = [] if proven else ["The cycle is inferred from the order of operations, and was not observed."]
+    notes = [] if proven else [_NOT_PROVEN]
     if chosen:
         blame = f"{sentence(name_ranks(chosen))} {why}."
     elif not proven and all(_departs(job, graph, rank) is False for rank in inside):
@@ -66,20 +70,33 @@ def _blocked_in(graph: WaitGraph, rank: int) -> str:
 
 
 def _is_observed(job: JobView, graph: WaitGraph, cycle: list[int]) -> bool:
-    """Every member sits in a call that blocks the host, twice over, and has no other thread that could free it."""
-    if not job.evidence.settled:
+    """Every member was seen twice in a call that blocks the host, and has no other thread that could free it."""
+    return job.evidence.settled and all(
+        graph.heads[rank] is None and not job.ranks[rank].threads and _surely_waits(job, graph, rank) for rank in cycle
+    )
+
+
+def _surely_waits(job: JobView, graph: WaitGraph, rank: int) -> bool:
+    """Whether its call cannot return before a rank that is late for it has done something."""
+    wait = job.ranks[rank].wait
+    if wait is None or not wait.observed or wait.parent or (wait.group and not wait.group.on_host):
         return False
-    for rank in cycle:
-        each = job.ranks[rank]
-        if each.wait is None or graph.heads[rank] is not None or any(thread.communicates for thread in each.threads):
-            return False
-    is_spread = len({job.ranks[rank].host for rank in cycle}) > 1
-    if is_spread and any(x.members or x.any_peer for rank in cycle for x in graph.waits[rank]):
-        return False  # an isend or irecv that gloo does not record may be crossing a slow network
-    if all(_kind(job, rank) is not WaitKind.WORK for rank in cycle):
+    if wait.kind is WaitKind.COLLECTIVE:
+        return all(
+            x.position and x.group and (x.name in NEEDS_EVERYONE or len(x.group.members) == 2)
+            for x in graph.waits[rank]
+        )
+    if wait.kind is not WaitKind.TRANSFER:
         return True
-    # Some of them may be waiting for a transfer that we cannot see. It cannot be under way if every rank is blocked.
-    return len(job.ranks) == job.evidence.world_size and all(each.wait for each in job.ranks.values())
+    if wait.group is None or len(wait.transfers) != 1:
+        return False
+    # The peer may have posted its half earlier, and the data may be on its way. Only the counts rule that out.
+    transfer, tracks = wait.transfers[0], job.tracks.get(wait.group, {})
+    mine, theirs = tracks.get(rank), tracks.get(transfer.peer)
+    if not (mine and theirs and mine.state.all_transfers_seen and theirs.state.all_transfers_seen):
+        return False
+    answered = theirs.transfers(OPPOSITE.get(transfer.operation, ""), rank, transfer.tag)
+    return mine.transfers(transfer.operation, transfer.peer, transfer.tag) > answered
 
 
 def _blocking_entry(job: JobView, graph: WaitGraph, rank: int) -> Entry | None:

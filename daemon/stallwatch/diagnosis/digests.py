@@ -22,7 +22,7 @@ def digest(evidence: Evidence) -> tuple[Digest, ...]:
         texts = {key: repr(tuple(call.signature(group.on_host))).encode() for key, call in calls.items()}
         for track in cohort.values():
             latest: dict[int, tuple[int, int]] = {}
-            for _, position, call, _, _, _ in track.collectives:
+            for _, position, call, *_ in track.collectives:
                 block, offset = divmod(position - 1, BLOCK)
                 if block in latest or not offset:
                     checksum = latest[block][1] if block in latest else 0

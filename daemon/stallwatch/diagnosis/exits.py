@@ -3,6 +3,7 @@
 import signal
 from enum import Enum, auto
 
+from stallwatch.diagnosis.activity import has_error
 from stallwatch.diagnosis.mismatch import abort_note
 from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides
 from stallwatch.diagnosis.waits import WaitGraph
@@ -11,7 +12,7 @@ from stallwatch.model.evidence import RankEvidence
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence, signal_name
 from stallwatch.model.verdict import Verdict
-from stallwatch.model.vocabulary import Cause, Phase
+from stallwatch.model.vocabulary import BackendError, Cause, Phase, Presence
 
 GRACE_S = 35.0  # launchers and Kubernetes allow 30 s between the first signal and the last
 _CLEARLY_EARLIER_S = 1.0
@@ -20,6 +21,7 @@ _CLEARLY_EARLIER_S = 1.0
 class _Ending(Enum):
     TOLD = auto()
     PEER_ERROR = auto()
+    NETWORK_ERROR = auto()
     EXCEPTION = auto()
     SIGNAL = auto()
     LEFT = auto()
@@ -34,8 +36,12 @@ def was_killed(rank: RankEvidence) -> bool:
 def _ending(rank: RankEvidence) -> _Ending | None:
     if rank.told_to_end:
         return _Ending.TOLD
-    if rank.failure and rank.failure.from_peer:
-        return _Ending.PEER_ERROR
+    is_aborted = was_killed(rank) and rank.exit is not None and rank.exit.signal == signal.SIGABRT
+    if (rank.failure and rank.failure.from_peer) or (is_aborted and not rank.failure):
+        if has_error(rank, BackendError.NETWORK):
+            return _Ending.NETWORK_ERROR
+        if not is_aborted or _has_timed_out(rank):
+            return _Ending.PEER_ERROR
     if rank.exit is None:
         return None
     if rank.failure:
@@ -46,20 +52,34 @@ def _ending(rank: RankEvidence) -> _Ending | None:
     return _Ending.VANISHED if is_mystery else _Ending.LEFT
 
 
+def _has_timed_out(rank: RankEvidence) -> bool:
+    """Torch's watchdog aborts a rank that has waited for too long, which makes it a victim."""
+    stood_s = rank.still_s - (rank.exit.age_s if rank.exit else 0.0)
+    is_overdue = any(0 < x.group.timeout_s <= stood_s + _CLEARLY_EARLIER_S for x in rank.groups if not x.group.on_host)
+    return bool(rank.failure) or is_overdue or has_error(rank, BackendError.TIMEOUT, BackendError.PEER)
+
+
 def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
     gone = {rank: each.exit for rank, each in job.ranks.items() if each.exit}
     if not gone or (len(gone) == len(job.ranks) and all(end.signal == signal.SIGKILL for end in gone.values())):
         return None
     endings = {rank: _ending(each) for rank, each in job.ranks.items()}
     by_kind = {kind: [rank for rank in endings if endings[rank] is kind] for kind in _Ending}
-    told, victims = by_kind[_Ending.TOLD], by_kind[_Ending.PEER_ERROR]
+    # NCCL reports a network error to the peers of a rank that has died, too.
+    told, cut_off = by_kind[_Ending.TOLD], by_kind[_Ending.NETWORK_ERROR]
+    victims = sorted(by_kind[_Ending.PEER_ERROR] + cut_off)
     behind, ahead = _compare_counts(job, endings)
     named_by_victims = {x.peer for rank in victims if (wait := job.ranks[rank].wait) for x in wait.transfers}
     first_told = max((gone[rank].age_s for rank in told if rank in gone), default=-1.0)
 
-    def is_awaited(rank: int) -> bool:
+    def is_awaited(rank: int, surely: bool = False) -> bool:
         needs = [x for x in graph.awaited.get(rank, ()) if not x.any_peer or endings[rank] is not _Ending.LEFT]
-        return any(endings[waiter] is None for operation in needs for waiter in operation.waiters)
+        return any(endings[waiter] is None for x in needs if not (surely and x.is_guess) for waiter in x.waiters)
+
+    def has_left_work_open(rank: int) -> bool:
+        """A host runs ahead of its GPU, so a rank can die after issuing what its peers still need it for."""
+        parties = (x.members or x.group.members for x in graph.operations if x.group and not x.group.on_host)
+        return job.evidence.settled and any(rank in members for members in parties)
 
     def is_needed(rank: int) -> bool:
         return rank in behind or rank in named_by_victims or (is_awaited(rank) and job.evidence.settled)
@@ -68,14 +88,17 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         rank
         for rank in by_kind[_Ending.SIGNAL]
         if first_told < gone[rank].age_s + _CLEARLY_EARLIER_S
-        and (victims or is_awaited(rank) or (told and job.ranks[rank].phase is Phase.RUNNING))
+        and (
+            victims or is_awaited(rank) or has_left_work_open(rank) or (told and job.ranks[rank].phase is Phase.RUNNING)
+        )
     ]
     # Backends abort the victims of an error too, so SIGABRT counts only where nothing else explains it.
     aborted = [rank for rank in killed if gone[rank].signal == signal.SIGABRT]
     crashed = [
         rank
         for rank in by_kind[_Ending.EXCEPTION]
-        if rank not in ahead and (victims or is_needed(rank) or 0 <= first_told < gone[rank].age_s)
+        if rank not in ahead
+        and (victims or is_needed(rank) or has_left_work_open(rank) or 0 <= first_told < gone[rank].age_s)
     ]
     left = [rank for rank in by_kind[_Ending.LEFT] if rank not in ahead and is_needed(rank)]
     if not told and victims and len(by_kind[_Ending.LEFT]) == 1 and not ahead.issuperset(by_kind[_Ending.LEFT]):
@@ -92,7 +115,17 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         ]
         or [rank for rank in (*told, *vanished) if rank in gone and gone[rank].age_s > GRACE_S and is_awaited(rank)]
     )
-    return _finding(job, graph, sorted(culprits), victims) if culprits else None
+    is_node_lost = any(each.presence is Presence.LOST for each in job.evidence.ranks.values())
+    if not (culprits or is_node_lost) and 2 * len(cut_off) <= len(endings):
+        culprits = [rank for rank in cut_off if rank in gone]
+    if not culprits:
+        return None
+    victims = [rank for rank in victims if rank not in culprits]
+    # That a rank left is a fact. That it was still needed is a guess where only a guessed wait says so.
+    proven = bool(victims) or any(
+        endings[rank] is not _Ending.LEFT or rank in behind or is_awaited(rank, surely=True) for rank in culprits
+    )
+    return _finding(job, graph, sorted(culprits), victims, proven)
 
 
 def _compare_counts(job: JobView, endings: dict[int, _Ending | None]) -> tuple[set[int], set[int]]:
@@ -135,7 +168,7 @@ def _how(rank: RankEvidence) -> str:
     return "exited" if rank.exit.code == UNKNOWN or rank.exit.signal > 0 else f"exited with status {rank.exit.code}"
 
 
-def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[int]) -> Finding:
+def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[int], proven: bool) -> Finding:
     origins = {rank: _last_seen(job.ranks[rank]) for rank in culprits}
     rows = [(rank, _how(job.ranks[rank]), "", origin.stack) for rank, origin in origins.items()]
     victim_rows = [
@@ -157,7 +190,7 @@ def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[
         )
     verdict = Verdict(
         Cause.EXITED,
-        proven=True,
+        proven=proven,
         summary=f"{sentence(name_ranks(culprits))} {_how(job.ranks[culprits[0]])} while "
         f"{agree(culprits, 'its peers still needed it', 'their peers still needed them')}."
         + (" Gloo does that over a size mismatch, so the aborted rank may be innocent." if may_be_gloo else ""),

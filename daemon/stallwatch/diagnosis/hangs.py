@@ -1,24 +1,27 @@
 """Follows the waits to those who wait for nobody."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
-from stallwatch.diagnosis.activity import faults_of, is_elsewhere
+from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_elsewhere
 from stallwatch.diagnosis.cycles import blame_cycles
+from stallwatch.diagnosis.group_calls import blame_group_call
 from stallwatch.diagnosis.knots import sinks
-from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides
-from stallwatch.diagnosis.waits import Operation, WaitGraph
+from stallwatch.diagnosis.stuck import find_stuck
+from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides, outvoted
+from stallwatch.diagnosis.waits import NEEDS_EVERYONE, Operation, WaitGraph
+from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence
-from stallwatch.model.verdict import Side, Verdict
+from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence
 
-# No member can finish one of these before all have taken part.
-_NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
-_MAX_SIDES = 4
 _Node = int | Operation
 
 
 def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
+    if graph.operations and any(each.driver_hung for each in job.ranks.values()):
+        return find_stuck(job, graph, graph.operations)
     frozen = _frozen_ranks(job, graph)
 
     def successors(node: _Node) -> Iterable[_Node]:
@@ -49,8 +52,10 @@ def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
     if seen or unseen:
         return _late_finding(job, graph, sorted(seen + unseen))
     if cycles:
-        return blame_cycles(job, graph, cycles)
-    return _stuck_finding(job, graph, moving) if moving else None
+        return blame_group_call(job, graph, cycles) or blame_cycles(job, graph, cycles)
+    if hidden := [operation for operation in moving if operation.is_unseen]:
+        return _unseen_finding(graph, hidden)
+    return find_stuck(job, graph, moving) if moving else None
 
 
 def _is_unblocked(job: JobView, graph: WaitGraph, rank: int) -> bool:
@@ -79,7 +84,7 @@ def _frozen_ranks(job: JobView, graph: WaitGraph) -> set[int]:
         furthest = max(track.finished for track in cohort.values())
         for rank, track in cohort.items():
             overtaken = [
-                x for x in track.open_collectives if 0 < x.position <= furthest and x.call.operation in _NEEDS_EVERYONE
+                x for x in track.open_collectives if 0 < x.position <= furthest and x.call.operation in NEEDS_EVERYONE
             ]
             # One alone proves nothing: when a ring breaks, some members finish and innocent others do not.
             if len(overtaken) > 1 and job.is_known(rank):
@@ -107,7 +112,8 @@ def _blamable(job: JobView, graph: WaitGraph, unseen: set[int], others_known: bo
 
 def _presence(job: JobView, rank: int) -> Presence:
     if rank in job.evidence.ranks:
-        return job.evidence.ranks[rank].presence
+        presence = job.evidence.ranks[rank].presence
+        return Presence.UNWATCHED if presence is Presence.UNKNOWN else presence
     return Presence.UNWATCHED if job.evidence.live else Presence.WATCHED
 
 
@@ -118,26 +124,43 @@ def _needs(graph: WaitGraph, ranks: Sequence[int]) -> list[Operation]:
     return sorted(needs, key=lambda x: (not among.issuperset(x.late), -len(x.waiters), x.position))
 
 
-def _waiting_origins(job: JobView, operation: Operation, leave_out: Iterable[int] = ()) -> dict[int, Origin]:
-    origins = {}
-    for rank in sorted(set(operation.waiters).difference(leave_out)):
-        track = job.tracks_of[rank].get(operation.group) if operation.group else None
-        entries = (track.open_transfers if operation.members else track.open_collectives) if track else []
-        origins[rank] = job.origin(rank, entries[0]) if entries else Origin(job.ranks[rank].stack)
-    return origins
+def _least_excused(job: JobView, late: list[int]) -> tuple[list[int], bool]:
+    """Late ranks may themselves wait in communication that no recorder sees. Also returns whether in doubt."""
+    seen = [job.ranks[rank] for rank in late if rank in job.ranks]
+    excused = {x.rank for x in seen if in_unrecorded_communication(x) or (x.at_device_sync and len(late) > 1)}
+    if len(excused) < len(late):
+        return [rank for rank in late if rank not in excused], False
+    places: dict[Hashable, list[int]] = defaultdict(list)
+    for each in seen:
+        places[user_frame(each.stack)].append(each.rank)
+    odd = outvoted(places.values())
+    return odd or late, not odd
 
 
-def _waiting_sides(job: JobView, needs: Sequence[Operation], leave_out: Sequence[int]) -> tuple[Side, ...]:
-    return fold_sides(
-        (rank, f"waiting in {operation.what}", "", origin.stack)
-        for operation in needs[:_MAX_SIDES]
-        for rank, origin in _waiting_origins(job, operation, leave_out).items()
+def _unseen_finding(graph: WaitGraph, operations: Sequence[Operation]) -> Finding:
+    main = operations[0]
+    who = f"{sentence(name_ranks(main.waiters))} {agree(main.waiters, 'waits', 'wait')}"
+    verdict = Verdict(
+        Cause.STALLED,
+        proven=False,
+        summary=f"{who} for processes outside the job, in group {main.group.label}."
+        if main.group
+        else f"{who} in {main.name}.",
+        undecided=True,
+        group=main.group,
+        sides=graph.waiting_sides(operations),
+        waits=graph.listing(main.waiters),
+        advice="Look at the other members of that group, such as the inference engines that receive the weights."
+        if main.group
+        else "Upgrade the agents and the coordinator to the version of the hook.",
     )
+    return Finding(verdict, {})
 
 
 def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
     lost = [rank for rank in late if _presence(job, rank) is Presence.LOST]
     watched = [rank for rank in late if _presence(job, rank) is Presence.WATCHED]
+    watched, is_in_doubt = _least_excused(job, watched) if watched and not lost else (watched, False)
     named = lost or watched
     needs = _needs(graph, named or late)
     main = needs[0]
@@ -155,6 +178,11 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
         )
     else:
         summary = f"{who} {agree(named, 'has', 'have')} not come while {waiting}."
+        if is_in_doubt:
+            summary += (
+                f" {agree(named, 'It', 'They')} may be waiting too, in communication that no recorder sees, so the "
+                "fault may lie elsewhere."
+            )
         if absent := [rank for rank in watched if rank not in job.ranks]:
             notes.append(
                 f"{sentence(name_ranks(absent))} left no dump. Everyone else is there, so the absence is the evidence."
@@ -164,14 +192,15 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
         Cause.LOST if lost else Cause.STALLED,
         proven=False,
         summary=summary,
+        undecided=is_in_doubt,
         group=main.group,
         position=main.position,
         sides=fold_sides((rank, "has not issued it", "", x.stack) for rank, x in origins.items())
-        + _waiting_sides(job, needs, late),
+        + graph.waiting_sides(needs, late),
         waits=graph.listing(late),
         notes=tuple(notes),
     )
-    return Finding(verdict, origins, _waiting_origins(job, main, late))
+    return Finding(verdict, origins, graph.waiting_origins(main, late))
 
 
 def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list[int]) -> Finding:
@@ -193,39 +222,8 @@ def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list
         f"{agree(frozen, 'its GPU has', 'their GPUs have')} stopped finishing them.",
         group=group,
         position=position,
-        sides=sides + _waiting_sides(job, _needs(graph, list(origins)), list(origins)),
+        sides=sides + graph.waiting_sides(_needs(graph, list(origins)), list(origins)),
         waits=graph.listing(origins),
         notes=(f"Also, {name_ranks(late)} never issued what the others wait for.",) if late else (),
     )
     return Finding(verdict, origins)
-
-
-def _stuck_finding(job: JobView, graph: WaitGraph, moving: Sequence[Operation]) -> Finding:
-    main = max(moving, key=lambda operation: len(operation.waiters))
-    parties = {
-        rank for x in moving for rank in (x.members or (x.group.members if x.group else ())) if rank in job.ranks
-    }
-    faults = {rank: found for rank in parties if (found := faults_of(job.ranks[rank]))}
-    culprits = [rank for rank in faults if any(not fault.node_wide for fault in faults[rank])] or list(faults)
-    culprits = culprits or [rank for rank in parties if job.ranks[rank].stopped]
-    if not culprits:
-        culprits = [
-            x.waiters[0]
-            for x in moving
-            if len(x.waiters) == 1 and x.members is None and x.group and len(x.group.members) > 2
-        ]
-    origins = _waiting_origins(job, main)
-    verdict = Verdict(
-        Cause.STUCK,
-        proven=False,
-        summary=f"Every member has issued {main.what}, and it does not finish on {name_ranks(main.waiters)}."
-        + ("" if culprits else " Nothing singles out one rank."),
-        undecided=not culprits,
-        group=main.group,
-        position=main.position,
-        sides=_waiting_sides(job, moving, ()),
-        waits=graph.listing(main.waiters),
-    )
-    return Finding(
-        verdict, {rank: origins.get(rank) or Origin(job.ranks[rank].stack) for rank in sorted(set(culprits))}
-    )

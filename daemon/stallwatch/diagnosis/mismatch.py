@@ -2,8 +2,8 @@
 
 import signal
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
 
@@ -28,6 +28,7 @@ class _Split:
     entries: Mapping[int, Entry]
     camps: tuple[list[int], ...]
     extras: Mapping[int, str]  # root or reduce op, where these differ
+    roots: Mapping[int, int] = field(default_factory=dict)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -36,9 +37,20 @@ def signature_of(call: Call, on_host: bool) -> Signature:
 
 
 def find_mismatch(job: JobView) -> Finding | None:
-    splits = [split for group, cohort in job.cohorts() if (split := _first_split(job, group, cohort))]
-    if not splits:
-        return _size_behind_abort(job)
+    """One that the recorded entries, or the roots that the hook saw, prove."""
+    splits = [
+        split for group, cohort in job.cohorts() if group.traits.tested and (split := _proven_split(job, group, cohort))
+    ]
+    return _finding(job, splits, proven=True) if splits else _size_behind_abort(job)
+
+
+def suspect_mismatch(job: JobView) -> Finding | None:
+    """One that would explain an operation that does not finish, but rests on numbers or arguments that may mislead."""
+    splits = [split for group, cohort in job.cohorts() if (split := _suspected_split(job, group, cohort))]
+    return _finding(job, splits, proven=False) if splits else None
+
+
+def _finding(job: JobView, splits: list[_Split], proven: bool) -> Finding:
     odd = [_odd_ranks(job, split) for split in splits]
     # A decided split comes first; the others add culprits only if they are decided too.
     order = sorted(range(len(splits)), key=lambda i: (odd[i] is None, -len(splits[i].entries)))
@@ -58,7 +70,7 @@ def find_mismatch(job: JobView) -> Finding | None:
         notes.insert(0, "The operation finished, so nothing hung, but its result and all that follows are corrupt.")
     verdict = Verdict(
         Cause.MISMATCH,
-        proven=True,
+        proven=proven,
         summary=_summary(main, decided),
         undecided=not decided,
         group=main.group,
@@ -79,7 +91,24 @@ def abort_note(aborted: list[int]) -> str:
     )
 
 
-def _first_split(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Split | None:
+def _proven_split(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Split | None:
+    splits = []
+    for split in _differing_positions(group, cohort):
+        finished = all(entry.done for entry in split.entries.values())
+        kernels = {"all_reduce" if x.call.operation == "barrier" else x.call.operation for x in split.entries.values()}
+        if finished and not group.on_host and len(kernels) > 1:
+            return None  # different kernels seldom finish together, so graph capture may have shifted some numbers
+        if not (finished and group in job.evidence.reported):
+            splits.append(split)
+    return splits[0] if splits else _split_over_roots(group, cohort)
+
+
+def _suspected_split(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Split | None:
+    hanging = (x for x in _differing_positions(group, cohort) if not any(entry.done for entry in x.entries.values()))
+    return next(hanging, None) or _split_over_arguments(job, group, cohort)
+
+
+def _differing_positions(group: Group, cohort: Mapping[int, Track]) -> Iterator[_Split]:
     disputed = _disputed_positions(group, cohort)
     by_position: dict[int, dict[int, Entry]] = {position: {} for position in disputed}
     if disputed:
@@ -87,17 +116,10 @@ def _first_split(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Sp
             for entry in track.collectives:
                 if entry.position in by_position:
                     by_position[entry.position][rank] = entry
-    splits = []
     for position, entries in by_position.items():
         camps = _camps({rank: signature_of(entry.call, group.on_host) for rank, entry in entries.items()})
-        finished = all(entry.done for entry in entries.values())
-        kernels = {"all_reduce" if x.call.operation == "barrier" else x.call.operation for x in entries.values()}
-        if finished and not group.on_host and len(kernels) > 1:
-            # Different kernels cannot finish together: graph capture has shifted some rank's numbers.
-            return None
-        if len(camps) > 1 and not (finished and group in job.evidence.reported):
-            splits.append(_Split(group, position, entries, camps, {}))
-    return splits[0] if splits else _split_over_arguments(job, group, cohort)
+        if len(camps) > 1:
+            yield _Split(group, position, entries, camps, {})
 
 
 def _disputed_positions(group: Group, cohort: Mapping[int, Track]) -> list[int]:
@@ -116,8 +138,24 @@ def _disputed_positions(group: Group, cohort: Mapping[int, Track]) -> list[int]:
     )
 
 
+def _split_over_roots(group: Group, cohort: Mapping[int, Track]) -> _Split | None:
+    """A collective that hangs, to which the members gave different roots."""
+    roots: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
+    for rank, track in cohort.items():
+        for root in track.state.roots:
+            roots[root.position, root.operation][rank] = root.rank
+    for (position, operation), given in sorted(roots.items()):
+        if len(set(given.values())) > 1:
+            recorded = ((rank, entry) for rank in given for entry in cohort[rank].collectives)
+            entries = {rank: x for rank, x in recorded if (x.position, x.call.operation) == (position, operation)}
+            extras = {rank: f"root {given[rank]}" for rank in entries}
+            if len(camps := _camps(extras)) > 1 and any(track.open_collectives for track in cohort.values()):
+                return _Split(group, position, entries, camps, extras, given)
+    return None
+
+
 def _split_over_arguments(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Split | None:
-    """No recorder keeps the root or the reduce op, but a rank blocked in the call shows them in its frames."""
+    """A rank that is blocked in a call shows its root and its reduce op in the variables of torch's frame."""
     by_position: dict[int, dict[int, str]] = defaultdict(dict)
     for rank, track in cohort.items():
         wait = job.ranks[rank].wait
@@ -151,17 +189,12 @@ def _odd_ranks(job: JobView, split: _Split) -> list[int] | None:
     )
     if odd := outvoted(split.camps, to_come):
         return odd
-    if split.extras and len(upheld := [camp for camp in split.camps if _root_of(job, camp[0]) in camp]) == 1:
+    if len(upheld := [camp for camp in split.camps if split.roots.get(camp[0]) in camp]) == 1:
         return sorted(split.entries.keys() - upheld[0])  # the others name a root that is not acting as one
     unusual = [camp for camp in split.camps if all(_breaks_habit(job, rank, split.entries[rank]) for rank in camp)]
     if len(unusual) == len(split.camps) - 1:
         return sorted(rank for camp in unusual for rank in camp)
     return None
-
-
-def _root_of(job: JobView, rank: int) -> int:
-    wait = job.ranks[rank].wait
-    return wait.root if wait else UNKNOWN
 
 
 def _breaks_habit(job: JobView, rank: int, entry: Entry) -> bool:

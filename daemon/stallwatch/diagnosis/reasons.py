@@ -1,10 +1,11 @@
 """Why the culprits did what they did, and what to do next."""
 
+import re
 import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from stallwatch.diagnosis.activity import faults_of, in_compiler, in_loader, just_ran_out, raised, same_pass
+from stallwatch.diagnosis.activity import faults_of, has_error, in_compiler, in_loader, just_ran_out, raised, same_pass
 from stallwatch.diagnosis.branches import callback_guard, parting, separating_quotes, source_line
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.diagnosis.view import Finding, JobView, Origin
@@ -13,10 +14,14 @@ from stallwatch.model.frames import Frame, library_frame, user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, printable, sentence
 from stallwatch.model.verdict import Culprit, Quote, Verdict
-from stallwatch.model.vocabulary import Cause, Reason, WaitKind
+from stallwatch.model.vocabulary import BackendError, Cause, Reason, WaitKind
 
 LOADER_WORKER = "DataLoader worker"
 _MAX_EXAMINED = 16
+# CUDA's words for faults of the hardware. An illegal address or a failed assertion is the code's own.
+_BROKEN_GPU = re.compile(
+    r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus", re.I
+)
 _NO_LINE_ADVICE = "Read the late ranks' logs, or `py-spy dump` them if they still live."
 _ADVICE = {
     Cause.MISMATCH: "Make every member of the group issue the same operation, with the same element count and dtype.",
@@ -56,8 +61,15 @@ def explain(job: JobView, finding: Finding) -> Verdict:
         verb = "was last seen at" if verdict.cause is Cause.EXITED else "is at"
         quotes = (Quote(f"Rank {culprits[0].rank} {verb}", place, text),) if text else ()
     has_no_line = verdict.cause is Cause.STALLED and not any(culprit.place for culprit in culprits)
+    notes = verdict.notes
+    if borrowed := [rank for rank, origin in {**finding.others, **finding.culprits}.items() if origin.borrowed]:
+        notes += (
+            f"On {name_ranks(borrowed)} the operation has none of the job's own frames, as when backward issues it. "
+            "The line shown is that of the nearest operation that has them.",
+        )
     return replace(
         verdict,
+        notes=notes,
         summary=f"{verdict.summary} {why.told}".strip(),
         culprits=culprits,
         reason=why.reason,
@@ -97,6 +109,33 @@ def _hardware(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None
     return _Why(
         fault.reason, f"Rank {rank.rank}'s {where} {fault.what}, {when}; {fault.action}.", f"{sentence(fault.action)}."
     )
+
+
+def _device(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
+    """What CUDA and NCCL told the rank itself, which needs no NVML."""
+    if finding.verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
+        return None
+    node = rank.host or "its node"
+    if rank.failure and (words := _BROKEN_GPU.search(rank.failure.message)):
+        return _Why(
+            Reason.GPU_FAULT,
+            f"CUDA reported a fault of rank {rank.rank}'s GPU: {words[0]}.",
+            f"The code is not at fault. Take {node} out of service, check its GPU, and restart from a checkpoint.",
+            failure=rank.failure,
+        )
+    if rank.driver_hung:
+        return _Why(
+            Reason.GPU_FAULT,
+            f"Calls to the GPU's driver do not return on rank {rank.rank}.",
+            f"Look for Xid lines in the kernel log of {node}, and reboot it if nvidia-smi hangs too.",
+        )
+    if has_error(rank, BackendError.NETWORK):
+        return _Why(
+            Reason.NETWORK,
+            f"NCCL reported a network error to rank {rank.rank}, which may lie at either end of one of its links.",
+            f"Read that rank's log (NCCL_DEBUG=WARN names the remote end), and check the links of {node}.",
+        )
+    return None
 
 
 def _exception(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
@@ -247,6 +286,7 @@ def _branch(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
 
 _TESTS: tuple[Callable[[JobView, Finding, RankEvidence], _Why | None], ...] = (
     _hardware,
+    _device,
     _exception,
     _signal,
     _data_imbalance,

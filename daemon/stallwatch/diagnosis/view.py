@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group
+from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.frames import Stack, user_frame
 from stallwatch.model.verdict import Side, Verdict
@@ -18,11 +18,20 @@ _NEAREST_WITHIN = 50
 class Track:
     """One rank's part in one group."""
 
+    state: GroupState
     collectives: list[Entry] = field(default_factory=list)
     open_transfers: list[Entry] = field(default_factory=list)
     open_collectives: list[Entry] = field(default_factory=list)
     issued: int = UNKNOWN
-    connecting: bool = False
+
+    @property
+    def connecting(self) -> bool:
+        return self.state.connecting
+
+    def transfers(self, operation: str, peer: int, tag: int | None = None) -> int:
+        """How many the hook has seen it issue, under one tag or under any."""
+        counts = (x for x in self.state.transfers if (x.operation, x.peer) == (operation, peer))
+        return sum(each.count for each in counts if tag in (None, each.tag))
 
     @property
     def finished(self) -> int:
@@ -38,6 +47,7 @@ class Origin:
 
     stack: Stack
     approximate: bool = False
+    borrowed: bool = False  # from a neighbouring entry, because this one has none of the user's frames
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,12 @@ class JobView:
             for cohort in by_generation.values():
                 yield group, cohort
 
+    def waiting_origin(self, rank: int, group: Group | None, is_transfer: bool) -> Origin:
+        """Where a rank issued its oldest open operation of that kind in a group, or else where it is."""
+        track = self.tracks_of[rank].get(group) if group else None
+        entries = (track.open_transfers if is_transfer else track.open_collectives) if track else []
+        return self.origin(rank, entries[0]) if entries else Origin(self.ranks[rank].stack)
+
     def origin(self, rank: int, entry: Entry) -> Origin:
         """Where an entry was issued. Work issued by the autograd thread has no frames of the user's."""
         if user_frame(entry.frames):
@@ -85,18 +101,20 @@ class JobView:
         each = self.ranks[rank]
         if each.wait and not entry.done and each.groups[entry.group].group.on_host and entry is each.entries[-1]:
             return Origin(each.stack)  # on the host, a rank blocks in the call itself
+        if not entry.done and any(frame.function == "_engine_run_backward" for frame in each.stack):
+            return Origin(each.stack, approximate=True)  # it is still inside the backward that issued it
         if not any(other.frames for other in each.entries):
             return Origin(each.stack, approximate=bool(each.stack))
         at = next(index for index in range(len(each.entries) - 1, -1, -1) if each.entries[index] is entry)
         for distance in range(1, min(_NEAREST_WITHIN, len(each.entries))):
             for index in (at - distance, at + distance):
                 if 0 <= index < len(each.entries) and user_frame(each.entries[index].frames):
-                    return Origin(each.entries[index].frames, approximate=True)
+                    return Origin(each.entries[index].frames, approximate=True, borrowed=True)
         return Origin(entry.frames) if entry.frames else Origin(each.stack, approximate=bool(each.stack))
 
 
 def _tracks(rank: RankEvidence) -> dict[Group, Track]:
-    tracks = [Track(issued=state.issued, connecting=state.connecting) for state in rank.groups]
+    tracks = [Track(state, issued=state.issued) for state in rank.groups]
     for entry in rank.entries:
         track = tracks[entry.group]
         if entry.call.operation in (SEND, RECV):

@@ -1,18 +1,22 @@
 """Who waits for whom. Ranks point at operations and operations at late ranks, so the graph stays linear."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from stallwatch.diagnosis.view import JobView, Track
+from stallwatch.diagnosis.view import JobView, Origin, Track, fold_sides
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group
 from stallwatch.model.evidence import RankEvidence, Transfer, Wait
-from stallwatch.model.verdict import WaitsFor
+from stallwatch.model.verdict import Side, WaitsFor
 from stallwatch.model.vocabulary import Phase, WaitKind
 
 MAX_LISTED_WAITS = 200
+MAX_SIDES = 4
+# No member can finish one of these before all have taken part.
+NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
+OPPOSITE = {SEND: RECV, RECV: SEND}
 
 
 @dataclass(eq=False)
@@ -25,6 +29,8 @@ class Operation:
     position: int = 0
     members: tuple[int, ...] | None = None  # for send and recv; otherwise the group's
     any_peer: bool = False  # any one of the late ranks may be the one that it needs
+    is_guess: bool = False  # that it needs the late ranks
+    is_unseen: bool = False  # whom it needs cannot be told, as in a group that reaches outside the job
     waiters: list[int] = field(default_factory=list)
 
     @property
@@ -37,6 +43,7 @@ class WaitGraph:
     def __init__(self, job: JobView) -> None:
         self._job = job
         self._operations: dict[Hashable, Operation] = {}
+        self._answered: dict[Hashable, bool] = {}
         self.heads = {rank: _head(each) for rank, each in job.ranks.items()}
         self.waits: dict[int, list[Operation]] = {}
         for rank, each in job.ranks.items():
@@ -73,11 +80,27 @@ class WaitGraph:
         order.update(dict.fromkeys(operation for operation in self.operations if operation.late))
         return tuple(WaitsFor(tuple(x.waiters), x.late, x.what) for x in list(order)[:MAX_LISTED_WAITS])
 
+    def waiting_origins(self, operation: Operation, leave_out: Iterable[int] = ()) -> dict[int, Origin]:
+        waiters = sorted(set(operation.waiters).difference(leave_out))
+        return {rank: self._job.waiting_origin(rank, operation.group, bool(operation.members)) for rank in waiters}
+
+    def waiting_sides(self, operations: Sequence[Operation], leave_out: Sequence[int] = ()) -> tuple[Side, ...]:
+        return fold_sides(
+            (rank, f"waiting in {operation.what}", "", origin.stack)
+            for operation in operations[:MAX_SIDES]
+            for rank, origin in self.waiting_origins(operation, leave_out).items()
+        )
+
     def _waits_of(self, rank: RankEvidence) -> Iterator[Operation]:
         wait, found = rank.wait, False
         # A rank blocked on the host in a known call waits for that alone, whatever else it has left open there.
         exact = wait is not None and wait.kind is not WaitKind.WORK
         for group, track in self._job.tracks_of[rank.rank].items():
+            if group.foreign:
+                if track.open_collectives or track.open_transfers or track.connecting or (wait and wait.group == group):
+                    found = True
+                    yield self._unseen("an operation", group)
+                continue
             in_call = wait is not None and wait.kind is WaitKind.COLLECTIVE and wait.group == group
             if track.open_collectives and (in_call or not (exact and group.on_host)):
                 entry = track.open_collectives[-1 if in_call and group.on_host else 0]
@@ -94,11 +117,30 @@ class WaitGraph:
                 yield from _holding_up([self._device_transfer(rank.rank, group, entry, True) for entry in batch])
                 for entry in track.open_transfers[len(batch) :]:
                     yield self._device_transfer(rank.rank, group, entry, False)
-        if wait is not None:
+        if wait is not None and not (wait.group and wait.group.foreign):
             yield from self._host_waits(rank, wait, found)
+        if not (found or rank.entries) and (rank.at_device_sync or (wait and wait.kind is WaitKind.WORK)):
+            yield from self._waits_by_counters(rank)
+
+    def _waits_by_counters(self, rank: RankEvidence) -> Iterator[Operation]:
+        """With no recorder, a rank that waits for its device waits for the first collective that a peer lacks."""
+        for group, track in self._job.tracks_of[rank.rank].items():
+            if not group.on_host and 0 <= (least := self._least_issued[group]) < track.issued:
+                yield self._collective(group, least + 1, "collective", rank.generation)
+
+    @cached_property
+    def _least_issued(self) -> dict[Group, int]:
+        return {group: min(track.issued for track in tracks.values()) for group, tracks in self._job.tracks.items()}
 
     def _host_waits(self, rank: RankEvidence, wait: Wait, found: bool) -> Iterator[Operation]:
-        if wait.kind is WaitKind.INIT:
+        if wait.kind is WaitKind.UNKNOWN:
+            yield self._unseen("a call that this version does not know", None)
+        elif wait.kind is WaitKind.DESTROY and wait.group:
+            if not found:
+                yield self._destroy(wait.group)
+        elif wait.kind is WaitKind.NEW_GROUP and wait.parent:
+            yield self._split(wait.parent, rank)
+        elif wait.kind is WaitKind.INIT:
             yield self._rendezvous("init_process_group", None, range(self._job.evidence.world_size), rank)
         elif wait.kind is WaitKind.NEW_GROUP and wait.group and rank.rank in wait.group.members:
             yield self._rendezvous("new_group", wait.group, wait.group.members, rank)
@@ -112,7 +154,9 @@ class WaitGraph:
             if track and track.issued > max(track.finished, 0):
                 yield self._collective(wait.group, track.issued, "collective", rank.generation)
         elif wait.transfers and wait.group and (wait.group.on_host or not found):
-            yield from _holding_up([self._host_transfer(rank.rank, wait.group, each) for each in wait.transfers])
+            for operation in _holding_up([self._host_transfer(rank.rank, wait.group, x) for x in wait.transfers]):
+                operation.is_guess = wait.kind is WaitKind.WORK
+                yield operation
         elif wait.kind is WaitKind.WORK and not found:
             for group in self._job.tracks_of[rank.rank]:
                 if group.on_host and len(group.members) > 1:
@@ -149,16 +193,37 @@ class WaitGraph:
         return head is not track.open_collectives[0] or track.open_collectives[0].position < position
 
     def _running_batch(self, rank: int, group: Group) -> list[Entry]:
-        """The sends and receives at the head of a rank's device, if they are this group's."""
+        """The sends and receives at the head of a rank's device, if they are this group's, and those they overtook."""
         track = self._job.tracks[group].get(rank)
-        if not (track and track.open_transfers and track.open_transfers[0] is self.heads[rank]):
+        head = self.heads.get(rank)
+        at = next((index for index, x in enumerate(track.open_transfers) if x is head), None) if track else None
+        if track is None or head is None or at is None:
             return []
-        return list(takewhile(lambda entry: entry.position == track.open_transfers[0].position, track.open_transfers))
+        return [
+            *track.open_transfers[:at],
+            *takewhile(lambda x: x.position == head.position, track.open_transfers[at:]),
+        ]
 
     def _device_transfer(self, rank: int, group: Group, entry: Entry, is_running: bool) -> Operation:
         theirs = self._running_batch(entry.call.peer, group) if is_running else []
         met = any(other.call.peer == rank and other.call.operation != entry.call.operation for other in theirs)
+        met = met or self._peer_has_finished(rank, group, entry)
         return self._transfer(rank, group, entry.call.operation, entry.call.peer, met)
+
+    def _peer_has_finished(self, rank: int, group: Group, entry: Entry) -> bool:
+        """Whether the other end has done its part of all of these. A small send finishes before it is received."""
+        (operation, peer), tracks = (entry.call.operation, entry.call.peer), self._job.tracks[group]
+        key = group, rank, operation, peer
+        if key not in self._answered:
+            theirs, mine = tracks.get(peer), tracks[rank].transfers(operation, peer)
+            self._answered[key] = (
+                theirs is not None
+                and 0 < mine <= theirs.transfers(OPPOSITE[operation], rank)
+                and not any(
+                    (x.call.operation, x.call.peer) == (OPPOSITE[operation], rank) for x in theirs.open_transfers
+                )
+            )
+        return self._answered[key]
 
     def _host_transfer(self, rank: int, group: Group, transfer: Transfer) -> Operation:
         def meets(peer: int) -> bool:
@@ -190,6 +255,42 @@ class WaitGraph:
             self._operations[group, name] = Operation(name, tuple(group.members), group, any_peer=True)
         return self._operations[group, name]
 
+    def _unseen(self, name: str, group: Group | None) -> Operation:
+        """Each rank lists only itself in a foreign group, so the group's name joins their waits."""
+        return self._operations.setdefault((name, group and group.name), Operation(name, (), group, is_unseen=True))
+
+    def _split(self, parent: Group, waiter: RankEvidence) -> Operation:
+        """Every call of new_group raises torch's counter, so a rank with a lower count has not come to this one."""
+        key = "split", parent, waiter.groups_created
+        if key not in self._operations:
+            ranks = self._job.ranks
+
+            def has_come(rank: RankEvidence) -> bool:
+                is_splitting = rank.wait is not None and rank.wait.parent == parent
+                return is_splitting or (rank.groups_created >= waiter.groups_created and self._is_world(parent))
+
+            late = tuple(rank for rank in parent.members if not (rank in ranks and has_come(ranks[rank])))
+            self._operations[key] = Operation("new_group", late, parent)
+        return self._operations[key]
+
+    def _is_world(self, group: Group) -> bool:
+        return len(group.members) == self._job.evidence.world_size
+
+    def _destroy(self, group: Group) -> Operation:
+        """NCCL waits there for the rank's own operations, and then for some of the other members, or for none."""
+
+        def has_come(rank: RankEvidence) -> bool:
+            if rank.wait and rank.wait.kind is WaitKind.DESTROY:
+                return self.heads[rank.rank] is None
+            has_left = rank.phase is Phase.LEFT or any(x.function == "destroy_process_group" for x in rank.stack)
+            return has_left or group not in self._job.tracks_of[rank.rank]
+
+        if (key := ("destroy", group)) not in self._operations:
+            ranks = self._job.ranks
+            late = tuple(rank for rank in group.members if not (rank in ranks and has_come(ranks[rank])))
+            self._operations[key] = Operation("destroy_process_group", late, group, is_guess=True)
+        return self._operations[key]
+
     def _rendezvous(self, name: str, group: Group | None, members: Iterable[int], waiter: RankEvidence) -> Operation:
         assert waiter.wait is not None
         kind, key = waiter.wait.kind, (name, group, waiter.generation)
@@ -201,7 +302,8 @@ class WaitGraph:
                 return True
             if kind is WaitKind.INIT:
                 return rank.phase is Phase.RUNNING and rank.generation > waiter.generation
-            return kind is WaitKind.NEW_GROUP and group in self._job.tracks_of[rank.rank]
+            held = ((each.name, each.members) for each in self._job.tracks_of[rank.rank])
+            return kind is WaitKind.NEW_GROUP and group is not None and (group.name, group.members) in held
 
         if key not in self._operations:
             late = tuple(rank for rank in members if not has_come(self._job.ranks.get(rank)))
@@ -215,5 +317,11 @@ def _holding_up(batch: list[Operation]) -> list[Operation]:
 
 
 def _head(rank: RankEvidence) -> Entry | None:
-    """The oldest unfinished operation on a device."""
-    return next((x for x in rank.entries if not x.done and not rank.groups[x.group].group.on_host), None)
+    """The unfinished operation that holds up a device: the oldest, but for transfers that later work has overtaken."""
+    on_device = [entry for entry in rank.entries if not rank.groups[entry.group].group.on_host]
+    unfinished = [index for index, entry in enumerate(on_device) if not entry.done]
+    if not unfinished:
+        return None
+    last_done = next((index for index in range(len(on_device) - 1, unfinished[0], -1) if on_device[index].done), -1)
+    blocking = (index for index in unfinished if index > last_done or not on_device[index].call.is_transfer)
+    return on_device[next(blocking, unfinished[0])]

@@ -6,14 +6,16 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import identity, loaders, notes, recorders, server
+from stallwatch.hook import identity, loaders, notes, problems, server
+from stallwatch.hook.backends.recorder import turn_buffer_on
+from stallwatch.hook.calls import CallLog
 from stallwatch.hook.link import Link
 from stallwatch.hook.observer import Observer
+from stallwatch.hook.taps import Listener, tap
 from stallwatch.model.heartbeat import Hello, Inspect
 
 _installed: list["_Hook"] = []
@@ -31,7 +33,7 @@ def is_installed() -> bool:
 
 
 class _Hook:
-    """Taps three of torch's private helpers. None is a collective, and each returns at once."""
+    """The hook in one process. It learns what the job does from taps on torch's private helpers."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -41,9 +43,8 @@ class _Hook:
         self._server_fd: int | None = None
         self._last_counts: object = None
         self._launched = identity.from_environment()
-        _tap(self._c10d, "_process_group_name", self._on_naming)
-        _tap(self._c10d, "_update_default_pg", self._on_default_group)
-        _tap(self._c10d, "_check_p2p_op_list", self._on_batch)
+        self._calls = CallLog(self._c10d)
+        self._missing_taps = self._set_taps()
         self._watch_spawned_functions()
         with contextlib.suppress(AttributeError):
             loaders.watch(torch)
@@ -54,21 +55,37 @@ class _Hook:
         if self._launched:
             self._become(self._launched)
 
+    def _set_taps(self) -> list[str]:
+        """Returns the helpers that this torch lacks."""
+        listeners: dict[str, Listener] = {
+            "_process_group_name": self._on_naming,
+            "_update_default_pg": self._on_default_group,
+            "_get_split_source": self._calls.note_split_source,
+            "_check_p2p_op_list": self._calls.note_batch,
+            "_canonicalize_group_rank": self._calls.note_peer,
+        }
+        missing = [name for name, listener in listeners.items() if not tap(self._c10d, name, listener)]
+        self._calls.names = None if "_process_group_name" in missing else set()
+        return missing
+
     def _become(self, hello: Hello) -> Observer:
         if hello.confirmed and self._server_fd is None:
             self._server_fd = server.start(self._torch._C._distributed_c10d)
         hello = replace(hello, server_fd=-1 if self._server_fd is None else self._server_fd)
         if self._observer is None or self._link is None:
-            self._observer = Observer(self._torch)
+            if self._missing_taps:
+                problems.report(f"this torch has no {' or '.join(self._missing_taps)}; some waits will not be seen")
+            self._observer = Observer(self._torch, self._calls, is_blind="_update_default_pg" in self._missing_taps)
             self._link = Link(self._observer, hello)
             self._link.start()
         else:
             self._link.introduce(hello)
         return self._observer
 
-    def _on_naming(self, caller: FrameType, *arguments: Any) -> None:
+    def _on_naming(self, caller: FrameType, arguments: tuple[Any, ...], name: str) -> None:
+        self._calls.note_name(caller, arguments[0], name)
         # As late as can be, so that a size which the script sets for itself wins.
-        recorders.turn_buffer_on(self._torch._C._distributed_c10d)
+        turn_buffer_on(self._torch._C._distributed_c10d)
         if caller.f_code.co_name == "init_process_group":
             names = caller.f_locals
             if hello := identity.from_init(names, names["rank"], names["world_size"], self._launched):
@@ -76,8 +93,8 @@ class _Hook:
         elif self._observer:
             self._observer.note_new_group(caller)
 
-    def _on_default_group(self, caller: FrameType, group: Any) -> None:
-        if group is None:
+    def _on_default_group(self, caller: FrameType, arguments: tuple[Any, ...], _: None) -> None:
+        if (group := arguments[0]) is None:
             if self._observer:
                 self._observer.note_destroy(caller)
         elif caller.f_code.co_name == "init_process_group":
@@ -85,11 +102,7 @@ class _Hook:
             if hello is None or (hello.rank, hello.world_size) != (group.rank(), group.size()):
                 hello = identity.from_init(caller.f_locals, group.rank(), group.size(), self._launched)
             if hello:
-                self._become(identity.confirmed(hello)).note_init()
-
-    def _on_batch(self, caller: FrameType, operations: Any) -> None:
-        if self._observer:
-            self._observer.waits.note_batch(operations)
+                self._become(identity.confirmed(hello)).note_init(group.rank())
 
     def _watch_spawned_functions(self) -> None:
         """mp.spawn catches a rank's exception, so the interpreter never sees it."""
@@ -104,7 +117,7 @@ class _Hook:
                 return wrap(*arguments, **keywords)
             except SystemExit as end:
                 if self._observer:
-                    with contextlib.suppress(Exception):
+                    with problems.reported("noting an exception"):
                         self._observer.note_failure(end.__context__, uncaught=True)
                 raise
 
@@ -118,13 +131,13 @@ class _Hook:
         notes.outbox.clear()
 
     def _on_shutdown(self) -> None:
-        with contextlib.suppress(Exception):
+        with problems.reported("reporting the exit"):
             if self._observer and self._link:
                 self._observer.note_exit()
                 self._say_last_words(self._observer, self._link)
 
     def _on_last_exit_handler(self) -> None:
-        with contextlib.suppress(Exception):
+        with problems.reported("reporting the exit"):
             if self._observer and self._link:
                 try:
                     if notes.outbox or self._observer.counts() != self._last_counts:
@@ -135,19 +148,3 @@ class _Hook:
     def _say_last_words(self, observer: Observer, link: Link) -> None:
         self._last_counts = observer.counts()
         link.say_last_words(Inspect(entries=True, frames=True))
-
-
-def _tap(module: Any, name: str, listener: Callable[..., None]) -> None:
-    original = getattr(module, name, None)
-    if original is None:
-        return
-    is_compiling = sys.modules["torch"].compiler.is_compiling
-
-    @functools.wraps(original)
-    def tapped(*arguments: Any, **keywords: Any) -> Any:
-        if not is_compiling():
-            with contextlib.suppress(Exception):
-                listener(sys._getframe(1), *arguments)
-        return original(*arguments, **keywords)
-
-    setattr(module, name, tapped)

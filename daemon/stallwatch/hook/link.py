@@ -11,10 +11,10 @@ from typing import Any
 from grpclib.client import Channel
 from grpclib.const import Cardinality
 
-from stallwatch.hook import notes
+from stallwatch.hook import notes, problems
 from stallwatch.hook.observer import Observer
-from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspect, ToHook
-from stallwatch.wire import codec
+from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspect, Inspection, ToHook
+from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, find_socket
 from stallwatch.wire.raw import RawCodec
 
@@ -37,6 +37,7 @@ class Link:
         self._requests: list[Inspect] = []
         self._heard = threading.Event()
         self._connected = False
+        self._protocol = versions.FIRST  # the agent's
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
 
@@ -77,7 +78,11 @@ class Link:
             self._wake.set_result(None)
 
     def _run(self) -> None:
-        with contextlib.suppress(BaseException), contextlib.closing(asyncio.SelectorEventLoop()) as loop:
+        with (
+            contextlib.suppress(BaseException),
+            problems.reported("running its thread"),
+            contextlib.closing(asyncio.SelectorEventLoop()) as loop,
+        ):
             loop.set_debug(False)
             loop.set_exception_handler(lambda loop, context: None)
             asyncio.set_event_loop(loop)
@@ -101,19 +106,15 @@ class Link:
                 await self._sleep(RETRY_S)
 
     async def _converse(self, stream: Any, hello: Hello) -> None:
-        await stream.send_message(codec.encode(FromHook(hello=hello)))
-        self._connected = True
+        await stream.send_message(codec.encode(FromHook(hello=replace(hello, protocol=versions.PROTOCOL))))
+        self._connected, self._protocol = True, versions.FIRST
         listener = asyncio.ensure_future(self._listen(stream))
         sent, now, beat_at = Heartbeat(), asyncio.get_running_loop().time, 0.0
         try:
             while hello == self.hello and not listener.done():
                 # Only heartbeats look for signs of work, so no request may put one off.
                 request = self._requests.pop(0) if self._requests and now() < beat_at else None
-                message = b""
-                for _ in range(_TRIES):
-                    with contextlib.suppress(Exception):
-                        message, sent = self._compose(request, sent)
-                        break
+                message, sent = self._compose_or_give_up(request, sent)
                 await stream.send_message(message)
                 if request is None:
                     beat_at = now() + HEARTBEAT_S * (1 + self._random.uniform(-_JITTER, _JITTER))
@@ -123,26 +124,42 @@ class Link:
             listener.cancel()
         raise ConnectionResetError  # leaves the stream without waiting for the agent's status
 
+    def _compose_or_give_up(self, request: Inspect | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+        """A hook that has failed says so. Silence would be taken for a rank that is frozen."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                return self._compose(request, sent)
+            except Exception as error:
+                if not tries_left:
+                    problems.report_failure("reading the rank's state", error)
+        beat = replace(sent, problems=problems.current(), blind=True)
+        message = FromHook(inspection=Inspection(request.id, beat)) if request else FromHook(heartbeat=beat)
+        return self._encode(message), sent
+
+    def _encode(self, message: FromHook) -> bytes:
+        return codec.encode(versions.for_peer(message, self._protocol))
+
     def _compose(self, request: Inspect | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
         if request is not None:
             inspection = self._observer.inspect(request)
-            return codec.encode(FromHook(inspection=inspection, notes=notes.take())), inspection.heartbeat
+            return self._encode(FromHook(inspection=inspection, notes=notes.take())), inspection.heartbeat
         beat = news = self._observer.heartbeat()
         is_same = len(beat.groups) == len(sent.groups) and all(
             a is b for a, b in zip(beat.groups, sent.groups, strict=True)
         )
         if is_same:
             news = replace(beat, groups_changed=False, groups=())
-        return codec.encode(FromHook(heartbeat=news, notes=notes.take())), beat
+        return self._encode(FromHook(heartbeat=news, notes=notes.take())), beat
 
     async def _listen(self, stream: Any) -> None:
         with contextlib.suppress(Exception):
             async for data in stream:
                 message = codec.decode(ToHook, data)
+                self._protocol = message.protocol or self._protocol
                 if message.inspect:
                     self._ask(message.inspect)
                 if message.note:
-                    with contextlib.suppress(Exception):
+                    with problems.reported("taking a note from the agent"):
                         notes.deliver(message.note)
                 if message.heard_last_words:
                     self._heard.set()

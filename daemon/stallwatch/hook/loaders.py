@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from stallwatch.hook.stacks import user_place
+from stallwatch.hook.stacks import user_place, walk
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import LoaderPass
 
@@ -92,7 +92,7 @@ def watch(torch: Any) -> None:
 
 
 def _begin(iterator: Any, torch: Any) -> _Pass:
-    place = user_place(sys._getframe())
+    place = user_place(walk(sys._getframe()))
     site = f"{place.file.rpartition('/')[2]}:{place.line}" if place else ""
     if len(_passes_at) >= MAX_SITES:
         _passes_at.clear()

@@ -1,5 +1,6 @@
 """What only the inside can tell of a rank whose counters stand still: whether it moves, and whom it waits for."""
 
+import contextlib
 import ctypes
 import opcode
 import sys
@@ -31,8 +32,9 @@ _THREAD_WAITS = (
     "/multiprocessing/pool.py",
     "/asyncio/",
     "/selectors.py",
+    "/torch/futures/",
 )
-_JOINS = ("/concurrent/futures/", "/multiprocessing/pool.py", "/s3transfer/", "/fsspec/")
+_JOINS = ("/concurrent/futures/", "/torch/futures/", "/multiprocessing/pool.py", "/s3transfer/", "/fsspec/")
 
 
 class _InterpreterProbe:
@@ -64,12 +66,14 @@ class Motion:
         self._probe = _InterpreterProbe()
         self._position = 0
         self._helpers: dict[int, tuple[Effort, int]] = {}
+        self._backward: Effort | None = None
 
-    def observe(self, thread: int, frames: Sequence[FrameType]) -> None:
+    def observe(self, thread: int, frames: Sequence[FrameType], in_backward: bool = False) -> None:
         is_main = thread == threading.main_thread().ident
-        position = _position(frames)
+        position = position_of(frames)
         if position != self._position or (is_main and self._probe.has_run() and not _spins_in_place(frames)):
             self.stack_moves += 1
+        self._observe_backward(in_backward, has_moved=position != self._position)
         self._position = position
         files = [frame.f_code.co_filename for frame in frames]
         if any(part in file for file in files for part in _LOADER):
@@ -86,6 +90,14 @@ class Motion:
         )
         self._observe_helpers(thread, is_main, waits_for_threads, joins)
 
+    def _observe_backward(self, in_backward: bool, has_moved: bool) -> None:
+        """Autograd's threads compile, tune and offload. One that only spins, waiting for the GPU, is not at work."""
+        earlier, self._backward = self._backward, _autograd_effort() if in_backward else None
+        if earlier and (effort := self._backward):
+            self.helper_work += (
+                has_moved and effort.was_busy_since(earlier)
+            ) or effort.moved_bytes != earlier.moved_bytes
+
     def _observe_helpers(self, training: int, is_main: bool, waits: bool, joins: bool) -> None:
         """Other threads count only while the training thread waits for one: a logger's upload is no work."""
         threads = [
@@ -100,7 +112,7 @@ class Motion:
             effort = _effort(thread.native_id)
             if effort is None or thread.ident is None:
                 continue
-            position = _position(list(walk(stacks.get(thread.ident))))
+            position = position_of(list(walk(stacks.get(thread.ident))))
             self._helpers[thread.ident] = effort, position
             if thread.ident in before:
                 earlier, earlier_position = before[thread.ident]
@@ -109,12 +121,22 @@ class Motion:
                     self.helper_work += 1
 
 
-def _position(frames: Sequence[FrameType]) -> int:
+def position_of(frames: Sequence[FrameType]) -> int:
+    """A number that changes when any of the frames moves to another line."""
     return hash(tuple((id(frame.f_code), frame.f_lineno) for frame in frames))
 
 
 def _spins_in_place(frames: Sequence[FrameType]) -> bool:
     return not frames or "JUMP" in opcode.opname[frames[0].f_code.co_code[frames[0].f_lasti]]
+
+
+def _autograd_effort() -> Effort | None:
+    efforts = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text().startswith("pt_autograd") and (effort := _effort(int(task.name))):
+                efforts.append(effort)
+    return Effort.total(time.monotonic(), efforts) if efforts else None
 
 
 def _effort(thread_id: int | None) -> Effort | None:

@@ -6,43 +6,51 @@ import sys
 import threading
 import time
 import tokenize
-from collections.abc import Callable, Iterable
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import loaders, pause, stacks
+from stallwatch.hook import loaders, pause, problems, stacks
+from stallwatch.hook.backends.base import Circumstances, GroupReading
+from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
-from stallwatch.hook.groups import GroupReading, GroupTable
-from stallwatch.hook.motion import Motion
-from stallwatch.hook.recorders import NOT_READ, Recorders, is_safe_to_read
+from stallwatch.hook.groups import GroupTable
+from stallwatch.hook.motion import Motion, position_of
 from stallwatch.hook.signals import SignalWatch
-from stallwatch.hook.waits import WaitReader
-from stallwatch.model.collectives import Group
+from stallwatch.hook.stillness import Stillness
+from stallwatch.hook.threads import ThreadFinder, Training
+from stallwatch.hook.waits import WaitReader, is_at_device_sync
+from stallwatch.model.collectives import Group, shared_numbers
 from stallwatch.model.evidence import Failure, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
-from stallwatch.model.heartbeat import Counter, Heartbeat, Inspect, Inspection, Lane, RawDump
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL, Phase
+from stallwatch.model.heartbeat import Calls, Counter, Heartbeat, Inspect, Inspection, Lane, RawDump
+from stallwatch.model.text import printable
+from stallwatch.model.vocabulary import Phase
 
 GPU_EVERY_S = 5.0
 MAX_SOURCE_BYTES = 512 << 10
 MAX_SOURCES = 16
 MAX_DUMP_BYTES = 12 << 20
+NOT_READ = "not read, because reading a moving job on this backend can harm it"
 
 
 class Observer:
     """The `note_` methods run on the training thread and only store facts. The rest runs on the hook's thread."""
 
-    def __init__(self, torch: Any, clock: Callable[[], float] = time.monotonic) -> None:
-        c10d = torch.distributed.distributed_c10d
-        self._clock = clock
-        self._table = GroupTable(c10d)
-        self._recorders = Recorders(torch)
+    def __init__(
+        self, torch: Any, calls: CallLog, clock: Callable[[], float] = time.monotonic, is_blind: bool = False
+    ) -> None:
+        self._clock, self._calls, self._is_blind = clock, calls, is_blind
+        self._table = GroupTable(torch, calls)
         self._motion = Motion()
-        self.waits = WaitReader(c10d, self._table)
+        self._stillness = Stillness(clock)
+        self._threads = ThreadFinder()
+        self._waits = WaitReader(torch.distributed.distributed_c10d, self._table, calls)
         self.signals = SignalWatch()
         self.phase = Phase.STARTING
         self._generation = 0
-        self._thread = threading.main_thread()
         self._readings: list[GroupReading] = []
         self._is_in_world = False
         self._groups_created = 0
@@ -52,34 +60,32 @@ class Observer:
         self._failure: Failure | None = None
         self._failed_wait: Wait | None = None
         self._told_at_end = False
-        self._mixed: set[Group] = set()
-        self._counts: object = None
-        self._moved_at = clock()
+        self._is_held_up = False
         self._gpu, self._gpu_read_at = "", -GPU_EVERY_S
-        self._has_complained = False
 
     def counts(self) -> list[int]:
         return [each.issued for each in (self._table.read() if self._is_in_world else self._readings)]
 
-    def note_init(self) -> None:
+    def note_init(self, rank: int) -> None:
         backends = {each.group.backend for each in self._readings} | {lane.backend for lane in self._former_lanes}
-        lanes = sorted(self._recorders.lanes(backends), key=lambda lane: lane.id)
+        lanes = sorted((lane for name in backends for lane in self._table.backend(name).lanes()), key=lambda x: x.id)
         self._former_lanes = tuple({lane.backend: lane for lane in lanes}.values())
-        self._table.forget()
-        self._readings, self._mixed, self._left_from = [], set(), ()
+        self._table.begin_world(rank)
+        self._calls.forget()
+        self._threads.note_init()
+        self._readings, self._left_from = [], ()
         self._failure, self._failed_wait, self._told_at_end = None, None, False
-        self._thread = threading.current_thread()
         self._generation += 1
         self._is_in_world, self.phase = True, Phase.RUNNING
 
     def note_new_group(self, caller: FrameType) -> None:
-        self._created_from = stacks.stack_of(caller)
+        self._created_from = stacks.stack_of(stacks.walk(caller))
 
     def note_destroy(self, caller: FrameType) -> None:
         """Torch's tables are about to be cleared."""
         self._readings, self._groups_created = self._table.read(), self._table.created
         self._is_in_world = False
-        self._left_from = stacks.stack_of(caller)
+        self._left_from = stacks.stack_of(stacks.walk(caller))
         self.note_failure(sys.exc_info()[1], uncaught=False)
         self._leave(Phase.LEFT)
 
@@ -90,7 +96,7 @@ class Observer:
             self._failure = failure
             frames = [frame for frame, _ in stacks.raising_frames(error)]
             if failure.from_peer and self._is_in_world:
-                self._failed_wait = self.waits.read(frames, {}, host_busy=False, detail=True)
+                self._failed_wait = self._waits.observed(frames, detail=True)
 
     def note_exit(self) -> None:
         if self.phase is not Phase.EXITING:
@@ -104,45 +110,57 @@ class Observer:
         if self.phase is not Phase.EXITING:
             self.phase = phase
 
-    def heartbeat(self, detail: bool = False) -> Heartbeat:
-        generation = self._generation
-        if self._is_in_world:
-            readings, created = self._table.read(), self._table.created
-            if self._is_in_world and generation == self._generation:
-                self._readings, self._groups_created = readings, created
-        readings = self._readings
-        lanes = self._lanes(readings)
-        counts = [each.issued for each in readings], lanes
-        now = self._clock()
-        is_still = counts == self._counts
-        if not is_still:
-            self._counts, self._moved_at = counts, now
-        if now - self._gpu_read_at >= GPU_EVERY_S:
-            self._gpu, self._gpu_read_at = current_gpu(), now
+    def heartbeat(self) -> Heartbeat:
+        return self._heartbeat(self._threads.find(), detail=False)
 
-        thread = self._thread_id()
-        frames = list(stacks.walk(sys._current_frames().get(thread)))
-        if frames and frames[-1].f_code.co_name == "_shutdown" and frames[-1].f_code.co_filename == threading.__file__:
+    def inspect(self, request: Inspect) -> Inspection:
+        training = self._threads.find()
+        heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
+        thread, backward_thread = training.thread, training.backward_thread
+        del training  # a dump takes time, in which the frames would keep their tensors alive
+        started = time.thread_time()
+        dumps, gaps = self._dumps(request, heartbeat) if request.entries else ([], [])
+        return Inspection(
+            id=request.id,
+            heartbeat=heartbeat,
+            stack=self._left_from if self._left_from and not request.id else stack,
+            reading_s=time.thread_time() - started if dumps else 0.0,
+            threads=stacks.other_threads((thread, backward_thread)),
+            handling=stacks.handled_by(thread),
+            loaders=loaders.passes(),
+            dumps=tuple(dumps),
+            has_frames=request.frames,
+            created_from=self._created_from,
+            gaps=tuple(gaps),
+            sources=_sources(request.source_files or (frame.file for frame in self._own_frames() if not request.id)),
+            calls=self._seen_calls(heartbeat.groups),
+        )
+
+    def _heartbeat(self, training: Training, detail: bool) -> Heartbeat:
+        generation, frames = self._generation, training.frames
+        readings = self._read_groups(with_errors=detail or self._is_held_up)
+        lanes = self._lanes(readings)
+        counters = self._counters(readings, lanes, frames)
+        is_still = self._stillness.note("counters", (tuple((x.issued, x.transfers) for x in counters), lanes))
+        self._is_held_up = is_still or any(lane.outstanding for lane in lanes)
+        if (now := self._clock()) - self._gpu_read_at >= GPU_EVERY_S:
+            self._gpu, self._gpu_read_at = current_gpu(), now
+        if frames and _is_shutting_down(frames[-1]):
             self.note_exit()  # an exit handler ahead of ours is blocked
         if is_still and not detail:
-            self._motion.observe(thread, frames)
-        host_busy = any(lane.outstanding for lane in lanes if lane.backend == GLOO) or not self._recorders.can_read(
-            GLOO
-        )
-        issued = {each.group: each.issued for each in readings} if self._is_in_world else {}
-        wait = self.waits.read(frames, issued, host_busy, detail or is_still)
-        in_torch = bool(frames) and "/torch/" in frames[0].f_code.co_filename
-        return Heartbeat(
+            self._motion.observe(training.thread, frames, training.in_backward)
+        wait = self._waits.observed(frames, detail or is_still) or self._guess_wait(frames, readings, counters, lanes)
+        beat = Heartbeat(
             phase=self.phase,
             generation=generation,
             groups_changed=True,
             groups=tuple(each.group for each in readings),
-            counters=self._counters(readings, lanes, in_torch),
+            counters=counters,
             lanes=lanes,
             groups_created=self._groups_created,
             former_lanes=self._former_lanes,
             wait=wait or (self._failed_wait if detail and self._failure else None),
-            place=stacks.user_place(frames[0] if frames else None),
+            place=stacks.user_place(frames),
             stack_moves=self._motion.stack_moves,
             helper_work=self._motion.helper_work,
             awaits=self._motion.awaits,
@@ -151,74 +169,97 @@ class Observer:
             failure=self._failure,
             gpu=self._gpu,
             loader=loaders.latest_sized(),
+            at_device_sync=not all(each.group.on_host for each in readings) and is_at_device_sync(frames),
+            problems=problems.current(),
+            blind=self._is_blind,
         )
-
-    def inspect(self, request: Inspect) -> Inspection:
-        heartbeat, thread = self.heartbeat(detail=True), self._thread_id()
-        stack = stacks.stack_of(sys._current_frames().get(thread))
-        dumps, gaps = self._dumps(request, heartbeat) if request.entries else ([], [])
-        return Inspection(
-            id=request.id,
-            heartbeat=heartbeat,
-            stack=self._left_from if self._left_from and not request.id else stack,
-            threads=stacks.other_threads(thread),
-            handling=stacks.handled_by(thread),
-            loaders=loaders.passes(),
-            dumps=tuple(dumps),
-            has_frames=request.frames,
-            created_from=self._created_from,
-            gaps=tuple(gaps),
-            sources=_sources(request.source_files or (frame.file for frame in self._own_frames() if not request.id)),
-        )
+        self._stillness.note_heartbeat(beat, position_of(frames) if is_still else 0)
+        return beat
 
     def _own_frames(self) -> Stack:
         return (self._failure.frames if self._failure else ()) + self._left_from
 
-    def _thread_id(self) -> int:
-        return (self._thread if self._thread.is_alive() else threading.main_thread()).ident or 0
+    def _read_groups(self, with_errors: bool) -> list[GroupReading]:
+        generation = self._generation
+        if self._is_in_world:
+            readings, created = self._table.read(with_errors), self._table.created
+            if self._is_in_world and generation == self._generation:
+                self._readings, self._groups_created = readings, created
+        return self._readings
 
     def _lanes(self, readings: list[GroupReading]) -> tuple[Lane, ...]:
-        backends = dict.fromkeys(each.group.backend for each in readings)
-        unreadable = [backend for backend in backends if not self._recorders.can_read(backend)]
-        if unreadable and not self._has_complained:
-            self._has_complained = True
-            os.write(
-                2, f"stallwatch: no Flight Recorder for {', '.join(unreadable)} here; using stacks only\n".encode()
-            )
         former = {lane.backend: lane.id for lane in self._former_lanes}
-        return tuple(lane for lane in self._recorders.lanes(backends) if lane.id > former.get(lane.backend, -1))
+        backends = dict.fromkeys(each.group.backend for each in readings)
+        return tuple(x for name in backends for x in self._table.backend(name).lanes() if x.id > former.get(name, -1))
 
-    def _counters(self, readings: list[GroupReading], lanes: tuple[Lane, ...], in_torch: bool) -> tuple[Counter, ...]:
-        recorded = {(lane.backend, lane.id) for lane in lanes}
-        host_counts = {0, *(lane.enqueued for lane in lanes if lane.backend == GLOO)}
+    def _counters(
+        self, readings: list[GroupReading], lanes: tuple[Lane, ...], frames: Sequence[FrameType]
+    ) -> tuple[Counter, ...]:
+        groups = [each.group for each in readings]
+        shared, parts = shared_numbers(groups), Tally(group.name for group in groups)
+        lanes_of = {name: [x for x in lanes if x.backend == name] for name in {group.backend for group in groups}}
+        in_torch = bool(frames) and "/torch/" in frames[0].f_code.co_filename
+        opening = self._waits.opens_batch_in(frames)
         counters = []
-        for group, issued, lane in readings:
-            if group.backend == LEGACY_NCCL:
-                is_first = issued == 1 and (LEGACY_NCCL, lane) not in recorded
-                counters.append(
-                    Counter(issued, connecting=is_first and in_torch and self._recorders.can_read(LEGACY_NCCL))
-                )
-                continue
-            # Gloo's counter rises on send and recv, but its status does not. The status was read second, yet a
-            # collective that is being issued is in the counter alone, so a lead of one proves nothing that lasts.
-            lead = issued - max(host_counts)
-            if not group.on_host or lead > 1:
-                self._mixed.add(group)
-            counters.append(Counter(issued, mixed=lead > 0 or group in self._mixed))
+        for reading in readings:
+            group = reading.group
+            transfers = self._calls.transfers_in(group, parts[group.name] == 1)
+            known = Circumstances(lanes_of[group.backend], transfers, group.name in shared, in_torch, group == opening)
+            counter = self._table.backend(group.backend).counter(reading, known)
+            counters.append(replace(counter, error=reading.error) if reading.error else counter)
         return tuple(counters)
 
-    def _dumps(self, request: Inspect, heartbeat: Heartbeat) -> tuple[list[RawDump], list[str]]:
+    def _guess_wait(
+        self,
+        frames: Sequence[FrameType],
+        readings: list[GroupReading],
+        counters: tuple[Counter, ...],
+        lanes: tuple[Lane, ...],
+    ) -> Wait | None:
+        """On a device, waiting for a Work returns at once, unless the job has asked for blocking waits."""
+        blocking = {
+            reading.group: counter
+            for reading, counter in zip(readings, counters, strict=True)
+            if self._is_in_world and (reading.group.on_host or counter.untracked)
+        }
+        backends = {group.backend for group in blocking}
+        may_be_busy = (
+            any(lane.outstanding for lane in lanes if lane.backend in backends)
+            or any(counter.untracked for counter in blocking.values())
+            or not all(self._table.backend(name).is_recorded for name in backends)
+        )
+        return self._waits.guessed(frames, {group: x.transfers for group, x in blocking.items()}, may_be_busy)
+
+    def _seen_calls(self, groups: tuple[Group, ...]) -> tuple[Calls, ...]:
+        parts = Tally(group.name for group in groups)
+        summaries = (self._calls.summary(group, parts[group.name] == 1) for group in groups)
+        return tuple(each for each in summaries if each.transfers or each.roots)
+
+    def _dumps(self, request: Inspect, beat: Heartbeat) -> tuple[list[RawDump], list[str]]:
         dumps, gaps = [], []
-        for backend in dict.fromkeys(group.backend for group in heartbeat.groups):
-            if not self._recorders.can_read(backend):
-                gaps.append(f"{backend}: the Flight Recorder is off, or this torch has none for the backend")
-            elif not (request.force or is_safe_to_read(backend, heartbeat.lanes, self._clock() - self._moved_at)):
-                gaps.append(f"{backend}: {NOT_READ}")
-            elif len((dump := self._recorders.dump(backend, request.frames)).data) > MAX_DUMP_BYTES:
-                gaps.append(f"{backend}: the dump is larger than {MAX_DUMP_BYTES >> 20} MB; use a smaller buffer")
+        has_crashed = bool(beat.failure and beat.failure.uncaught)  # there is no job left to harm
+        for name, traits in {group.backend: group.traits for group in beat.groups}.items():
+            backend = self._table.backend(name)
+            is_safe = traits.safe_to_read_moving or has_crashed or self._stillness.allows_reading(name, beat)
+            if not (backend.recorder and backend.is_recorded):
+                gaps.append(f"{name}: the Flight Recorder is off, or this torch has none for the backend")
+            elif backend.danger_of_reading or not (request.force or is_safe):
+                gaps.append(f"{name}: {backend.danger_of_reading or NOT_READ}")
             else:
-                dumps.append(dump)
+                try:
+                    data = backend.recorder.entries(request.frames)
+                except RuntimeError as error:  # as after an error of the GPU, which the dump asks about
+                    gaps.append(f"{name}: the dump failed: {printable(str(error), 200)}")
+                    continue
+                if len(data) > MAX_DUMP_BYTES:
+                    gaps.append(f"{name}: the dump is larger than {MAX_DUMP_BYTES >> 20} MB; use a smaller buffer")
+                else:
+                    dumps.append(RawDump(name, data))
         return dumps, gaps
+
+
+def _is_shutting_down(outermost: FrameType) -> bool:
+    return outermost.f_code.co_name == "_shutdown" and outermost.f_code.co_filename == threading.__file__
 
 
 def _sources(files: Iterable[str]) -> tuple[Source, ...]:

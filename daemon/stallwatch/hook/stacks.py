@@ -3,7 +3,7 @@
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from types import FrameType
 
@@ -15,7 +15,8 @@ MAX_THREADS = 32
 _PEER_ERROR = re.compile(
     r"gloo/transport|(?<!Errno 104\] )Connection (closed|reset) by peer|Timed out waiting|"
     r"failed to pass monitoredBarrier|"
-    r"remote process exited|NCCL communicator was aborted|Watchdog caught collective"
+    r"remote process exited|NCCL communicator was aborted|Watchdog caught collective|NCCL operation timed out|"
+    r"is setting up NCCL communicator and retrieving ncclUniqueId|ncclRemoteError"
 )
 _PEER_ERROR_TYPES = frozenset({"DistNetworkError", "DistStoreError"})
 _COMMUNICATES = re.compile(
@@ -33,30 +34,30 @@ def _frame(frame: FrameType, line: int | None) -> Frame:
     return Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
 
 
-def stack_of(frame: FrameType | None) -> Stack:
-    frames = (each for each in walk(frame) if "/stallwatch/hook/" not in each.f_code.co_filename)
-    return tuple(_frame(each, each.f_lineno) for each in islice(frames, MAX_FRAMES))
+def stack_of(frames: Iterable[FrameType]) -> Stack:
+    theirs = (each for each in frames if "/stallwatch/hook/" not in each.f_code.co_filename)
+    return tuple(_frame(each, each.f_lineno) for each in islice(theirs, MAX_FRAMES))
 
 
-def user_place(frame: FrameType | None) -> Frame | None:
-    return next((_frame(each, each.f_lineno) for each in walk(frame) if is_user_file(each.f_code.co_filename)), None)
+def user_place(frames: Iterable[FrameType]) -> Frame | None:
+    return next((_frame(each, each.f_lineno) for each in frames if is_user_file(each.f_code.co_filename)), None)
 
 
-def other_threads(training_thread: int) -> tuple[Thread, ...]:
+def other_threads(leave_out: Container[int]) -> tuple[Thread, ...]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    others = [x for x in sys._current_frames().items() if x[0] not in (training_thread, threading.get_ident())]
+    others = [x for x in sys._current_frames().items() if x[0] not in leave_out and x[0] != threading.get_ident()]
     threads = [
-        Thread(names.get(ident, str(ident)), stack_of(frame), _may_communicate(frame)) for ident, frame in others
+        Thread(names.get(ident, str(ident)), stack_of(walk(frame)), _may_communicate(frame)) for ident, frame in others
     ]
     return tuple(sorted(threads, key=lambda thread: not thread.communicates)[:MAX_THREADS])
 
 
 def _may_communicate(innermost: FrameType) -> bool:
     for frame in walk(innermost):
-        code = frame.f_code
-        if "/torch/distributed/" in code.co_filename and "/elastic/" not in code.co_filename:
+        file = frame.f_code.co_filename
+        if "/torch/distributed/" in file and "/elastic/" not in file:
             return True
-        if is_user_file(code.co_filename) and any(map(_COMMUNICATES.fullmatch, code.co_names)):
+        if is_user_file(file) and any(map(_COMMUNICATES.fullmatch, frame.f_code.co_names)):
             return True
     return False
 

@@ -1,126 +1,173 @@
-"""Reads from the training thread's frames which torch call it sits in, so that no collective needs wrapping."""
+"""Reads from the training thread's frames which torch call it sits in, so that no collective needs wrapping.
+
+A frame that runs torch's own code for a call is an observed wait. Where torch waits in C++, or the job calls `.wait()`
+on something, the wait is a guess.
+"""
 
 import linecache
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
+from stallwatch.hook.calls import Batch, CallLog, code_of
 from stallwatch.hook.groups import GroupTable
+from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Group
 from stallwatch.model.evidence import Transfer, Wait
-from stallwatch.model.frames import GENERATED
+from stallwatch.model.frames import GENERATED, is_standard_file
 from stallwatch.model.ranks import Members
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL, WaitKind
+from stallwatch.model.vocabulary import WaitKind
 
-_C10D = "/torch/distributed/distributed_c10d.py"
 _COLLECTIVE = re.compile(
     r"_?(all_reduce|all_gather|all_to_all|reduce|broadcast|gather|scatter|barrier)(_scatter)?(_(single|tensor|into_tensor|coalesced|base))?"
 )
 _TRANSFERS = {"send": SEND, "isend": SEND, "recv": RECV, "irecv": RECV}
-_KINDS = {
+_BATCH = "batch_isend_irecv"
+# Whatever one of these calls in turn, such as a barrier, is a part of it.
+_OUTER_CALLS = {
     "init_process_group": WaitKind.INIT,
     "_new_group_with_tag": WaitKind.NEW_GROUP,
+    "split_group": WaitKind.NEW_GROUP,
+    "destroy_process_group": WaitKind.DESTROY,
     "monitored_barrier": WaitKind.MONITORED_BARRIER,
+    _BATCH: WaitKind.TRANSFER,
 }
-# Where torch waits for gloo work in C++, with no frame of distributed_c10d.
+_BETWEEN_TORCH_FRAMES = ("/torch/", "/contextlib.py", "/typing_extensions.py", "/stallwatch/hook/")
+# Where torch waits for work in C++, with no frame of distributed_c10d.
 _HIDDEN_WAITS = ("/torch/autograd/", "/torch/nn/parallel/", "/torch/distributed/", "/torch/_ops.py")
 _WAIT_CALL = re.compile(r"\.wait\(")
 _OTHER_WAIT = re.compile(r"(store\w*|\bos|event|stream)(\(\))?\.wait\(", re.IGNORECASE)
-MAX_BATCH = 64
+_SYNC_METHODS = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
+_SYNC_CALL = re.compile(r"\.(item|cpu|tolist|numpy|(_cuda_)?synchronize)\(")
 
 
 class WaitReader:
-    def __init__(self, c10d: Any, groups: GroupTable) -> None:
-        self._c10d = c10d
-        self._groups = groups
-        self._batch: tuple[Wait, int] | None = None
+    """Frames are always given innermost first."""
 
-    def note_batch(self, operations: Any) -> None:
-        """Called as batch_isend_irecv begins. Gloo records none of it, and its Work objects name no peer."""
-        self._batch = None
-        parts = list(self._groups.parts_of(operations[0].group or self._c10d._world.default_pg))
-        if len(operations) <= MAX_BATCH and len(parts) == 1 and parts[0][1].on_host:
-            backend, group = parts[0]
-            transfers = tuple(Transfer(_TRANSFERS[op.op.__name__], op.peer, op.tag) for op in operations)
-            wait = Wait(WaitKind.WORK, group, transfers, timeout_s=group.timeout_s)
-            self._batch = wait, backend._get_sequence_number_for_group() + len(operations)
+    def __init__(self, c10d: Any, groups: GroupTable, calls: CallLog) -> None:
+        self._c10d, self._groups, self._calls = c10d, groups, calls
+        kinds = dict.fromkeys((*filter(_COLLECTIVE.fullmatch, vars(c10d)), "_coalescing_manager"), WaitKind.COLLECTIVE)
+        kinds |= dict.fromkeys(_TRANSFERS, WaitKind.TRANSFER) | _OUTER_CALLS
+        self._kinds = {id(code): kind for name, kind in kinds.items() if (code := code_of(c10d, name))}
 
-    def read(
-        self, frames: Iterable[FrameType], issued: Mapping[Group, int], host_busy: bool, detail: bool
-    ) -> Wait | None:
-        """`frames` are innermost first. `host_busy` says that gloo has work outstanding, or may have."""
-        innermost, call = None, None
-        for frame in frames:
-            innermost = innermost or frame
-            code = frame.f_code
-            if "/torch/" not in code.co_filename:
-                break
-            if code.co_filename.endswith(_C10D) and (kind := _kind_of(code.co_name)):
-                # A barrier inside init or new_group is a part of that call.
-                call = (kind, frame) if call is None or code.co_name in _KINDS else call
-        if call:
-            return self._call(call[0], call[1]) if detail else Wait(call[0])
-        if innermost is None or not any(group.on_host for group in issued):
+    def observed(self, frames: Sequence[FrameType], detail: bool) -> Wait | None:
+        """Without `detail` only its kind is read, which costs the least."""
+        calls = list(self._calls_in(frames))
+        if not calls:
             return None
-        file = innermost.f_code.co_filename
-        if host_busy and (any(part in file for part in _HIDDEN_WAITS) or GENERATED.search(file)):
+        frame = next((frame for frame in reversed(calls) if frame.f_code.co_name in _OUTER_CALLS), calls[0])
+        kind = self._kinds[id(frame.f_code)]
+        if not detail:
+            return Wait(kind)
+        if frame.f_code.co_name == _BATCH:
+            return self._batch_wait(self._calls.batch, WaitKind.TRANSFER, len(calls) > 1 and _is_transfer(calls[0]))
+        return self._describe(kind, frame)
+
+    def guessed(self, frames: Sequence[FrameType], transfers: Mapping[Group, int], may_be_busy: bool) -> Wait | None:
+        """`transfers` counts them in each group whose waits block the host. `may_be_busy`: one has work open."""
+        if not frames or not transfers:
+            return None
+        code = frames[0].f_code
+        file = code.co_filename
+        if may_be_busy and (any(part in file for part in _HIDDEN_WAITS) or GENERATED.search(file)):
             return Wait(WaitKind.WORK)
-        if "wait" not in innermost.f_code.co_names or not _waits_for_work(file, innermost.f_lineno):
+        if "wait" not in code.co_names or not _waits_for_work(file, frames[0].f_lineno):
             return None
-        if self._batch and self._batch[0].group and issued.get(self._batch[0].group) == self._batch[1]:
-            return self._batch[0] if detail else Wait(WaitKind.WORK)
-        return Wait(WaitKind.WORK) if host_busy or all(group.on_host for group in issued) else None
+        batch = self._calls.batch
+        wait = self._batch_wait(batch, WaitKind.WORK)
+        if batch and wait and wait.group and transfers.get(wait.group) == batch.ends_at:
+            return wait  # gloo records none of it, and its Work objects name no peer
+        return Wait(WaitKind.WORK)
 
-    def _call(self, kind: WaitKind, frame: FrameType) -> Wait | None:
+    def opens_batch_in(self, frames: Sequence[FrameType]) -> Group | None:
+        """The group of the batch whose sends and receives the thread is issuing."""
+        calls, batch = list(self._calls_in(frames)), self._calls.batch
+        if batch and len(calls) > 1 and _is_transfer(calls[0]) and calls[-1].f_code.co_name == _BATCH:
+            return self._groups.find(batch.group, batch.on_cpu)
+        return None
+
+    def _calls_in(self, frames: Sequence[FrameType]) -> Iterator[FrameType]:
+        inside = takewhile(lambda frame: _may_be_inside_torch(frame.f_code.co_filename), frames)
+        return (frame for frame in inside if id(frame.f_code) in self._kinds)
+
+    def _batch_wait(self, batch: Batch | None, kind: WaitKind, is_opening: bool = False) -> Wait | None:
+        """Nothing is sent until a batch is closed, so one that blocks sooner waits for the group and not for a peer."""
+        if batch is None or (group := self._groups.find(batch.group, batch.on_cpu)) is None:
+            return None
+        transfers = () if is_opening or group.foreign else tuple(Transfer(*each) for each in batch.transfers)
+        return Wait(kind, group, transfers, timeout_s=group.timeout_s)
+
+    def _describe(self, kind: WaitKind, frame: FrameType) -> Wait | None:
         names = frame.f_locals
-        if kind in (WaitKind.INIT, WaitKind.NEW_GROUP):
-            timeout = names.get("timeout")
-            timeout_s = timeout.total_seconds() if hasattr(timeout, "total_seconds") else 0.0  # type: ignore[union-attr]
-            if kind is WaitKind.INIT:
-                return Wait(kind, timeout_s=timeout_s)
-            if "group_name" not in names:
-                return None
-            backend = GLOO if GLOO in str(names.get("backend")) else LEGACY_NCCL
-            return Wait(kind, Group(names["group_name"], backend, Members.of(names["ranks"])), timeout_s=timeout_s)
-        group = self._group_of(names)
+        if kind is WaitKind.INIT:
+            return Wait(kind, timeout_s=_timeout_s(names), observed=True)
+        if kind is WaitKind.NEW_GROUP:
+            return self._creation(frame, _timeout_s(names))
+        process_group = names.get("pg_to_shutdown") or names.get("group") or self._c10d._world.default_pg
+        tensors = (names.get(name) for name in ("tensor", "input", "input_tensor", "output"))
+        on_cpu = next((each.is_cpu for each in tensors if hasattr(each, "is_cpu")), kind is WaitKind.MONITORED_BARRIER)  # type: ignore[union-attr]
+        group = self._groups.find(self._c10d._world.pg_names.get(process_group, ""), on_cpu)
         if group is None:
             return None
+        if kind is WaitKind.DESTROY:
+            return None if group.on_host else Wait(kind, group, observed=True)
         if kind is WaitKind.TRANSFER:
             transfer = Transfer(_TRANSFERS[frame.f_code.co_name], _peer(names, group), int(names.get("tag") or 0))
-            return Wait(kind, group, (transfer,), timeout_s=group.timeout_s)
+            return Wait(kind, group, (transfer,), timeout_s=group.timeout_s, observed=True)
         operation = names.get("op")
         reduce_op = str(getattr(getattr(operation, "op", operation), "name", ""))
-        return Wait(kind, group, root=_peer(names, group), reduce_op=reduce_op, timeout_s=group.timeout_s)
+        root = _peer(names, group)
+        return Wait(kind, group, root=root, reduce_op=reduce_op, timeout_s=group.timeout_s, observed=True)
 
-    def _group_of(self, names: Mapping[str, Any]) -> Group | None:
-        groups = [group for _, group in self._groups.parts_of(names.get("group") or self._c10d._world.default_pg)]
-        tensor = next(
-            (names[x] for x in ("tensor", "input", "input_tensor", "output") if hasattr(names.get(x), "is_cpu")), None
-        )
-        on_host = tensor is not None and tensor.is_cpu
-        return next((group for group in groups if group.on_host == on_host), groups[0] if groups else None)
+    def _creation(self, frame: FrameType, timeout_s: float) -> Wait | None:
+        creation = self._calls.creation
+        if creation is None or creation.frame != id(frame):
+            return None  # it is still checking its arguments
+        parent = None if creation.parent is None else self._groups.find(creation.parent, on_cpu=False)
+        backend = parent.backend if parent else GLOO if GLOO in creation.backend else LEGACY_NCCL
+        group = Group(creation.name, backend, Members.of(creation.ranks))
+        return Wait(WaitKind.NEW_GROUP, group, timeout_s=timeout_s, observed=True, parent=parent)
+
+
+def is_at_device_sync(frames: Sequence[FrameType]) -> bool:
+    """Whether the innermost line looks like one that waits for the GPU. It is a guess."""
+    if not frames or _SYNC_METHODS.isdisjoint(frames[0].f_code.co_names):
+        return False
+    return _line_syncs(frames[0].f_code.co_filename, frames[0].f_lineno)
 
 
 @lru_cache(maxsize=256)
-def _kind_of(function: str) -> WaitKind | None:
-    if function in _TRANSFERS:
-        return WaitKind.TRANSFER
-    return WaitKind.COLLECTIVE if _COLLECTIVE.fullmatch(function) else _KINDS.get(function)
+def _line_syncs(file: str, line: int | None) -> bool:
+    return bool(_SYNC_CALL.search(linecache.getline(file, line or 0)))
+
+
+@lru_cache(maxsize=1024)
+def _may_be_inside_torch(file: str) -> bool:
+    return any(part in file for part in _BETWEEN_TORCH_FRAMES)
 
 
 @lru_cache(maxsize=256)
 def _waits_for_work(file: str, line: int | None) -> bool:
-    """Python's own waits have Python frames, so a `.wait(` in the innermost frame is native: nearly always a Work."""
-    if "/lib/python3" in file and "-packages/" not in file:
+    """Python's own waits have Python frames, so a `.wait(` in the innermost frame is native: often a Work."""
+    if is_standard_file(file):
         return False
     text = linecache.getline(file, line or 0)
     return bool(_WAIT_CALL.search(text)) and not _OTHER_WAIT.search(text)
 
 
+def _is_transfer(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _TRANSFERS
+
+
+def _timeout_s(names: Mapping[str, Any]) -> float:
+    return float(names["timeout"].total_seconds()) if hasattr(names.get("timeout"), "total_seconds") else 0.0
+
+
 def _peer(names: Mapping[str, Any], group: Group) -> int:
-    for name in ("dst", "src"):
+    for name in () if group.foreign else ("dst", "src"):
         if isinstance(names.get(name), int):
             return int(names[name])
         if (

@@ -155,6 +155,7 @@ class Answer:
     digests: tuple[Digest, ...] = ()
     dumps: tuple[Dump, ...] = ()
     kept_dumps: tuple[int, ...] = ()
+    reading_s: float = 0.0  # the longest that a sample held a rank's GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +166,7 @@ class FromAgent:
     report: NodeReport | None = None
     answer: Answer | None = None
     wants_to_leave: bool = False
+    protocol: int = 0  # in the first message
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,3 +176,4 @@ class ToAgent:
     command: Command | None = None
     report_gap_s: float = 0.0  # the least time between two reports, which grows with the cluster
     may_leave: bool = False  # nothing more is needed about the ranks that have ended
+    protocol: int = 0  # in the first message

@@ -1,12 +1,14 @@
 """Process groups and the operations recorded in them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+from stallwatch.model.backends import Traits, traits_of
 from stallwatch.model.frames import Stack
 from stallwatch.model.ranks import Members
-from stallwatch.model.vocabulary import GLOO
+from stallwatch.model.vocabulary import BackendError
 
 UNKNOWN = -1
 SEND, RECV, COALESCED = "send", "recv", "coalesced"
@@ -24,6 +26,9 @@ class Group:
     members: Members
     description: str = field(default="", compare=False)
     timeout_s: float = field(default=0.0, compare=False)
+    # It may reach processes outside the job. Its members are not known, so it lists only the rank that reports it.
+    foreign: bool = field(default=False, compare=False)
+    untested_torch: bool = field(default=False, compare=False)
 
     def __hash__(self) -> int:
         return hash((self.name, self.members.runs[:1]))  # groups are hashed for every rank of a large job
@@ -35,16 +40,56 @@ class Group:
         return self.description if self.description == "default_pg" else f"{self.description} ({self.name})"
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.backend, self.untested_torch)
+
+    @property
     def on_host(self) -> bool:
         """Whether operations run on the CPU, rather than queue on a device stream."""
-        return self.backend == GLOO
+        return traits_of(self.backend).runs_on_host
+
+
+def shared_numbers(groups: Iterable[Group]) -> frozenset[str]:
+    """The names of the groups in which one counter numbers the operations of two backends."""
+    on_host, sharing = set(), set()
+    for group in groups:
+        if group.on_host:
+            on_host.add(group.name)
+        elif group.traits.shares_numbers:
+            sharing.add(group.name)
+    return frozenset(on_host & sharing)
+
+
+@dataclass(frozen=True, slots=True)
+class TransferCount:
+    """How many sends to one peer, or receives from it, a rank has issued under one tag."""
+
+    operation: str
+    peer: int  # global rank
+    tag: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Root:
+    """The root that a rank gave to one collective. No recorder keeps it."""
+
+    position: int
+    operation: str
+    rank: int  # global
 
 
 @dataclass(frozen=True, slots=True)
 class GroupState:
+    """One rank's standing in one group."""
+
     group: Group
     issued: int = UNKNOWN  # position of the last collective that this rank issued
     connecting: bool = False  # its first operation is still building the communicator
+    error: BackendError = BackendError.NONE
+    transfers: tuple[TransferCount, ...] = ()  # as the hook saw them
+    all_transfers_seen: bool = False  # the backend has counted no send or recv beyond those
+    roots: tuple[Root, ...] = ()  # of its latest collectives that have one
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,3 +148,4 @@ class Entry(NamedTuple):
     done: bool
     created_ns: int = 0  # on the rank's own clock
     frames: Stack = ()
+    started: bool = False  # its kernel is known to be running, which only TORCH_NCCL_ENABLE_TIMING=1 shows

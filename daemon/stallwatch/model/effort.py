@@ -1,5 +1,6 @@
 """How much a thread has done, from the text of its files in /proc."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 BUSY_SHARE = 0.2
@@ -16,6 +17,10 @@ class Effort:
         counts = dict(line.split(": ") for line in io.splitlines())
         moved = sum(int(counts.get(name, 0)) for name in ("rchar", "wchar", "read_bytes"))
         return cls(at, sum(map(int, schedstat.split()[:2])) / 1e9, moved)
+
+    @classmethod
+    def total(cls, at: float, efforts: Sequence["Effort"]) -> "Effort":
+        return cls(at, sum(each.active_s for each in efforts), sum(each.moved_bytes for each in efforts))
 
     def was_busy_since(self, earlier: "Effort") -> bool:
         return self.active_s - earlier.active_s > BUSY_SHARE * (self.at - earlier.at)

@@ -26,6 +26,8 @@ class Wait:
     root: int = UNKNOWN
     reduce_op: str = ""
     timeout_s: float = 0.0
+    observed: bool = False  # the hook saw the call itself; otherwise the wait is a guess, and proves nothing
+    parent: Group | None = None  # the group that is being split, all of whose members must take part
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +102,8 @@ class RankEvidence:
     hardware: Hardware | None = None
     gaps: tuple[str, ...] = ()  # what could not be collected, and why
     created_from: Stack = ()  # its latest call of new_group
+    at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
+    driver_hung: bool = False  # its hook called the GPU's driver, and never came back
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,12 @@ def is_user_file(file: str) -> bool:
     return not (_STANDARD.search(file) or _INSTALLED.search(file) or _OURS.search(file))
 
 
+@lru_cache(maxsize=4096)
+def is_standard_file(file: str) -> bool:
+    """Whether it belongs to Python's standard library."""
+    return bool(_STANDARD.search(file))
+
+
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame that is neither the standard library nor an installed package."""
     return next((frame for frame in stack if is_user_file(frame.file)), None)

@@ -33,3 +33,4 @@ class Hardware:
     faults: tuple[Fault, ...] = ()
     slowdown: str = ""  # why its clocks are held down, if they are
     history: tuple[Series, ...] = ()
+    busy: bool = False  # its memory is in use as by real work; a kernel that waits for a peer hardly touches it

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from stallwatch.model.collectives import Group
+from stallwatch.model.collectives import Group, Root, TransferCount
 from stallwatch.model.evidence import Failure, LoaderPass, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
-from stallwatch.model.vocabulary import Awaits, Phase
+from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
 HEARTBEAT_S = 0.5
+MAX_PROBLEMS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +26,28 @@ class Hello:
     server_fd: int = -1  # a descriptor of the rank that leads to torch's _WorkerServer
     stall_after: float = 0.0  # the job's own settings, where it has any
     on_incident: str = ""
+    protocol: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Counter:
+    """What a rank knows of one group without reading the recorder's entries."""
+
     issued: int  # the backend's sequence number
     mixed: bool = False  # it counts send and recv too, so ranks cannot be compared by it
     connecting: bool = False
+    transfers: int = 0  # sends and receives that the hook has seen
+    unsure: bool = False  # work may be outstanding even while the status shows none
+    untracked: bool = False  # the backend does not note when work finishes, as with blocking waits
+    error: BackendError = BackendError.NONE
 
 
 @dataclass(frozen=True, slots=True)
 class Lane:
-    """The recorder's status for one group, under an id that is local to the process."""
+    """The recorder's status for one group, under an id that is local to the process.
+
+    Each number is that of the last operation seen, so they can be equal while an earlier one is unfinished.
+    """
 
     backend: str
     id: int
@@ -68,6 +79,18 @@ class Heartbeat:
     failure: Failure | None = None
     gpu: str = ""  # a UUID, or an NVML index
     loader: LoaderPass | None = None  # the latest pass whose length is known
+    at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
+    problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
+    blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    """What the hook saw of the calls in one group."""
+
+    group: Group
+    transfers: tuple[TransferCount, ...] = ()
+    roots: tuple[Root, ...] = ()  # their positions are values of the backend's counter
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +123,8 @@ class Inspection:
     gaps: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
     created_from: Stack = ()  # its latest call of new_group
+    calls: tuple[Calls, ...] = ()
+    reading_s: float = 0.0  # how long the dumps held the GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +147,9 @@ class FromHook:
 
 @dataclass(frozen=True, slots=True)
 class ToHook:
+    """The first message on a stream gives the agent's version."""
+
     inspect: Inspect | None = None
     note: Note | None = None
     heard_last_words: bool = False
+    protocol: int = 0

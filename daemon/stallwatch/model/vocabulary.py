@@ -7,6 +7,8 @@ ENDING_SIGNALS = frozenset({SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
 
 
 class Word(str, Enum):
+    """A kind of word that crosses the wire has a member UNKNOWN, which stands for any word of a later release."""
+
     def __str__(self) -> str:
         return str(self.value)
 
@@ -34,6 +36,7 @@ class Reason(Word):
 
 
 class WarningKind(Word):
+    UNKNOWN = "unknown"
     NEAR_TIMEOUT = "near_timeout"
     NO_PROGRESS = "no_progress"
     STRAGGLER = "straggler"
@@ -45,6 +48,7 @@ class WarningKind(Word):
 
 
 class Phase(Word):
+    UNKNOWN = "unknown"
     RUNNING = "running"
     STARTING = "starting"  # before init_process_group has returned
     LEFT = "left"  # after destroy_process_group
@@ -53,10 +57,11 @@ class Phase(Word):
     @property
     def is_active(self) -> bool:
         """The rank has not begun to leave."""
-        return self in (Phase.STARTING, Phase.RUNNING)
+        return self not in (Phase.LEFT, Phase.EXITING)
 
 
 class Presence(Word):
+    UNKNOWN = "unknown"
     WATCHED = "watched"
     LOST = "lost"  # its node has gone silent
     UNWATCHED = "unwatched"  # it has no agent, which is no sign of guilt
@@ -65,9 +70,11 @@ class Presence(Word):
 class WaitKind(Word):
     """The torch call in which a rank's training thread sits."""
 
+    UNKNOWN = "unknown"
     WORK = "work"  # waiting for work issued earlier; the stack does not say which
     INIT = "init"
-    NEW_GROUP = "new_group"
+    NEW_GROUP = "new_group"  # or split_group
+    DESTROY = "destroy"  # on a device, destroy_process_group waits for the other members
     COLLECTIVE = "collective"
     MONITORED_BARRIER = "monitored_barrier"
     TRANSFER = "transfer"  # send, recv or a batch of them
@@ -76,6 +83,7 @@ class WaitKind(Word):
 class Awaits(Word):
     """Whose work a waiting training thread depends on."""
 
+    UNKNOWN = "unknown"
     NOBODY = "nobody"
     LOADER = "loader"
     CHILDREN = "children"
@@ -86,5 +94,11 @@ class OnIncident(Word):
     ABORT = "abort"
 
 
-GLOO = "gloo"
-LEGACY_NCCL = "nccl"
+class BackendError(Word):
+    """What a backend's get_error() says of a group."""
+
+    UNKNOWN = "unknown"
+    NONE = ""
+    TIMEOUT = "timeout"
+    NETWORK = "network"  # NCCL reported an error to this rank
+    PEER = "peer"  # another rank has announced its own error

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL
-from stallwatch.recorder.names import backend_of, operation_of
-from stallwatch.recorder.table import Raw, group_names
+from stallwatch.model.backends import GLOO, LEGACY_NCCL
+from stallwatch.model.collectives import COALESCED
+from stallwatch.recorder.dialects.rows import Raw
+from stallwatch.recorder.names import ORIGINAL_BACKEND, backend_of, group_names, operation_of
 
 GroupRow = tuple[str, str, str, Sequence[tuple[int, int, int]]]
 """Name, backend, description and runs of members."""
@@ -48,9 +49,10 @@ def _readable(entry: Raw, backend: str, group: tuple[str, str]) -> Raw:
         entry[key] = entry.get(key) or None
     if backend == GLOO and entry.get("retired"):
         entry["state"] = "completed"
-    if backend not in (GLOO, LEGACY_NCCL) and backend.startswith(LEGACY_NCCL):
-        # torchfrtrace knows neither the prefix of nccl2 nor all of its names.
-        operation, _ = operation_of(entry["profiling_name"])
+    operation, _ = operation_of(entry["profiling_name"])
+    is_renamed = backend != LEGACY_NCCL or (COALESCED in entry["profiling_name"] and operation != COALESCED)
+    if backend.startswith(LEGACY_NCCL) and is_renamed:
+        # torchfrtrace knows neither the prefix of nccl2 nor all of its names, and skips coalesced operations.
         detail = "".join(entry["profiling_name"].partition(" ")[1:])
-        entry["profiling_name"] = f"{LEGACY_NCCL}:{operation}{detail}"
+        entry.update({"profiling_name": f"{LEGACY_NCCL}:{operation}{detail}", ORIGINAL_BACKEND: backend})
     return entry

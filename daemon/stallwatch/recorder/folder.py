@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.model.collectives import Group, GroupState
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
 from stallwatch.recorder.reader import DumpReader
 from stallwatch.recorder.recording import RecordedLane, build_recording, lanes_of

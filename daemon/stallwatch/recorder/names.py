@@ -1,10 +1,13 @@
 """Each backend's spelling of operations and dtypes -> ours."""
 
 import re
+from typing import Any
 
+from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.model.collectives import COALESCED, UNKNOWN
-from stallwatch.model.vocabulary import GLOO, LEGACY_NCCL
 
+MAX_TEXT = 1000
+ORIGINAL_BACKEND = "stallwatch_backend"  # a key of entries that were renamed for torchfrtrace
 _OPERATIONS = {
     "allreduce": "all_reduce",
     "allreducecoalesced": "all_reduce",
@@ -25,6 +28,14 @@ _OPERATIONS = {
     # The parts of an uneven all_gather or reduce_scatter.
     "broadcastoop": COALESCED,
     "reduceoop": COALESCED,
+}
+# DTensor and the functional collectives always take these ways. Other coalesced entries have no sizes to compare.
+_COALESCED_WITH_SIZES = {
+    "allreduce_coalesced": "all_reduce",
+    "all_gather_into_tensor_coalesced": "all_gather",
+    "all_gather_single_coalesced": "all_gather",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter",
+    "reduce_scatter_single_coalesced": "reduce_scatter",
 }
 _DTYPES = {
     "float": "float32",
@@ -48,7 +59,7 @@ def operation_of(profiling_name: str) -> tuple[str, int]:
     """The operation and, for send and recv, the peer's rank within the group."""
     name, _, detail = profiling_name.rpartition(":")[2].lower().partition(" ")
     if COALESCED in name and backend_of(profiling_name) != GLOO:
-        return COALESCED, UNKNOWN
+        return _COALESCED_WITH_SIZES.get(name, COALESCED), UNKNOWN
     peer = _PEER.match(detail)
     return _OPERATIONS.get(name.replace("_", ""), name), int(peer[1]) if peer else UNKNOWN
 
@@ -56,3 +67,17 @@ def operation_of(profiling_name: str) -> tuple[str, int]:
 def dtype_of(name: str) -> str:
     name = name.lower().removeprefix("torch.")
     return _DTYPES.get(name, name)
+
+
+def group_names(entry: dict[str, Any]) -> tuple[str, str]:
+    """The name and the description of an entry's group."""
+    group = entry.get("process_group", entry.get("pg_id", 0))
+    if isinstance(group, (list, tuple)):
+        return text_of(group[0]), text_of(group[1])
+    return text_of(group), ""
+
+
+def text_of(value: object) -> str:
+    if not isinstance(value, (str, int, float)):
+        raise TypeError(f"expected text, found {type(value).__name__}")
+    return str(value)[:MAX_TEXT].encode(errors="replace").decode()

@@ -4,13 +4,15 @@ import contextlib
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stallwatch.model.collectives import Group
+from stallwatch.model.collectives import shared_numbers
+from stallwatch.model.heartbeat import Heartbeat, RawDump
 from stallwatch.recorder import worker
 from stallwatch.recorder.decode import BadDump
+from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.table import Table
 
 _START = "import sys; sys.path.append(sys.argv[1]); from stallwatch.recorder.worker import main; main()"
@@ -24,15 +26,21 @@ class DumpReader:
         self._lock = threading.Lock()
 
     def tabulate(self, blobs: Sequence[bytes]) -> list[Table]:
-        tables: list[Table] = self._ask("tabulate", list(blobs))
-        return tables
+        return list(self._ask("tabulate", list(blobs), None)[0])
 
-    def export(self, blobs: Sequence[bytes], groups: Sequence[Group], former_lanes: Mapping[str, int]) -> bytes:
+    def tabulate_rank(
+        self, dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering
+    ) -> tuple[list[Table], Numbering]:
+        """A live rank's dumps, with the heartbeat that came with them. `known` is what the last call returned."""
+        tables, numbering = self._ask("tabulate", *_of_rank(dumps, beat, known))
+        return tables, Numbering(*numbering)
+
+    def export(self, dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering) -> bytes:
         rows = [
             (group.name, group.backend, group.description, [(x.start, x.stop, x.step) for x in group.members.runs])
-            for group in groups
+            for group in beat.groups
         ]
-        return bytes(self._ask("export", list(blobs), rows, dict(former_lanes)))
+        return bytes(self._ask("export", *_of_rank(dumps, beat, known), rows, _former_lanes(beat))[0])
 
     def close(self) -> None:
         with self._lock:
@@ -65,3 +73,13 @@ class DumpReader:
         if problem:
             raise BadDump(problem)
         return result
+
+
+def _of_rank(dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering) -> tuple[list[bytes], tuple[Any, ...]]:
+    backends = [dump.backend for dump in dumps]
+    shared = shared_numbers(beat.groups)
+    return [dump.data for dump in dumps], (backends, shared, _former_lanes(beat), tuple(known))
+
+
+def _former_lanes(beat: Heartbeat) -> dict[str, int]:
+    return {lane.backend: lane.id for lane in beat.former_lanes}

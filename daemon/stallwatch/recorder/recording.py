@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from stallwatch.model.collectives import UNKNOWN, Call, Entry, Group, Shape
 from stallwatch.model.frames import Frame, Stack
+from stallwatch.recorder.dialects.rows import DONE, LANE, STARTED, STATE
 from stallwatch.recorder.table import Table
 
 
@@ -31,6 +32,14 @@ def lanes_of(table: Table) -> list[RecordedLane]:
     return [RecordedLane(*lane) for lane in table["lanes"]]
 
 
+def newest_if_open(table: Table) -> RecordedLane | None:
+    """The lane of the table's last entry, unless that has finished."""
+    if not table["rows"][LANE]:
+        return None
+    lane, state = (array("q", table["rows"][column][-8:])[0] for column in (LANE, STATE))
+    return None if state == DONE else lanes_of(table)[lane]
+
+
 def build_recording(
     tables: Iterable[Table], groups: Sequence[Group], index_of: Callable[[RecordedLane], int | None]
 ) -> Recording:
@@ -47,23 +56,24 @@ def build_recording(
 
 
 def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None]) -> tuple[Entry, ...]:
-    lane, position, call, done, created_ns, stack = (array("q", column) for column in table["rows"])
+    lane, position, call, state, created_ns, stack = (array("q", column) for column in table["rows"])
     stacks = [_stack(frames) for frames in table["stacks"]]
     calls = {}
     for lane_number, call_number in set(zip(lane, call, strict=True)):
         *rest, peer = table["calls"][call_number]
         index = indexes[lane_number]
         if peer != UNKNOWN and index is not None:
-            peer = groups[index].members.global_rank(peer)
+            peer = None if groups[index].foreign else groups[index].members.global_rank(peer)
         calls[lane_number, call_number] = _call(*rest, UNKNOWN if peer is None else peer)
     group = [indexes[number] for number in lane]
     rows = zip(
         group,
         map(_position, position),
         map(calls.__getitem__, zip(lane, call, strict=True)),
-        map(bool, done),
+        map(DONE.__eq__, state),
         created_ns,
         map(stacks.__getitem__, stack),
+        map(STARTED.__eq__, state),
         strict=True,
     )
     return tuple(map(partial(tuple.__new__, Entry), compress(rows, [index is not None for index in group])))

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from stallwatch.recorder.decode import BadDump, decode
 from stallwatch.recorder.export import export
+from stallwatch.recorder.numbering import Numbering, number_apart
 from stallwatch.recorder.table import tabulate
 
 BASE_MEMORY_BYTES = 256 << 20
@@ -39,10 +40,16 @@ def _limit(size: int) -> None:
     signal.setitimer(signal.ITIMER_PROF, BASE_CPU_S + CPU_S_PER_MB * size / 1e6)
 
 
-def _serve(task: str, blobs: list[bytes], *arguments: Any) -> Any:
+def _serve(task: str, blobs: list[bytes], rank: tuple[Any, ...] | None, *arguments: Any) -> Any:
+    """`rank` is given for the dumps of a live rank: their backends, and the rest of what `number_apart` takes."""
     _limit(sum(map(len, blobs)))
-    dumps = [decode(blob) for blob in blobs]
-    return [tabulate(dump) for dump in dumps] if task == "tabulate" else export(dumps, *arguments)
+    dumps, numbering = [decode(blob) for blob in blobs], None
+    if rank:
+        backends, shared, former_lanes, known = rank
+        numbering = tuple(
+            number_apart(dict(zip(backends, dumps, strict=True)), shared, former_lanes, Numbering(*known))
+        )
+    return [tabulate(dump) for dump in dumps] if task == "tabulate" else export(dumps, *arguments), numbering
 
 
 def main() -> None:

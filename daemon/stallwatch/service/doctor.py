@@ -28,8 +28,11 @@ if dist.is_available():
         dist.all_reduce(torch.ones(1))
         found["recorders"] += ["gloo"] if json.loads(bindings._dump_fr_trace_json(True, False)).get("entries") else []
         dist.destroy_process_group()
-    if hasattr(bindings, "_dump_nccl_trace") and not (lifecycle and lifecycle.recorders.buffer_is_off()):
-        found["recorders"].append("nccl")
+    if dist.is_nccl_available():
+        from stallwatch.hook.backends import open_backend
+
+        name = "nccl" if hasattr(bindings, "_dump_nccl_trace") and torch.__version__ < (2, 15) else "nccl2"
+        found["recorders"] += [name] if open_backend(torch, name).is_recorded else []
 print(json.dumps(found))
 """
 

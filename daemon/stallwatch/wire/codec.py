@@ -193,8 +193,9 @@ def _reading(bare: Any, names: dict[str, Any]) -> str:
     if bare in _READ_PLAINLY:
         return _READ_PLAINLY[bare]
     if issubclass(bare, Enum):
+        # An older peer leaves out a field that it does not have, and a newer one may use a word that we lack.
         names[bare.__name__], names[f"words_{bare.__name__}"] = bare, {word.value: word for word in bare}
-        return f"(words_{bare.__name__}.get({{0}}) or {bare.__name__}({{0}}))"
+        return f"words_{bare.__name__}.get({{}}, {bare.__name__}.UNKNOWN)"
     names[f"read_{bare.__name__}"] = _decoder(bare)
     return f"read_{bare.__name__}({{}}, items)"
 

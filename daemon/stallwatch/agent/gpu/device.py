@@ -68,6 +68,7 @@ _RATES = {
     ),
     "nvlink_recoveries": _Rate(("nvlink_recovery",), 1, "NVLink recoveries", "check its NVLinks"),
 }
+BUSY_MEMORY_PERCENT = 5
 _PLOTS = (  # reading, name, unit, scale
     ("utilization", "utilisation", "%", 1.0),
     ("memory_used", "memory used", "GiB", 2.0**-30),
@@ -122,6 +123,10 @@ class Gpu:
 
     def slowdown(self, now: float) -> str:
         return "" if self.stale(now) else self._slowdown
+
+    def is_busy(self, now: float) -> bool:
+        """Utilisation cannot tell: a kernel that waits for a peer shows 100%. But it hardly touches the memory."""
+        return self.values(now).get("memory_activity", 0) >= BUSY_MEMORY_PERCENT
 
     def troubles(self, now: float) -> list[Trouble]:
         """Old readings prove nothing, but a GPU that was lost stays so until one says otherwise."""

@@ -85,7 +85,8 @@ class GpuMonitor(Extension):
         ]
         if gpu is None:
             return Hardware(faults=tuple(faults)) if faults else None
-        return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), gpu.history(now) if history else ())
+        series = gpu.history(now) if history else ()
+        return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), series, gpu.is_busy(now))
 
     def collect(self) -> Iterator[Metric]:
         if not self._settings.enabled:

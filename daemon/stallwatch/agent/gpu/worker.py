@@ -83,6 +83,7 @@ class Device:
         rows = self.ask("nvmlDeviceGetRemappedRows") or (None,) * 4
         values = {
             "utilization": use and use.gpu,
+            "memory_activity": use and use.memory,
             "memory_used": memory and memory.used,
             "memory_total": memory and memory.total,
             "temperature": self._either("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", 0),

@@ -21,8 +21,13 @@ _PHASES = {
     Phase.LEFT: "has called destroy_process_group",
     Phase.EXITING: "is shutting down",
 }
-_PRESENCES = {Presence.LOST: "its node has gone silent", Presence.UNWATCHED: "not watched: it has no agent"}
+_PRESENCES = {
+    Presence.LOST: "its node has gone silent",
+    Presence.UNWATCHED: "not watched: it has no agent, or its hook has failed",
+}
 _WAITS = {
+    WaitKind.UNKNOWN: "waits in a call that this version does not know",
+    WaitKind.DESTROY: "waits in destroy_process_group",
     WaitKind.WORK: "waits for work issued earlier",
     WaitKind.INIT: "waits in init_process_group",
     WaitKind.NEW_GROUP: "waits in new_group",
@@ -68,6 +73,8 @@ def _facts(rank: RankEvidence) -> Iterator[str]:
         yield "is stopped by a signal or a debugger"
     if rank.gil_held:
         yield "one thread holds the GIL"
+    if rank.driver_hung:
+        yield "its GPU's driver does not answer"
     if rank.wait and not rank.exit:
         yield _waiting(rank.wait)
     oldest = next((entry for entry in rank.entries if not entry.done), None)

@@ -1,0 +1,86 @@
+"""Operations that every member has issued and that do not finish: the fault is in a GPU, a driver or a link."""
+
+from collections.abc import Sequence
+
+from stallwatch.diagnosis.activity import faults_of, has_error
+from stallwatch.diagnosis.view import Finding, JobView, Origin
+from stallwatch.diagnosis.waits import Operation, WaitGraph
+from stallwatch.model.ranks import name_ranks
+from stallwatch.model.text import sentence
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import BackendError, Cause, WaitKind
+
+
+def find_stuck(job: JobView, graph: WaitGraph, operations: Sequence[Operation]) -> Finding:
+    main = max(operations, key=lambda operation: len(operation.waiters))
+    culprits, why = _single_out(job, main, operations)
+    origins = graph.waiting_origins(main)
+    verdict = Verdict(
+        Cause.STUCK,
+        proven=False,
+        summary=f"Every member has issued {main.what}, and it does not finish on {name_ranks(main.waiters)}."
+        + (why if culprits else " Nothing singles out one rank."),
+        undecided=not culprits,
+        group=main.group,
+        position=main.position,
+        sides=graph.waiting_sides(operations),
+        waits=graph.listing(main.waiters),
+    )
+
+    def origin(rank: int) -> Origin:
+        if rank not in origins and origins and job.ranks[rank].driver_hung:
+            return Origin(next(iter(origins.values())).stack, approximate=True)  # its own entries cannot be read
+        return origins.get(rank) or Origin(job.ranks[rank].stack)
+
+    return Finding(verdict, {rank: origin(rank) for rank in sorted(set(culprits))})
+
+
+def _single_out(job: JobView, main: Operation, operations: Sequence[Operation]) -> tuple[list[int], str]:
+    """The ranks that the strongest sign points at, and a sentence about it where `explain` will add none."""
+    members = {rank for x in operations for rank in (x.members or (x.group.members if x.group else ()))}
+    parties = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
+    not_started, in_launch = _not_started(job, main), _alone_in_launch(job, main)
+    signs = (
+        ([x.rank for x in parties if any(not fault.node_wide for fault in faults_of(x))], ""),
+        ([x.rank for x in parties if x.driver_hung], ""),
+        ([x.rank for x in parties if faults_of(x)], ""),
+        ([x.rank for x in parties if x.stopped], ""),
+        (_if_few([x.rank for x in parties if has_error(x, BackendError.NETWORK)], len(parties)), ""),
+        (not_started, f" It runs on the others, but has not started on the GPU of {name_ranks(not_started)}."),
+        ([x.waiters[0] for x in operations if _has_finished_elsewhere(x)], ""),
+        (in_launch, f" {sentence(name_ranks(in_launch))} alone has not returned from launching it."),
+    )
+    return next((sign for sign in signs if sign[0]), ([], ""))
+
+
+def _if_few(ranks: list[int], among: int) -> list[int]:
+    """A sign that most ranks show tells nothing about any of them."""
+    return ranks if 2 * len(ranks) <= among else []
+
+
+def _has_finished_elsewhere(operation: Operation) -> bool:
+    group = operation.group
+    return len(operation.waiters) == 1 and operation.members is None and group is not None and len(group.members) > 2
+
+
+def _not_started(job: JobView, operation: Operation) -> list[int]:
+    """With timing on, a GPU that is caught in an earlier kernel is the one on which the collective has not started."""
+    if operation.group is None or operation.members:
+        return []
+    tracks = job.tracks.get(operation.group, {})
+    started = {
+        rank: x.open_collectives[0].started
+        for rank in operation.waiters
+        if (x := tracks.get(rank)) and x.open_collectives
+    }
+    return [rank for rank in started if not started[rank]] if any(started.values()) else []
+
+
+def _alone_in_launch(job: JobView, operation: Operation) -> list[int]:
+    """A launch returns at once unless the driver holds it. A barrier and a first collective block everywhere."""
+    if operation.group is None or operation.group.on_host or operation.name == "barrier" or operation.position <= 1:
+        return []
+    waits = {rank: job.ranks[rank].wait for rank in operation.waiters}
+    blocked = [rank for rank, wait in waits.items() if wait and wait.kind is WaitKind.COLLECTIVE]
+    went_on = [rank for rank in waits if job.ranks[rank].at_device_sync]
+    return blocked if len(blocked) == 1 and went_on and len(went_on) == len(waits) - 1 else []
