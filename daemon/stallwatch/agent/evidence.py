@@ -55,7 +55,7 @@ def assemble(
         wait=wait,
         stack=stack,
         threads=inspection.threads if inspection else (),
-        failure=beat.failure or (inspection.handling if inspection and answered else None),
+        failure=beat.failure or rank.logged_failure or (inspection.handling if inspection and answered else None),
         exit=rank.exit and replace(rank.exit, age_s=now - rank.ended_at),
         told_to_end=rank.told_to_end,
         loaders=tuple(replace(each, age_s=each.age_s + now - rank.inspected_at) for each in loaders),

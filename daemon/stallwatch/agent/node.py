@@ -115,6 +115,7 @@ class Agent:
             raise Refused("the process that connected is gone") from None
         if rank is None:
             rank = self.ranks[process.key] = Rank(process, identity, self.now)
+            self._spawn(rank.open_error_log())
             if process.pidfd is not None:
                 asyncio.get_running_loop().add_reader(process.pidfd, self._on_exit, rank)
         else:
@@ -329,6 +330,10 @@ class Agent:
                 break
             await asyncio.sleep(0.02)
             end = rank.process.exit() if end == Exit() else end
+        if end.signal == signal.SIGABRT and rank.error_log and not rank.beat.failure:
+            reading = self._spawn(asyncio.to_thread(rank.error_log.cuda_error, rank.identity.rank))
+            await asyncio.wait([reading], timeout=PRESERVE_S)
+            rank.logged_failure = reading.result() if reading.done() else None
         if rank.exit is None:
             rank.on_exit(end)
             rank.on_detach()

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from stallwatch.agent.error_log import ErrorLog
 from stallwatch.agent.extension import RankInfo
 from stallwatch.agent.outside import OutsideStack
 from stallwatch.agent.outstanding import Outstanding
@@ -12,7 +13,7 @@ from stallwatch.agent.process import Process
 from stallwatch.agent.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import Exit
+from stallwatch.model.evidence import Exit, Failure
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspect, Inspection, RawDump, ToHook
 from stallwatch.model.ranks import Members
@@ -62,6 +63,8 @@ class Rank:
         self.last_place: Frame | None = None
         self.exit: Exit | None = None
         self.ended_at = 0.0
+        self.error_log: ErrorLog | None = None
+        self.logged_failure: Failure | None = None
         self.stopped = False
         self.withdrawn = False
         self.send: Callable[[ToHook], None] | None = None  # set while its hook is attached
@@ -227,7 +230,12 @@ class Rank:
             question.cancel()
 
     def on_exit(self, end: Exit) -> None:
-        self.exit, self.ended_at, self.stopped = end, self._clock(), False
+        self.exit, self.ended_at, self.stopped, self.error_log = end, self._clock(), False, None
+
+    async def open_error_log(self) -> None:
+        """While the process lives: afterwards nothing leads to the file."""
+        found = await asyncio.to_thread(ErrorLog, self.process.descriptor_path(2))
+        self.error_log = found if self.exit is None else None
 
     def look_for_work(self) -> None:
         now = self._clock()

@@ -30,6 +30,7 @@ from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Phase
 
 GPU_EVERY_S = 5.0
+RETIRE_LOOKS, RETIRE_LOOK_S = 15, 0.02  # legacy NCCL's watchdog looks every 0.1 s
 MAX_SOURCE_BYTES = 512 << 10
 MAX_SOURCES = 16
 MAX_DUMP_BYTES = 12 << 20
@@ -114,6 +115,8 @@ class Observer:
         return self._heartbeat(self._threads.find(), detail=False)
 
     def inspect(self, request: Inspect) -> Inspection:
+        if not request.id:
+            self._let_finished_work_retire()
         training = self._threads.find()
         heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
         thread, backward_thread = training.thread, training.backward_thread
@@ -175,6 +178,14 @@ class Observer:
         )
         self._stillness.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat
+
+    def _let_finished_work_retire(self) -> None:
+        """A rank can exit before the watchdog has seen its last operation finish, and until then it cannot be read."""
+        careful = [each for each in self._readings if not each.group.traits.safe_to_read_moving]
+        for _ in range(RETIRE_LOOKS):
+            if not any(lane.outstanding for lane in self._lanes(careful)):
+                return
+            time.sleep(RETIRE_LOOK_S)
 
     def _own_frames(self) -> Stack:
         return (self._failure.frames if self._failure else ()) + self._left_from
