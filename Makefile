@@ -4,10 +4,14 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 VERSIONS ?= oldest newest-python newest-torch
 VERSION_TESTS ?= $(addprefix tests/,scenarios hook checks cli cluster service settings wire agent)
+# Arguments for pytest, such as -m in_ci.
+NCCL_TESTS ?=
+# The Python version of the machine that has the GPU.
+GPU_PYTHON ?= 3.12
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test check test-gpu test-frameworks test-versions bench soak stubs
+.PHONY: setup demo test check test-nccl recordings test-gpu gpu-wheels test-frameworks test-versions bench soak stubs
 
 setup: $(VENV)/.ready
 
@@ -21,7 +25,7 @@ demo: setup
 	$(BIN)/stallwatch demo
 
 test: setup
-	$(BIN)/pytest --ignore tests/deploy --ignore tests/gpu --ignore tests/frameworks
+	$(BIN)/pytest --ignore tests/deploy --ignore tests/gpu --ignore tests/frameworks --ignore tests/nccl
 
 check: setup
 	$(BIN)/ruff check .
@@ -30,8 +34,17 @@ check: setup
 	$(BIN)/lint-imports
 	PYTHON=$(PYTHON) scripts/generate-stubs --check
 
-test-gpu: setup
-	$(BIN)/pytest tests/gpu
+test-nccl: setup .venv-nccl/.ready .venv-nccl2/.ready
+	$(BIN)/pytest tests/nccl $(NCCL_TESTS)
+
+recordings: setup .venv-nccl/.ready .venv-nccl2/.ready
+	RECORD_TO=tests/recordings $(BIN)/pytest tests/nccl/test_scenarios.py tests/scenarios/test_faults.py::test_scenario
+
+test-gpu:
+	PYTHON=$(PYTHON) scripts/test-gpu
+
+gpu-wheels:
+	PYTHON=$(PYTHON) scripts/test-gpu --gather $(GPU_PYTHON)
 
 .venv-%/.ready: pyproject.toml scripts/make-environment
 	PYTHON=$(PYTHON) TORCH='$(TORCH)' scripts/make-environment $*

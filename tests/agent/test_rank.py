@@ -52,3 +52,23 @@ def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for()
     rank.learn(Reading(beat, (RawDump("gloo", b""),), False, (), 0), Recording((), {}))
     rank.on_heartbeat(beat)
     assert not rank.status().waiting
+
+
+@pytest.mark.parametrize(
+    ("wakeups", "completed", "is_silent"),
+    [
+        pytest.param(lambda now: 7, 4, True, id="stopped"),
+        pytest.param(lambda now: 7 + now, 4, False, id="polling"),
+        pytest.param(lambda now: 7, 5, False, id="nothing to poll"),
+        pytest.param(lambda now: 0, 4, False, id="the kernel keeps no count"),
+    ],
+)
+def test_a_watchdog_that_no_longer_wakes(wakeups, completed, is_silent):
+    clock = SimpleNamespace(now=0)
+    process = SimpleNamespace(unnamed_wakeups=lambda: wakeups(clock.now))
+    rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
+    rank.on_heartbeat(replace(BEAT, groups=(group(2, "nccl2"),), lanes=(Lane("nccl2", 0, 5, completed),)))
+    found = []
+    for clock.now in (0, 2, 3):
+        found.append(rank.check_watchdog())
+    assert found == [False, False, is_silent]

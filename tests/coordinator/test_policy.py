@@ -7,11 +7,12 @@ from stallwatch.coordinator.policy import Patience, Policy, is_settled, seconds_
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.collectives import Call, Entry
+from stallwatch.model.hardware import Hardware
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause
 from tests.diagnosis.scenes import group, in_transfer, live, rank
 
-TWO, THREE = group(2), group(3)
+TWO, THREE, GPUS = group(2), group(3), group(2, "nccl")
 PULSE = Pulse(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True)
 
 
@@ -43,6 +44,14 @@ def waiting(number, world=THREE, operation="all_reduce", **facts):
             [waiting(0), rank(1, THREE, 1, idle_s=70), rank(2, THREE, 1, idle_s=2)], {}, 58, id="idle behind a worker"
         ),
         pytest.param([waiting(0, TWO)], {}, 440, id="unwatched"),
+        pytest.param([waiting(0, GPUS), waiting(1, GPUS)], {}, -40, id="stuck"),
+        pytest.param(
+            [waiting(0, GPUS), waiting(1, GPUS, hardware=Hardware("GPU-1", 1, busy=True))],
+            {},
+            60,
+            id="a GPU works off its queue",
+        ),
+        pytest.param([rank(n, GPUS, issued=1, connecting=True) for n in (0, 1)], {}, 200, id="NCCL is connecting"),
         pytest.param(
             [waiting(0, TWO, wait=None, idle_s=99), rank(1, TWO, 1, idle_s=99)], {}, 440, id="nobody is blocked"
         ),

@@ -1,6 +1,8 @@
 """Short ways to write down evidence."""
 
-from stallwatch.model.collectives import UNKNOWN, Call, Entry, Group, GroupState, Shape
+from dataclasses import replace
+
+from stallwatch.model.collectives import UNKNOWN, Call, Entry, Group, GroupState, Shape, TransferCount
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence, Transfer, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.ranks import Members
@@ -31,6 +33,17 @@ def rank(number, world, done=0, then=(), issued=UNKNOWN, connecting=False, **fac
 
 def in_transfer(world, operation, peer, tag=0):
     return Wait(WaitKind.TRANSFER, world, (Transfer(operation, peer, tag),))
+
+
+def with_state(evidence, **facts):
+    return replace(evidence, groups=(replace(evidence.groups[0], **facts),))
+
+
+def blocked_in_transfer(number, world, operation, peer, tag=0, earlier=(), **facts):
+    """As today's hook reports it: the call is observed, and every transfer is counted."""
+    counts = (TransferCount(operation, peer, tag, 1), *(TransferCount(*each, tag, 1) for each in earlier))
+    wait = replace(in_transfer(world, operation, peer, tag), observed=True)
+    return with_state(rank(number, world, wait=wait, **facts), transfers=counts, all_transfers_seen=True)
 
 
 def live(*ranks, settled=True, **facts):

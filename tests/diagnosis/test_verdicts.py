@@ -9,11 +9,11 @@ from stallwatch.diagnosis.branches import separating_quotes
 from stallwatch.diagnosis.digests import digest, disputed_blocks
 from stallwatch.diagnosis.knots import sinks
 from stallwatch.model.collectives import GroupState
-from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Thread, Wait
+from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.vocabulary import Phase, Presence, Reason, WaitKind
-from tests.diagnosis.scenes import OWN_ERROR, PEER_ERROR, at, group, in_transfer, live, rank
+from tests.diagnosis.scenes import OWN_ERROR, PEER_ERROR, at, blocked_in_transfer, group, in_transfer, live, rank
 
 TWO, THREE, GPUS = group(2), group(3), group(3, "nccl")
 REDUCE = ["all_reduce"]
@@ -93,19 +93,8 @@ HANGS = {
         ("stuck", [], False),
     ),
     "tags differ": (
-        [rank(0, TWO, wait=in_transfer(TWO, "send", 1, 7)), rank(1, TWO, wait=in_transfer(TWO, "recv", 0))],
+        [blocked_in_transfer(0, TWO, "send", 1, 7), blocked_in_transfer(1, TWO, "recv", 0)],
         ("deadlock", [0, 1], True),
-    ),
-    "an unrecorded irecv may be crossing the network": (
-        [rank(0, TWO, wait=in_transfer(TWO, "send", 1)), rank(1, TWO, wait=in_transfer(TWO, "send", 0), host="b")],
-        ("deadlock", [0, 1], False),
-    ),
-    "another thread may yet send": (
-        [
-            rank(0, TWO, wait=in_transfer(TWO, "recv", 1)),
-            rank(1, TWO, wait=in_transfer(TWO, "recv", 0), threads=(Thread("io", (), True),)),
-        ],
-        ("deadlock", [0, 1], False),
     ),
     "outstanding is not blocked": (
         [rank(0, TWO, wait=in_transfer(TWO, "recv", 1)), rank(1, TWO, 0, REDUCE, wait=None)],

@@ -1,4 +1,4 @@
-"""The hook and the diagnosis on real GPUs."""
+"""What only a real GPU shows: CUDA contexts, UUIDs, endless kernels and graphs."""
 
 import re
 import subprocess
@@ -52,16 +52,7 @@ def test_a_healthy_job_gets_the_same_result_and_no_alarm(tmp_path, scenario, ran
     assert (run.incidents(), run.warnings()) == ([], [])
 
 
-@pytest.mark.parametrize(("cause", "culprits"), [("mismatch", ([1], [0, 1])), ("stalled", ([1],)), ("exited", ([1],))])
-def test_a_fault_is_diagnosed(tmp_path, cause, culprits):
-    require_gpus(2)
-    with harness.start_run(tmp_path, harness.torchrun(JOB, cause), *STALL_AFTER) as run:
-        incident = run.until(run.incidents)[0]
-        assert incident["cause"] == cause
-        assert [culprit["rank"] for culprit in incident["culprits"]] in culprits
-
-
 def test_a_slow_host_is_a_straggler(tmp_path):
-    require_gpus(2)
+    require_gpus(2)  # ranks that share a GPU wait for each other's time slices
     with harness.start_run(tmp_path, harness.torchrun(JOB, "straggler")) as run:
         assert run.until(lambda: run.warnings("straggler"))[0]["rank"] == 1

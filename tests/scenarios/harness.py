@@ -106,9 +106,9 @@ class Started:
 class Watcher(Started):
     """A stallwatch process with a state folder and an HTTP address."""
 
-    def __init__(self, subcommand, arguments, folder, name, env=None, state=None, **options):
+    def __init__(self, subcommand, arguments, folder, name, env=None, state=None, program=STALLWATCH, **options):
         self.state, self.http = Path(state or Path(folder, f"{name}-state")), f"127.0.0.1:{free_port()}"
-        command = [*STALLWATCH, subcommand, "--state-dir", self.state, "--http", self.http, *arguments]
+        command = [*program, subcommand, "--state-dir", self.state, "--http", self.http, *arguments]
         super().__init__(command, folder, name, env, **options)
 
     def incidents(self):

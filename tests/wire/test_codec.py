@@ -13,6 +13,7 @@ from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import SavedEvidence
 from stallwatch.model.heartbeat import FromHook, Inspect, ToHook
 from stallwatch.model.ranks import Members
+from stallwatch.model.vocabulary import Phase
 from stallwatch.wire import codec
 from stallwatch.wire.v1 import stallwatch_pb2
 
@@ -89,8 +90,12 @@ def test_parts_are_limited_at_any_depth_and_bytes_are_one_part():
             codec.decode(FromAgent, codec.encode(FromAgent(answer=answer)), max_parts=100)
 
 
-def test_a_number_that_is_not_finite_and_an_unknown_word_are_refused():
+def test_a_number_that_is_not_finite_is_refused():
     with pytest.raises(codec.BadMessage, match="not finite"):
         codec.decode(ToAgent, codec.encode(ToAgent(report_gap_s=float("nan"))))
-    with pytest.raises(codec.BadMessage, match="dancing"):
-        codec.decode(FromHook, stallwatch_pb2.FromHook(heartbeat={"phase": "dancing"}).SerializeToString())
+
+
+def test_a_word_of_a_later_version_decodes_as_unknown():
+    data = stallwatch_pb2.FromHook(heartbeat={"phase": "dancing", "generation": 3}).SerializeToString()
+    beat = codec.decode(FromHook, data).heartbeat
+    assert (beat.phase, beat.generation) == (Phase.UNKNOWN, 3)

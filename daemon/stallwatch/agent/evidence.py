@@ -71,6 +71,7 @@ def assemble(
         created_from=inspection.created_from if inspection else (),
         at_device_sync=answered and beat.at_device_sync,
         driver_hung=driver_hung,
+        watchdog_silent=answered and rank.check_watchdog(),
     )
 
 
@@ -90,7 +91,8 @@ def _with_untracked_finished(
     if not (untracked and entries):
         return entries
     last = entries[-1]
-    is_in_last = wait is not None and (wait.kind is WaitKind.WORK or wait.group == groups[last.group])
+    # Only Work.wait() blocks. A call that returns no Work leaves the waiting to the next synchronisation.
+    is_in_last = wait.kind is WaitKind.WORK or wait.group == groups[last.group] if wait else beat.at_device_sync
 
     def is_open(entry: Entry) -> bool:
         is_alike = (entry.group, entry.call.is_transfer) == (last.group, last.call.is_transfer)

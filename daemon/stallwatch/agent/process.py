@@ -98,6 +98,14 @@ class Process:
             return sum(int(_read(task / "schedstat").split()[0]) for task in tasks) / 1e9
         return 0.0
 
+    def unnamed_wakeups(self) -> int | None:
+        """How often the threads without a name of their own have run, the main one aside."""
+        with contextlib.suppress(OSError, IndexError):
+            name = _read(self._folder / "comm")
+            tasks = [x for x in (self._folder / "task").iterdir() if x.name != str(self.pid)]
+            return sum(int(_read(x / "schedstat").split()[2]) for x in tasks if _read(x / "comm") == name)
+        return None
+
     def descendants(self, loaders_only: bool) -> list[int]:
         try:
             children = psutil.Process(self.pid).children()

@@ -25,6 +25,7 @@ from stallwatch.wire.codec import BadMessage
 SILENT_AFTER_S = 2.5
 MAX_GROUPS = 4096
 _STALLED_BEFORE_DUMP_S = 1.0
+_MISSED_POLLS = 2.5
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Rank:
         self._outstanding = Outstanding()
         self._idle_at: object = None  # the counters at which its entries last showed nothing open
         self._dump_asked_at: float | None = None
+        self._watchdog: tuple[int | None, float] = None, 0.0  # a count of its wakeups, and since when
         self._mixed: set[Group] = set()
         self._questions: dict[int, asyncio.Future[Inspection]] = {}
         self._last_question = 0
@@ -133,6 +135,15 @@ class Rank:
         asked_at, waits = self._dump_asked_at, self._outstanding.waits(self.beat.groups, self._heard_at)
         was_stalled = any(waited_s >= _STALLED_BEFORE_DUMP_S for waited_s, _ in waits)
         return was_stalled and asked_at is not None and asked_at - self._heard_at < 2 * HEARTBEAT_S
+
+    def check_watchdog(self) -> bool:
+        """Whether it has stopped, as it does inside a hung driver. Other threads can hide that, but cannot fake it."""
+        periods = (x.traits.watchdog_period_s for x in self.beat.groups if self.has_outstanding(x.backend))
+        period_s, now = max(periods, default=0.0), self._clock()
+        wakeups = self.process.unnamed_wakeups() if period_s and not (self.errors or self.beat.wait) else None
+        if wakeups != self._watchdog[0]:
+            self._watchdog = wakeups, now
+        return bool(wakeups) and now - self._watchdog[1] >= _MISSED_POLLS * period_s
 
     def is_current(self, beat: Heartbeat) -> bool:
         return _motion(beat) == _motion(self.beat)

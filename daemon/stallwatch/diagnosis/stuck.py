@@ -40,12 +40,14 @@ def _single_out(job: JobView, main: Operation, operations: Sequence[Operation]) 
     members = {rank for x in operations for rank in (x.members or (x.group.members if x.group else ()))}
     parties = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
     not_started, in_launch = _not_started(job, main), _alone_in_launch(job, main)
+    unpolled = _if_few([x.rank for x in parties if x.watchdog_silent], len(parties))
     signs = (
         ([x.rank for x in parties if any(not fault.node_wide for fault in faults_of(x))], ""),
         ([x.rank for x in parties if x.driver_hung], ""),
         ([x.rank for x in parties if faults_of(x)], ""),
         ([x.rank for x in parties if x.stopped], ""),
         (_if_few([x.rank for x in parties if has_error(x, BackendError.NETWORK)], len(parties)), ""),
+        (unpolled, f" Torch's watchdog has stopped on {name_ranks(unpolled)} alone, as it does inside a hung driver."),
         (not_started, f" It runs on the others, but has not started on the GPU of {name_ranks(not_started)}."),
         ([x.waiters[0] for x in operations if _has_finished_elsewhere(x)], ""),
         (in_launch, f" {sentence(name_ranks(in_launch))} alone has not returned from launching it."),

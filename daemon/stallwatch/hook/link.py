@@ -6,6 +6,7 @@ import logging
 import random
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from grpclib.client import Channel
@@ -78,6 +79,8 @@ class Link:
             self._wake.set_result(None)
 
     def _run(self) -> None:
+        with contextlib.suppress(OSError):  # so that the agent, and `top`, can tell this thread from torch's
+            Path("/proc/thread-self/comm").write_text(THREAD_NAME)
         with (
             contextlib.suppress(BaseException),
             problems.reported("running its thread"),

@@ -37,7 +37,7 @@ class Stillness:
         if not beat.phase.is_active:
             return True  # nothing is left to retire or to capture
         counters = [x for group, x in zip(beat.groups, beat.counters, strict=True) if group.backend == backend]
-        may_hide_work = any(x.unsure or (x.untracked and beat.wait) for x in counters)
+        may_hide_work = any(x.unsure or (x.untracked and (beat.wait or beat.at_device_sync)) for x in counters)
         return may_hide_work and all(map(self._has_lasted, ("counters", "device", "thread")))
 
     def _has_lasted(self, subject: str) -> bool:

@@ -29,6 +29,8 @@ class Traits:
     shares_numbers: bool = True
     # How long finished work may still be shown as outstanding.
     completion_lag_s: float = 1.2
+    # How often an unnamed thread of the backend asks the driver about open work. 0 where that is not known.
+    watchdog_period_s: float = 0.0
     # The requests to torch's _WorkerServer for its entries, and for its status alone. Empty where there is none.
     entries_request: str = ""
     status_request: str = ""
@@ -58,6 +60,7 @@ TRAITS = {
         tested=True,
         counts_collectives=True,
         safe_to_read_moving=True,
+        watchdog_period_s=1.0,
         entries_request="fr_trace_json?backend=nccl2",
     ),
 }

@@ -104,6 +104,7 @@ class RankEvidence:
     created_from: Stack = ()  # its latest call of new_group
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     driver_hung: bool = False  # its hook called the GPU's driver, and never came back
+    watchdog_silent: bool = False  # the backend's thread that asks the driver about open work has stopped running
 
 
 @dataclass(frozen=True)

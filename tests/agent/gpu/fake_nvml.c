@@ -65,7 +65,10 @@ int nvmlInitWithFlags(unsigned flags) { return narrow(-1, "init", &flags); }
 int nvmlDeviceGetCount_v2(unsigned *count) { return narrow(-1, "count", count); }
 int nvmlDeviceGetUUID(Device d, char *text, unsigned size) { return answer(GPU(d), "uuid", text); }
 int nvmlDeviceGetName(Device d, char *text, unsigned size) { return answer(GPU(d), "name", text); }
-int nvmlDeviceGetUtilizationRates(Device d, unsigned *rates) { return narrow(GPU(d), "utilization", rates); }
+int nvmlDeviceGetUtilizationRates(Device d, unsigned *rates) {
+    narrow(GPU(d), "memory_activity", rates + 1);
+    return narrow(GPU(d), "utilization", rates);
+}
 int nvmlDeviceGetPowerUsage(Device d, unsigned *milliwatts) { return narrow(GPU(d), "power", milliwatts); }
 int nvmlDeviceGetPcieReplayCounter(Device d, unsigned *count) { return narrow(GPU(d), "pcie_replays", count); }
 int nvmlDeviceGetSupportedEventTypes(Device d, u64 *types) { return wide(GPU(d), "event_types", types); }

@@ -225,6 +225,13 @@ def test_a_gpu_that_was_lost_before_the_agent_started_is_reported(rig):
     assert rig.until(rig.warnings) == [(None, "GPU 1 of node-b is lost to the driver; reboot the node")]
 
 
+def test_a_gpu_is_busy_while_it_uses_its_memory_and_not_while_a_kernel_only_spins(rig):
+    rig.start().driver.set(0, utilization=100, memory_activity=40)
+    rig.until(lambda: rig.monitor.hardware(rig.ranks[0], history=False).busy)
+    rig.driver.set(0, memory_activity=0)
+    rig.until(lambda: not rig.monitor.hardware(rig.ranks[0], history=False).busy)
+
+
 def test_thermal_slowdown_warns_each_job_once_and_clears(rig):
     rig.start().driver.set(0, temperature=91, sm_clock=600, clock_reasons=0x48)
     rig.until(rig.warnings)

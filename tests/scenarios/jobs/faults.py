@@ -14,14 +14,23 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from common import (
+    LARGE,
+    InBackward,
+    device,
+    exchange_in_a_ring,
+    init,
+    join,
+    ones,
+    rank,
+    run,
+    start_engine,
+    steps,
+    train_on_a_thread,
+    wait_for_device,
+    world,
+)
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-
-rank = int(os.environ["RANK"])
-
-
-def join(**options):
-    dist.init_process_group("gloo", **options)
-    steps(4)
 
 
 def watched_ranks():
@@ -43,28 +52,23 @@ def until_a_rank_is_stopped():
         time.sleep(0.1)
 
 
-def steps(count):
-    for _ in range(count):
-        dist.all_reduce(torch.ones(4))
-        time.sleep(0.02)
-
-
 def metric_on_rank_zero():
     join()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
     for step in range(9):
-        model(torch.ones(4)).backward()
+        model(ones(4)).backward()
         if rank == 0 and step == 5:  # metric_on_rank_zero guard
-            dist.all_gather([torch.ones(2) for _ in range(3)], torch.ones(2))  # metric_on_rank_zero
+            dist.all_gather([ones(2) for _ in range(3)], ones(2))  # metric_on_rank_zero
 
 
 def async_mismatch():
     join()
+    pending = []
     if rank == 1:
-        pending = [dist.broadcast(torch.ones(4), 0, async_op=True)]  # async_mismatch
+        pending.append(dist.broadcast(ones(4), 0, async_op=True))  # async_mismatch
     else:
-        pending = [dist.all_reduce(torch.ones(4), async_op=True)]
-    pending += [dist.all_reduce(torch.ones(8), async_op=True) for _ in range(20)]
+        pending.append(dist.all_reduce(ones(4), async_op=True))
+    pending += [dist.all_reduce(ones(8), async_op=True) for _ in range(20)]
     for work in pending:
         work.wait()
 
@@ -72,31 +76,32 @@ def async_mismatch():
 def uneven_shards():
     join()
     for batch in DataLoader(range(rank, 10, 3), batch_size=None):
-        dist.all_reduce(torch.tensor(batch))  # uneven_shards
+        dist.all_reduce(torch.tensor(batch).to(device))  # uneven_shards
+        wait_for_device()
     dist.barrier()
 
 
 def different_root():
     join()
-    dist.broadcast(torch.ones(4), src=1 if rank == 2 else 0)  # different_root
+    dist.broadcast(ones(4), src=1 if rank == 2 else 0)  # different_root
     dist.barrier()
 
 
 def two_opinions():
     join()
-    (dist.barrier if rank else lambda: dist.all_reduce(torch.ones(1)))()
+    (dist.barrier if rank else lambda: dist.all_reduce(ones(1)))()
 
 
 def larger_tensor():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or the launcher may end the witnesses before they speak
     join()
     for step in range(8):
-        dist.all_reduce(torch.ones(4096 if (rank, step) == (1, 6) else 64))  # larger_tensor
+        dist.all_reduce(ones(4096 if (rank, step) == (1, 6) else 64))  # larger_tensor
 
 
 def silent_dtype():
     join()
-    dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank == 2 else torch.float32))  # silent_dtype
+    dist.all_reduce(ones(4, dtype=torch.int32 if rank == 2 else torch.float32))  # silent_dtype
     steps(3)
 
 
@@ -121,11 +126,11 @@ def skipped_new_group():
 def mismatch_after_reinit():
     for round_ in range(2):
         store = dist.FileStore(f"{sys.argv[2]}/store{round_}", 3)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=3)
+        init(store=store, rank=rank, world_size=3)
         if round_ == 1 and rank == 2:
             dist.barrier()  # mismatch_after_reinit
         for _ in range(3 + round_):
-            dist.all_reduce(torch.ones(1 + round_))
+            dist.all_reduce(ones(1 + round_))
         dist.destroy_process_group()
 
 
@@ -135,17 +140,18 @@ def group_order():
     for step in range(6):
         groups = [None, pair] if rank else [None]
         for group in reversed(groups) if (rank, step) == (2, 4) else groups:
-            dist.all_reduce(torch.ones(1), group=group)  # group_order
+            dist.all_reduce(ones(1), group=group)  # group_order
+        wait_for_device()
 
 
 def ring_of_sends():
     join()
-    dist.send(torch.ones(1), (rank + 1) % 3)  # ring_of_sends
+    dist.send(ones(LARGE), (rank + 1) % 3)  # ring_of_sends
 
 
 def batch_of_receives():
     join()
-    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.ones(1), 1 - rank)]):
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(1), 1 - rank)]):
         work.wait()  # batch_of_receives
 
 
@@ -154,7 +160,8 @@ def stage_runs_out():
     batches = iter(DataLoader(torch.ones(6, 1), batch_size=None))
     try:
         for _ in range(8):
-            dist.recv(torch.ones(1), 0) if rank else dist.send(next(batches), 1)
+            dist.recv(ones(1), 0) if rank else dist.send(next(batches).to(device), 1)
+            wait_for_device()
     except StopIteration:
         pass
     dist.barrier()  # stage_runs_out
@@ -185,7 +192,7 @@ def asleep_beside_a_logger():
     if rank == 2:
         threading.Event().wait()  # asleep_beside_a_logger
     if rank:
-        dist.all_reduce(torch.ones(1), group=pair)
+        dist.all_reduce(ones(1), group=pair)
     steps(1)
 
 
@@ -260,6 +267,110 @@ def crash():
     steps(3)
 
 
+def exit_without_destroy():
+    join()
+    if rank == 1:
+        sys.exit(0)
+    steps(3)
+
+
+def functional_mismatch():
+    from torch.distributed import _functional_collectives as functional
+
+    join()
+    if rank == 1:
+        functional.wait_tensor(functional.all_gather_tensor(ones(4), 0, dist.group.WORLD))  # functional_mismatch
+    steps(3)
+
+
+def late_for_first_collective():
+    init()
+    if rank == 1:
+        time.sleep(600)  # late_for_first_collective
+    steps(1)
+
+
+def late_for_first_transfer():
+    join()
+    if rank == 1:
+        time.sleep(600)  # late_for_first_transfer
+    if rank > 0:
+        dist.recv(ones(LARGE), rank - 1)
+    if rank < world - 1:
+        dist.send(ones(LARGE), rank + 1)
+    steps(1)
+
+
+def late_for_device_mesh():
+    init(eager=True)
+    if rank == 3:
+        time.sleep(600)  # late_for_device_mesh
+    dist.device_mesh.init_device_mesh(device.type, (2, 2))
+    steps(1)
+
+
+def late_in_a_ring():
+    init()
+    for step in range(9):
+        if (rank, step) == (2, 5):
+            time.sleep(600)  # late_in_a_ring
+        exchange_in_a_ring()
+
+
+def late_between_ring_and_all_reduce():
+    init()
+    for step in range(9):
+        exchange_in_a_ring()
+        if (rank, step) == (1, 5):
+            time.sleep(600)  # late_between_ring_and_all_reduce
+        steps(1)
+
+
+def late_stage_of_batched_pipeline():
+    def move(operation, peer):
+        for work in dist.batch_isend_irecv([dist.P2POp(operation, ones(LARGE), peer)]):
+            work.wait()
+        wait_for_device()
+
+    join()
+    for step in range(9):
+        if rank > 0:
+            move(dist.irecv, rank - 1)
+        if (rank, step) == (1, 5):
+            time.sleep(600)  # late_stage_of_batched_pipeline
+        if rank < world - 1:
+            move(dist.isend, rank + 1)
+        steps(1)
+
+
+def asleep_in_backward():
+    def recompute():
+        time.sleep(600 if rank == 1 else 0)  # asleep_in_backward
+
+    join()
+    InBackward.apply(ones(1, requires_grad=True), recompute).backward(ones(1))
+    steps(1)
+
+
+def asleep_on_the_training_thread():
+    def train():
+        for step in range(9):
+            time.sleep(600 if (rank, step) == (1, 5) else 0.02)  # asleep_on_the_training_thread
+            dist.all_reduce(ones(4))
+            wait_for_device()
+
+    init()
+    train_on_a_thread(train)
+
+
+def engine_does_not_come():
+    join()
+    if rank == 0:
+        _engine, weights = start_engine(sys.argv[2], delay_s=600)
+        dist.all_reduce(torch.ones(4), group=weights)
+    steps(1)
+
+
 def ignores_sigterm():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     two_opinions()
@@ -293,4 +404,4 @@ def all_quiet():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    run(globals())
