@@ -6,8 +6,8 @@ from signal import SIGABRT, SIGKILL
 import pytest
 
 from stallwatch.diagnosis import diagnose
-from stallwatch.model.collectives import Root
-from stallwatch.model.evidence import Exit, Thread, Wait
+from stallwatch.model.collectives import Entry, GroupState, Root
+from stallwatch.model.evidence import Exit, RankEvidence, Thread, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import BackendError, WaitKind
 from tests.diagnosis.scenes import at, blocked_in_transfer, group, live, rank, with_state
@@ -97,3 +97,23 @@ def test_verdict(name):
 def test_late_ranks_that_all_sit_in_unrecorded_communication_are_not_accused(stack, undecided):
     verdict = diagnose(live(waiting(0), rank(1, GPUS, 5, stack=stack), rank(2, GPUS, 5, stack=stack)))
     assert (verdict.undecided, "no recorder sees" in verdict.summary) == (undecided, undecided)
+
+
+def in_two_groups(number, order):
+    """Each letter is an all_reduce: `w` in a group of ranks 0-1, and `s` in another of the same. The last is open."""
+    groups, call = (group(2, "nccl"), group(2, "nccl", "1")), rank(0, GPUS, 1).entries[0].call
+    entries = [Entry("ws".index(x), order[: n + 1].count(x), call, n + 1 < len(order)) for n, x in enumerate(order)]
+    return RankEvidence(number, groups=tuple(map(GroupState, groups)), entries=tuple(entries))
+
+
+@pytest.mark.parametrize(
+    ("past", "culprits"),
+    [
+        pytest.param("w" * 20, [1], id="an operation that was never seen"),
+        pytest.param("sw" * 10 + "s", [1], id="a routine one, out of turn"),
+        pytest.param("wws" + "w" * 20, [0, 1], id="a rare one, which the other may have skipped"),
+    ],
+)
+def test_who_departed_from_the_usual_order(past, culprits):
+    verdict = diagnose(live(in_two_groups(0, past + "w"), in_two_groups(1, past + "s")))
+    assert (verdict.cause, list(verdict.culprit_ranks)) == ("deadlock", culprits)

@@ -118,13 +118,12 @@ def _single_out(job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[
     departers = [rank for rank in cycle if departed[rank]] if False in departed.values() else []
     # The end of a loop that is longer than the buffer looks like a departure too, but on several ranks at once.
     is_guess = any(graph.heads[rank] for rank in cycle)
+    if (is_guess and len(departers) > 1) or not all(_is_out_of_line(job, graph, rank) for rank in departers):
+        departers = []
     tests = (
         ([rank for rank in cycle if raised(job.ranks[rank])], "came there through an exception"),
         ([rank for rank in cycle if just_ran_out(job.ranks[rank])], "left the data loop early"),
-        (
-            [] if is_guess and len(departers) > 1 else departers,
-            "departed from the order of earlier steps",
-        ),
+        (departers, "departed from the order of earlier steps"),
     )
     for ranks, why in tests:
         if 0 < len(ranks) < len(cycle):
@@ -140,13 +139,38 @@ def _single_out(job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[
     return (sorted(odd), "did not do what the others did") if odd < set(cycle) and odd else ([], "")
 
 
-def _departs(job: JobView, graph: WaitGraph, rank: int) -> bool | None:
-    """Whether its blocking operation breaks with what followed the same operations before. None without precedent."""
+def _is_out_of_line(job: JobView, graph: WaitGraph, rank: int) -> bool:
+    """Whether a departure is a fault. An operation that is due only now and then looks like one, too."""
+    operation = next(operation for operation in graph.waits[rank] if operation.late)
+    members = operation.members or (operation.group.members if operation.group else ())
+    absent, present = len(operation.late), len(members) - len(operation.late)
+    *past, now = _history(job, graph, rank)
+    return absent > present or (absent == present and now not in past) or now in _routine(past)
+
+
+def _routine(past: list[Hashable]) -> list[Hashable]:
+    """The operations that have repeated exactly throughout the later half of the past, if any have."""
+    for length in range(1, len(past) // 2 + 1):
+        recent = past[-max(2 * length, len(past) // 2) :]
+        if recent[length:] == recent[:-length]:
+            return recent[-length:]
+    return []
+
+
+def _history(job: JobView, graph: WaitGraph, rank: int) -> list[Hashable]:
+    """What the rank has issued, up to its blocking operation. Empty if that has no entry."""
     entry, entries = _blocking_entry(job, graph, rank), job.ranks[rank].entries
     if entry is None:
-        return None
+        return []
     end = next(index for index in range(len(entries) - 1, -1, -1) if entries[index] is entry)
-    *past, now = [(x.group, x.call.operation, x.call.peer) for x in entries[max(0, end - _HISTORY) : end + 1]]
+    return [(x.group, x.call.operation, x.call.peer) for x in entries[max(0, end - _HISTORY) : end + 1]]
+
+
+def _departs(job: JobView, graph: WaitGraph, rank: int) -> bool | None:
+    """Whether its blocking operation breaks with what followed the same operations before. None without precedent."""
+    if not (history := _history(job, graph, rank)):
+        return None
+    *past, now = history
     best = 0
     followers: set[Hashable] = set()
     for index in range(1, len(past)):

@@ -33,6 +33,11 @@ class Track:
         counts = (x for x in self.state.transfers if (x.operation, x.peer) == (operation, peer))
         return sum(each.count for each in counts if tag in (None, each.tag))
 
+    def finished_transfers(self, operation: str, peer: int) -> int:
+        """Negative where the hook has not counted them."""
+        still_open = sum((x.call.operation, x.call.peer) == (operation, peer) for x in self.open_transfers)
+        return self.transfers(operation, peer) - still_open
+
     @property
     def finished(self) -> int:
         """The position up to which everything has finished."""

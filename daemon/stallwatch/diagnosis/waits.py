@@ -115,8 +115,8 @@ class WaitGraph:
                 found = True
                 batch = self._running_batch(rank.rank, group)
                 yield from _holding_up([self._device_transfer(rank.rank, group, entry, True) for entry in batch])
-                for entry in track.open_transfers[len(batch) :]:
-                    yield self._device_transfer(rank.rank, group, entry, False)
+                queued = (self._device_transfer(rank.rank, group, x, False) for x in track.open_transfers[len(batch) :])
+                yield from (operation for operation in queued if operation.late)
         if wait is not None and not (wait.group and wait.group.foreign):
             yield from self._host_waits(rank, wait, found)
         if not (found or rank.entries) and (rank.at_device_sync or (wait and wait.kind is WaitKind.WORK)):
@@ -211,17 +211,13 @@ class WaitGraph:
         return self._transfer(rank, group, entry.call.operation, entry.call.peer, met)
 
     def _peer_has_finished(self, rank: int, group: Group, entry: Entry) -> bool:
-        """Whether the other end has done its part of all of these. A small send finishes before it is received."""
+        """Whether the other end has finished more of these than this one. A small send finishes unreceived."""
         (operation, peer), tracks = (entry.call.operation, entry.call.peer), self._job.tracks[group]
         key = group, rank, operation, peer
         if key not in self._answered:
-            theirs, mine = tracks.get(peer), tracks[rank].transfers(operation, peer)
-            self._answered[key] = (
-                theirs is not None
-                and 0 < mine <= theirs.transfers(OPPOSITE[operation], rank)
-                and not any(
-                    (x.call.operation, x.call.peer) == (OPPOSITE[operation], rank) for x in theirs.open_transfers
-                )
+            mine, theirs = tracks[rank].finished_transfers(operation, peer), tracks.get(peer)
+            self._answered[key] = theirs is not None and 0 <= mine < theirs.finished_transfers(
+                OPPOSITE[operation], rank
             )
         return self._answered[key]
 
