@@ -302,3 +302,26 @@ def test_a_condition_in_a_frameworks_callback_is_quoted(line, reason, quoted):
     usual = [with_frames(rank(n, THREE, 0, REDUCE), fit) for n in (1, 2)]
     verdict = diagnose(live(odd, *usual, sources={"/srv/train.py": CALLBACKS}))
     assert (verdict.reason, verdict.quotes[0].place.line) == (reason, quoted)
+
+
+AFTER_BACKWARD = """\
+if training:
+    model(batch).backward()
+    if rank == 0:
+        if step % 20 == 0:
+            log()
+    log()
+"""
+
+
+@pytest.mark.parametrize(("line", "reason", "quoted"), [(5, "branch", 3), (6, "unknown", 6)])
+def test_a_condition_is_quoted_where_backward_issued_the_others_operation(line, reason, quoted):
+    def at_line(number):
+        return (Frame("/srv/train.py", number, "<module>"),)
+
+    world = replace(THREE, backend="nccl")
+    odd = with_frames(rank(0, world, 1, ["barrier"]), at_line(2), at_line(line))
+    usual = [rank(n, world, 1, REDUCE) for n in (1, 2)]
+    usual = [replace(x, entries=(x.entries[0]._replace(frames=at_line(2)), x.entries[1])) for x in usual]
+    verdict = diagnose(live(odd, *usual, sources={"/srv/train.py": AFTER_BACKWARD}))
+    assert (verdict.reason, verdict.quotes[0].place.line) == (reason, quoted)

@@ -82,7 +82,7 @@ BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": 1}
 LOADER_LINE = line_of("faults.py", "loader worker")
 
 SCENARIOS = (
-    mismatch("metric_on_rank_zero", 3, "branch", (0,), "Rank 0 alone took this branch"),
+    mismatch("metric_on_rank_zero", 3, "branch", (0,), "   if rank == 0 and step == 5:"),
     mismatch("async_mismatch", 3, "branch", (1,), "Rank 1 alone took this branch"),
     mismatch("uneven_shards", 3, "data_imbalance", (0,), "Ranks 1-2 ran out after 3 batches; rank 0 is on batch 4"),
     mismatch("different_root", 3, "unknown", (2,), "broadcast root 1"),

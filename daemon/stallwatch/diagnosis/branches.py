@@ -3,10 +3,9 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
 
 from stallwatch.model.frames import Frame, Stack, is_user_file
 from stallwatch.model.text import source_lines
@@ -14,6 +13,7 @@ from stallwatch.model.verdict import Quote
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise)
+_ABOUT_RANK = re.compile(r"rank|main_process|global_zero|master", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,21 @@ def parting(ours: Stack, theirs: Stack) -> tuple[Frame, Frame] | None:
     return None
 
 
-def callback_guard(sources: Mapping[str, str], ours: Stack, theirs: Stack, us: str) -> list[Quote]:
-    """Where the stacks part inside a framework, which has called the user back on our side: the `if` in that code."""
-    own = [frame for frame in ours if is_user_file(frame.file)]
-    for frame in takewhile(lambda frame: frame not in theirs, own):
-        for arm in reversed(_arms(sources.get(frame.file, ""))):
-            if isinstance(arm.node, ast.If) and frame.line in arm and arm.line > _def_line(sources, frame):
-                place = replace(frame, line=arm.line)
-                return [Quote(f"{us} came here under this condition", place, source_line(sources, place))]
-    return []
+def unvisited_guard(sources: Mapping[str, str], ours: Stack, visited: Collection[Frame], us: str) -> list[Quote]:
+    """An `if` around our call in which the other side was not seen, for when the two have no lines to compare.
+
+    That is so where a framework has called the user back on our side only, or where backward issued their operation.
+    """
+    places = [
+        replace(frame, line=arm.line)
+        for frame in ours
+        if is_user_file(frame.file)
+        for arm in reversed(_arms(sources.get(frame.file, "")))
+        if isinstance(arm.node, ast.If) and frame.line in arm and arm.line > _def_line(sources, frame)
+        if not any(other.file == frame.file and other.line in arm for other in visited)
+    ]
+    places.sort(key=lambda place: not _ABOUT_RANK.search(source_line(sources, place)))
+    return [Quote(f"{us} came here under this condition", x, source_line(sources, x)) for x in places[:1]]
 
 
 def _def_line(sources: Mapping[str, str], frame: Frame) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from stallwatch.diagnosis.activity import faults_of, has_error, in_compiler, in_loader, just_ran_out, raised, same_pass
-from stallwatch.diagnosis.branches import callback_guard, parting, separating_quotes, source_line
+from stallwatch.diagnosis.branches import parting, separating_quotes, source_line, unvisited_guard
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.diagnosis.view import Finding, JobView, Origin
 from stallwatch.model.evidence import Failure, RankEvidence
@@ -265,12 +265,15 @@ def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quo
     mine = finding.culprits[rank.rank]
     others = finding.others or {r: origin for r, origin in finding.culprits.items() if origin.stack != mine.stack}
     theirs = next(iter(others.values()), None)
-    if theirs is None or mine.approximate or theirs.approximate:
+    if theirs is None or mine.approximate:
         return ()
     us = sentence(name_ranks(r for r, origin in finding.culprits.items() if origin.stack == mine.stack))
-    parted = parting(mine.stack, theirs.stack)
+    parted = None if theirs.approximate else parting(mine.stack, theirs.stack)
     if parted is None:
-        return tuple(callback_guard(job.evidence.sources, mine.stack, theirs.stack, us) if theirs.stack else ())
+        visited = set(theirs.stack)
+        if theirs.approximate and (other := job.ranks.get(next(iter(others)))):
+            visited.update(other.stack, *{entry.frames for entry in other.entries})
+        return tuple(unvisited_guard(job.evidence.sources, mine.stack, visited, us) if theirs.stack else ())
     them = name_ranks(r for r, origin in others.items() if origin.stack == theirs.stack)
     quotes = separating_quotes(job.evidence.sources, *parted, us, them)
     return tuple(quotes) or _quote(job, f"{us} parted from {them} (line {parted[1].line}) at", parted[0])
