@@ -67,6 +67,8 @@ def unvisited_guard(sources: Mapping[str, str], ours: Stack, visited: Collection
 
 def _def_line(sources: Mapping[str, str], frame: Frame) -> int:
     """An `if` around the function's definition did not decide this call."""
+    if frame.function == "<module>":
+        return 0
     start = re.compile(rf"\s*(async\s+)?def\s+{re.escape(frame.function)}\b")
     lines = _lines(sources.get(frame.file, ""))[: frame.line]
     return max((number for number, line in enumerate(lines, 1) if start.match(line)), default=frame.line)
