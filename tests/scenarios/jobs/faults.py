@@ -151,8 +151,8 @@ def ring_of_sends():
 
 def batch_of_receives():
     join()
-    for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(1), 1 - rank)]):
-        work.wait()  # batch_of_receives
+    receives = [dist.P2POp(dist.irecv, ones(1), 1 - rank)]
+    dist.batch_isend_irecv(receives)[0].wait()  # batch_of_receives
 
 
 def stage_runs_out():
