@@ -2,6 +2,7 @@ import ctypes
 import gc
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from stallwatch.hook import loaders
 from stallwatch.hook.motion import Motion
 from stallwatch.hook.stacks import failure_of, walk
+from stallwatch.hook.threads import Training
 from tests.scenarios.harness import wait_until
 
 
@@ -29,13 +31,43 @@ def test_looking_at_a_thread_does_not_keep_its_locals_alive():
     try:
         trainer.start()
         wait_until(lambda: seen and innermost().f_code.co_name == "wait")
-        Motion().observe(trainer.ident, list(walk(innermost())))
+        Motion().observe(Training(trainer.ident, list(walk(innermost()))))
         go.set()
         trainer.join()
         assert seen[0]() is None
     finally:
         go.set()
         gc.enable()
+
+
+def test_a_training_thread_moves_in_a_loop_on_one_line_but_not_in_a_native_spin():
+    libc, lock, looping = ctypes.CDLL(None), ctypes.c_int(), [True]
+    libc.pthread_spin_init(ctypes.byref(lock), 0)
+    libc.pthread_spin_lock(ctypes.byref(lock))
+
+    def train():
+        any(sorted(range(2000), key=str) and not looping for _ in iter(int, 1))
+        libc.pthread_spin_lock(ctypes.byref(lock))
+
+    def moves_in(looks):
+        before = motion.stack_moves
+        for _ in range(looks):
+            time.sleep(0.01)
+            motion.observe(Training(trainer.ident, frames))
+        return motion.stack_moves - before
+
+    motion, trainer = Motion(), threading.Thread(target=train)
+    trainer.start()
+    try:
+        frames = [sys._getframe(1)]  # a stack that never changes
+        moves_in(1)
+        wait_until(lambda: moves_in(1))
+        looping.clear()
+        wait_until(lambda: moves_in(10) == 0)
+    finally:
+        looping.clear()
+        libc.pthread_spin_unlock(ctypes.byref(lock))
+        trainer.join()
 
 
 @pytest.mark.parametrize(

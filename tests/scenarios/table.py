@@ -150,12 +150,12 @@ SCENARIOS = (
     exited("crash", 2, "exception", (1,), "MemoryError: out of memory", dumps=2),
     with_switch("frozen_gpu", "stuck", "unknown", (), "Nothing singles out", {"RIG_FREEZE": "1:20"}),
     with_switch(
-        "frozen_gpu_with_timing",
+        "endless_kernel_with_timing",
         "stuck",
         "unknown",
         (1,),
         "has not started on the GPU of rank 1",
-        {"RIG_FREEZE": "1:20", "TORCH_NCCL_ENABLE_TIMING": 1},
+        {"RIG_SLOW": "1:600000", "TORCH_NCCL_ENABLE_TIMING": 1},
         backends=("nccl",),
     ),
     with_switch(
@@ -199,10 +199,11 @@ SCENARIOS = (
         "network",
         (1,),
         "NCCL reported a network error to rank 1",
-        {"RIG_REMOTE_ERROR": "1:20", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500},
+        {"RIG_REMOTE_ERROR": "1:20"},
         proven=True,
         has_line=False,
         dumps=0,
+        differences={("nccl",): {"cause": "stuck", "proven": False}},  # its watchdog waits a minute before it aborts
     ),
     healthy("async_save", 3),
     healthy("wait_on_a_future", 3),

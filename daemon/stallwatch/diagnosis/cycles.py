@@ -35,7 +35,7 @@ def blame_cycles(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) ->
         blame = f"{sentence(name_ranks(chosen))} {why}."
     elif not proven and all(_departs(job, graph, rank) is False for rank in inside):
         # The order is the one that has always worked, so one of them is not really blocked.
-        blame = "All keep their usual order, so one of them has stopped on the host; their stacks show which."
+        blame = "All keep their usual order, so one of them may have stopped on the host; compare their stacks."
         inside_waits = Verdict(
             Cause.STALLED,
             False,

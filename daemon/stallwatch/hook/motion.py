@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import opcode
+import re
 import sys
 import threading
 import time
@@ -11,10 +12,12 @@ from pathlib import Path
 from types import FrameType
 
 from stallwatch.hook.stacks import walk
+from stallwatch.hook.threads import Training
 from stallwatch.model.effort import Effort
 from stallwatch.model.vocabulary import Awaits
 
 MAX_HELPERS = 64
+_TASKS = Path("/proc/self/task")
 _LOADER = ("/utils/data/dataloader.py", "/torchdata/")
 _CHILDREN = (
     "/subprocess.py",
@@ -67,13 +70,22 @@ class Motion:
         self._position = 0
         self._helpers: dict[int, tuple[Effort, int]] = {}
         self._backward: Effort | None = None
+        self._blocks: dict[Path, int] = {}
 
-    def observe(self, thread: int, frames: Sequence[FrameType], in_backward: bool = False) -> None:
+    def observe(self, training: Training) -> None:
+        thread, frames = training.thread, training.frames
         is_main = thread == threading.main_thread().ident
         position = position_of(frames)
-        if position != self._position or (is_main and self._probe.has_run() and not _spins_in_place(frames)):
-            self.stack_moves += 1
-        self._observe_backward(in_backward, has_moved=position != self._position)
+        autograd = _autograd_tasks() if training.in_backward else []
+        if training.backward_thread:
+            has_run = self._has_blocked(autograd)
+        elif is_main:
+            has_run = self._probe.has_run()
+        else:
+            has_run = self._has_blocked([_task(x.native_id) for x in threading.enumerate() if x.ident == thread])
+        has_moved = position != self._position or (has_run and not _spins_in_place(frames))
+        self.stack_moves += has_moved
+        self._observe_backward(autograd, has_moved)
         self._position = position
         files = [frame.f_code.co_filename for frame in frames]
         if any(part in file for file in files for part in _LOADER):
@@ -88,17 +100,26 @@ class Motion:
         joins = waits_for_threads and any(
             x.f_code.co_name == "join" or any(part in x.f_code.co_filename for part in _JOINS) for x in frames[:4]
         )
-        self._observe_helpers(thread, is_main, waits_for_threads, joins)
+        self._observe_helpers(thread, is_main, has_moved, waits_for_threads, joins)
 
-    def _observe_backward(self, in_backward: bool, has_moved: bool) -> None:
+    def _has_blocked(self, tasks: Sequence[Path]) -> bool:
+        """Stands in for the probe, which works on the main thread alone.
+
+        A thread that runs Python blocks each time the hook takes the GIL. One that spins in a native call never does.
+        """
+        before, self._blocks = self._blocks, {task: _times_blocked(task) for task in tasks}
+        return any(count != before.get(task, count) for task, count in self._blocks.items())
+
+    def _observe_backward(self, tasks: Sequence[Path], has_moved: bool) -> None:
         """Autograd's threads compile, tune and offload. One that only spins, waiting for the GPU, is not at work."""
-        earlier, self._backward = self._backward, _autograd_effort() if in_backward else None
+        efforts = [effort for task in tasks if (effort := _effort(task))]
+        earlier, self._backward = self._backward, Effort.total(time.monotonic(), efforts) if efforts else None
         if earlier and (effort := self._backward):
             self.helper_work += (
                 has_moved and effort.was_busy_since(earlier)
             ) or effort.moved_bytes != earlier.moved_bytes
 
-    def _observe_helpers(self, training: int, is_main: bool, waits: bool, joins: bool) -> None:
+    def _observe_helpers(self, training: int, is_main: bool, has_moved: bool, waits: bool, joins: bool) -> None:
         """Other threads count only while the training thread waits for one: a logger's upload is no work."""
         threads = [
             x
@@ -109,14 +130,15 @@ class Motion:
         stacks.pop(threading.get_ident(), None)  # our own frame would make a cycle that keeps the job's tensors alive
         before, self._helpers = self._helpers, {}
         for thread in threads[:MAX_HELPERS]:
-            effort = _effort(thread.native_id)
+            effort = _effort(_task(thread.native_id))
             if effort is None or thread.ident is None:
                 continue
             position = position_of(list(walk(stacks.get(thread.ident))))
             self._helpers[thread.ident] = effort, position
             if thread.ident in before:
                 earlier, earlier_position = before[thread.ident]
-                computes = effort.was_busy_since(earlier) and (joins or position != earlier_position)
+                moves = has_moved if thread.ident == training else position != earlier_position
+                computes = effort.was_busy_since(earlier) and (joins or moves)
                 if computes or ((joins or thread.ident == training) and effort.moved_bytes != earlier.moved_bytes):
                     self.helper_work += 1
 
@@ -130,17 +152,28 @@ def _spins_in_place(frames: Sequence[FrameType]) -> bool:
     return not frames or "JUMP" in opcode.opname[frames[0].f_code.co_code[frames[0].f_lasti]]
 
 
-def _autograd_effort() -> Effort | None:
-    efforts = []
-    for task in Path("/proc/self/task").iterdir():
+def _task(thread_id: int | None) -> Path:
+    return _TASKS / str(thread_id)
+
+
+def _autograd_tasks() -> list[Path]:
+    tasks = []
+    for task in _TASKS.iterdir():
         with contextlib.suppress(OSError):
-            if (task / "comm").read_text().startswith("pt_autograd") and (effort := _effort(int(task.name))):
-                efforts.append(effort)
-    return Effort.total(time.monotonic(), efforts) if efforts else None
+            if (task / "comm").read_text().startswith("pt_autograd"):
+                tasks.append(task)
+    return tasks
 
 
-def _effort(thread_id: int | None) -> Effort | None:
-    task = Path(f"/proc/self/task/{thread_id}")
+def _times_blocked(task: Path) -> int:
+    try:
+        match = re.search(rb"^voluntary_ctxt_switches:\s+(\d+)", (task / "status").read_bytes(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(match[1]) if match else 0
+
+
+def _effort(task: Path) -> Effort | None:
     try:
         return Effort.parse(time.monotonic(), (task / "schedstat").read_text(), (task / "io").read_text())
     except OSError:

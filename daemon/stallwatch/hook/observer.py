@@ -151,7 +151,7 @@ class Observer:
         if frames and _is_shutting_down(frames[-1]):
             self.note_exit()  # an exit handler ahead of ours is blocked
         if is_still and not detail:
-            self._motion.observe(training.thread, frames, training.in_backward)
+            self._motion.observe(training)
         wait = self._waits.observed(frames, detail or is_still) or self._guess_wait(frames, readings, counters, lanes)
         beat = Heartbeat(
             phase=self.phase,

@@ -87,7 +87,9 @@ def receive_posted_early():
     pipe = dist.new_group()
     for late in (0, BRIEF_S):
         pending = dist.irecv(ones(4), 0, pipe) if rank == 1 and late else None
-        steps(3)
+        for _ in range(3):
+            dist.all_reduce(total := ones(4))
+            total.cpu()  # to wait for the whole device would be to wait for the receive
         if rank == 0:
             time.sleep(late)
             dist.send(ones(4), 1, pipe)
