@@ -25,7 +25,7 @@ from tests.scenarios.harness import STALLWATCH
 
 ROOT = Path(__file__).parents[2]
 _REPLACEMENTS = (
-    (re.compile(r"/[^\s\"'()]*/lib/python3\.\d+/"), "/usr/lib/python3/"),
+    (re.compile(r"/[^\s\"'()]*(?=/lib/python3\.\d+/)"), "/usr"),
     (re.compile(re.escape(str(ROOT / "tests/scenarios/jobs"))), "/srv"),
     (re.compile(re.escape(str(ROOT))), "/opt/stallwatch"),
     (re.compile(rf"\b{re.escape(socket.gethostname())}\b"), "node"),

@@ -57,7 +57,7 @@ class Replay:
             rank.on_heartbeat(event.heartbeat)
         elif inspection := event.inspection:
             rank.on_inspection(inspection)
-            self.sources.update((source.file, source.text) for source in inspection.sources)
+            self.sources.update((source.file, source.content) for source in inspection.sources)
             # The rank keeps the dumps that came with it, so an answer brings none of its own.
             answer = replace(inspection, dumps=(), gaps=())
             rank.send = lambda message: rank.on_inspection(replace(answer, id=message.inspect.id))

@@ -23,17 +23,23 @@ def test_a_fault_gets_its_verdict(backend, scenario):
     found = verdict.cause, verdict.reason, verdict.culprit_ranks, verdict.proven
     assert found == (scenario.cause, scenario.reason, scenario.culprits, scenario.proven), verdict.summary
     for culprit in verdict.culprits if scenario.has_line else ():
-        assert job.sources[culprit.place.file].splitlines()[culprit.place.line - 1].endswith(scenario.marker)
+        if verdict.finished:  # no rank was left to send its source
+            assert culprit.place.function == scenario.name
+        else:
+            assert job.sources[culprit.place.file].splitlines()[culprit.place.line - 1].endswith(scenario.marker)
 
 
 @pytest.mark.parametrize(("backend", "scenario"), [case for case in CASES if not case[1].cause], ids=str)
 def test_no_look_at_a_healthy_job_proves_a_fault(backend, scenario):
+    looks = 0
     with closing(Replay(scenario.ranks)) as job:
         for event in events_of(backend, scenario.name):
             job.play(*event)
             if job.is_at_a_look():
+                looks += 1
                 verdict = diagnose(job.evidence(settled=True))
                 assert not (verdict and verdict.proven), verdict.summary
+        assert looks
         assert all(rank.has_last_words for rank in job.ranks)
         assert diagnose(job.evidence(settled=True)) is None
 
@@ -52,4 +58,4 @@ def test_every_recording_is_used_and_names_only_made_up_folders():
             bytes.fromhex(x) for x in re.findall(r'"([0-9a-f]+)"', lzma.decompress(path.read_bytes()).decode())
         )
         folders = set(re.findall(rb"(?<![\w./-])/(\w+)/[\w./-]+\.(?:py|cpp|cc|h)\b", messages))
-        assert folders <= {b"srv", b"usr", b"opt"}, path
+        assert folders <= {b"srv", b"usr", b"opt", b"__w"}, path  # torch's own builds are made in /__w
