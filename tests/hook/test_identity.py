@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from stallwatch.hook import identity, recorders, server
+from stallwatch.hook import identity, server
+from stallwatch.hook.backends.recorder import turn_buffer_on
 from tests.scenarios.harness import environment
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "a", "MASTER_PORT": "1", "TORCHELASTIC_RUN_ID": "none"}
@@ -63,7 +64,7 @@ def test_the_name_comes_from_the_user_then_slurm(claim):
 )
 def test_the_buffer_is_turned_on_unless_the_user_has_chosen(monkeypatch, before, bindings, after):
     monkeypatch.setattr(os, "environ", dict(before))
-    recorders.turn_buffer_on(type("Bindings", (), bindings))
+    turn_buffer_on(type("Bindings", (), bindings))
     assert os.environ == after
 
 
