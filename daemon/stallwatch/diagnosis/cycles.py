@@ -79,13 +79,15 @@ def _is_observed(job: JobView, graph: WaitGraph, cycle: list[int]) -> bool:
 def _surely_waits(job: JobView, graph: WaitGraph, rank: int) -> bool:
     """Whether its call cannot return before a rank that is late for it has done something."""
     wait = job.ranks[rank].wait
-    if wait is None or not wait.observed or wait.parent or (wait.group and not wait.group.on_host):
+    if wait is None or wait.parent or (wait.group and not wait.group.on_host):
         return False
-    if wait.kind is WaitKind.COLLECTIVE:
-        return all(
+    if wait.kind is WaitKind.COLLECTIVE:  # never a guess, even from an older hook that does not mark it as observed
+        return wait.group is not None and all(
             x.position and x.group and (x.name in NEEDS_EVERYONE or len(x.group.members) == 2)
             for x in graph.waits[rank]
         )
+    if not wait.observed:
+        return False
     if wait.kind is not WaitKind.TRANSFER:
         return True
     if wait.group is None or len(wait.transfers) != 1:
