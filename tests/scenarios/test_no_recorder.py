@@ -21,7 +21,9 @@ def test_the_hook_says_so_once_and_stacks_still_name_the_line(tmp_path, name, ca
     watcher = run_blind(tmp_path, torchrun("faults.py", name, ranks=3), 3)
     found = [(x["cause"], [(c["rank"], c["line"]) for c in x["culprits"]]) for x in watcher.incidents()]
     assert found == [(cause, [(culprit, line_of("faults.py", f"# {name}"))])], watcher.stderr
-    assert watcher.stderr.count(COMPLAINT) == 3
+    from_hooks = watcher.stderr.count(f"stallwatch: {COMPLAINT}")
+    from_agent = watcher.stderr.count(f"of job faults: {COMPLAINT}")
+    assert (from_hooks, from_agent) == (3, 1)
 
 
 def test_a_mismatch_is_reported_without_a_guess_at_its_culprit(tmp_path):
