@@ -1,14 +1,20 @@
 import contextlib
+import itertools
 import pickle
+from signal import SIGTERM
 from types import SimpleNamespace
 
 import pytest
 
+from stallwatch.agent.evidence import assemble, with_exit_as_of
 from stallwatch.agent.inspector import Inspector
 from stallwatch.agent.rank import Rank
-from stallwatch.model.cluster import RankIdentity
-from stallwatch.model.heartbeat import Heartbeat, Inspection
+from stallwatch.model.cluster import Look, RankIdentity
+from stallwatch.model.evidence import Exit
+from stallwatch.model.heartbeat import Counter, Heartbeat, Inspection, RawDump
+from stallwatch.model.vocabulary import Phase
 from tests.cluster.rig import in_loop
+from tests.diagnosis.scenes import group
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])
@@ -25,3 +31,51 @@ async def test_only_a_rank_that_answers_is_known_to_have_recorded_nothing(is_sto
         assert (dump.data, dump.problem) == (b"", "the process is stopped")
     else:
         assert (pickle.loads(dump.data)["entries"], dump.problem) == ([], "")
+
+
+LEGACY = group(2, "nccl")
+DUMP = RawDump("nccl", b'{"version": "2.10", "pg_config": {}}')
+
+
+def beat_at(issued, **facts):
+    return Heartbeat(Phase.RUNNING, 1, True, (LEGACY,), (Counter(issued, **facts),))
+
+
+def rank_on_nccl(clock):
+    process = SimpleNamespace(is_alive=lambda: False, is_stopped=lambda: False, backend_cpu_s=lambda: 0.0)
+    return Rank(process, RankIdentity("id", "job", 1, 2), lambda: clock.now)
+
+
+@pytest.mark.parametrize(("ends_at", "problem"), [(1, ""), (60, "the process ended before it could be read")])
+@in_loop
+async def test_the_dump_taken_when_a_peer_crashed_outlasts_a_look_that_may_not_read(ends_at, problem):
+    clock = SimpleNamespace(now=0)
+    rank, issued = rank_on_nccl(clock), itertools.count(4)
+
+    def answer(message):
+        found = {"dumps": (DUMP,)} if message.inspect.force else {"gaps": ("nccl: not read",)}
+        rank.on_inspection(Inspection(message.inspect.id, beat_at(next(issued)), **found))
+
+    rank.send = answer
+    with contextlib.closing(Inspector("node", lambda: clock.now)) as inspector:
+        await inspector.preserve(rank)
+        await inspector.evidence(rank, Look(()))
+        rank.on_exit(Exit(-1, SIGTERM), ends_at)
+        assert (await inspector.dump(rank, force=True)).problem == problem
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_rank_is_taken_to_be_connecting_only_if_it_has_just_said_so(answers):
+    rank = rank_on_nccl(SimpleNamespace(now=0))
+    rank.on_inspection(Inspection(1, beat_at(1, connecting=True)))
+    assert assemble(rank, None, answers, (), Look(()), 0).groups[0].connecting == answers
+
+
+def test_exits_keep_their_order_however_long_each_rank_took_to_read():
+    clock = SimpleNamespace(now=0)
+    ages = []
+    for ended_at, read_at in ((1, 3), (2, 9)):
+        rank, clock.now = rank_on_nccl(clock), read_at
+        rank.on_exit(Exit(1, 0), ended_at)
+        ages.append(with_exit_as_of(assemble(rank, None, False, (), Look(()), read_at), rank, 10).exit.age_s)
+    assert ages == [9, 8]

@@ -43,6 +43,14 @@ EXITS = {
         [rank(0, GPUS, 5, **TOLD), rank(1, GPUS, 5, **RAISED | {"exit": Exit(1, 0, 0.1)})],
         ("exited", [1], True),
     ),
+    "a CUDA error aborts a rank, and its peer's end is noticed first": (
+        [rank(0, GPUS, 5, **TOLD | killed(SIGTERM, 0.1)), rank(1, GPUS, 5, failure=OWN_ERROR, **killed(SIGABRT))],
+        ("exited", [1], True),
+    ),
+    "a rank raises only after its peer was told to end": (
+        [rank(0, GPUS, 5, **TOLD | killed(SIGTERM, 0.1)), rank(1, GPUS, 5, **RAISED)],
+        None,
+    ),
     "all are told to end": ([rank(0, TWO, 5, **TOLD), rank(1, TWO, 6, **VICTIM)], None),
     "all are killed": ([rank(0, TWO, 5, **killed(SIGKILL)), rank(1, TWO, 5, **killed(SIGKILL))], None),
     "killed after the grace period": (

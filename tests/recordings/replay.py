@@ -52,7 +52,7 @@ class Replay:
     def play(self, at, number, event):
         self.now, rank = at, self.ranks[number]
         if isinstance(event, Exit):
-            rank.on_exit(event)
+            rank.on_exit(event, at)
         elif event.heartbeat:
             rank.on_heartbeat(event.heartbeat)
         elif inspection := event.inspection:

@@ -9,7 +9,7 @@ from stallwatch.model.cluster import Look
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Wait
 from stallwatch.model.frames import is_user_file
-from stallwatch.model.heartbeat import Calls, Counter, Heartbeat
+from stallwatch.model.heartbeat import Calls, Counter, Heartbeat, Inspection
 from stallwatch.model.vocabulary import BackendError, Presence, WaitKind
 from stallwatch.recorder.recording import Recording
 
@@ -48,7 +48,7 @@ def assemble(
         presence=Presence.UNWATCHED if beat.blind else Presence.WATCHED,
         phase=beat.phase,
         generation=beat.generation,
-        groups=_group_states(rank, groups, beat, entries, read, inspection.calls if inspection else ()),
+        groups=_group_states(rank, groups, beat, entries, read, inspection),
         groups_created=beat.groups_created,
         entries=_window(entries, groups, look),
         current=current,
@@ -73,6 +73,15 @@ def assemble(
         driver_hung=driver_hung,
         watchdog_silent=answered and rank.check_watchdog(),
     )
+
+
+def with_exit_as_of(evidence: RankEvidence, rank: Rank, now: float) -> RankEvidence:
+    """Ranks take different times to read. Their exits are in the right order only if aged from one moment."""
+    if evidence.exit is None:
+        return evidence
+    age_s = now - rank.ended_at
+    still_s = evidence.still_s + age_s - evidence.exit.age_s
+    return replace(evidence, exit=replace(evidence.exit, age_s=age_s), still_s=still_s)
 
 
 def _is_all_known(rank: Rank, beat: Heartbeat, read: set[str]) -> bool:
@@ -107,11 +116,11 @@ def _group_states(
     beat: Heartbeat,
     entries: Sequence[Entry],
     read: set[str],
-    calls: Sequence[Calls],
+    inspection: Inspection | None,
 ) -> tuple[GroupState, ...]:
     """In the order that the entries refer to, followed by any groups made since."""
     counters = dict(zip(beat.groups, beat.counters, strict=True))
-    seen = {each.group: each for each in calls}
+    seen = {each.group: each for each in (inspection.calls if inspection else ())}
     last = {entry.group: entry.position for entry in entries if not entry.call.is_transfer}
     states = []
     for index, group in enumerate(dict.fromkeys([*groups, *beat.groups])):
@@ -122,7 +131,7 @@ def _group_states(
             GroupState(
                 group,
                 issued=_issued(group, counter, group.backend in read),
-                connecting=counter.connecting,
+                connecting=counter.connecting and inspection is not None,  # it may have gone on since its last beat
                 error=rank.errors.get(group, BackendError.NONE),
                 transfers=own.transfers,
                 all_transfers_seen=group.on_host and recorded >= 0 and counter.issued == recorded + transfers,

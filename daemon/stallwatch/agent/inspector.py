@@ -55,6 +55,8 @@ class Inspector:
         async with rank.busy:
             answered, gaps = await self._refresh(rank, frames=True, force=force)
             reading, beat = rank.reading, rank.beat
+            if rank.preserved and reading and reading.gaps and _ended_soon_after(rank, rank.preserved):
+                reading = rank.preserved  # a later look was not allowed to read it
             if reading and reading.dumps and (_is_final(rank, reading) or not (gaps or rank.exit)):
                 dumps, beat = reading.dumps, reading.heartbeat
             elif rank.exit:
@@ -70,7 +72,8 @@ class Inspector:
 
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
-        await rank.ask(Inspect(entries=True, frames=True, force=True), ANSWER_S)
+        if answer := await rank.ask(Inspect(entries=True, frames=True, force=True), ANSWER_S):
+            rank.preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
 
     async def spy(self, rank: Rank) -> str:
         """Updates the rank's stack as seen from outside. Returns why not, if it cannot."""
@@ -196,5 +199,8 @@ class Inspector:
 
 def _is_final(rank: Rank, reading: Reading) -> bool:
     """Whether the rank has recorded nothing since, or ended right after it."""
-    ended_soon = rank.exit is not None and rank.ended_at - reading.taken_at < JUST_BEFORE_END_S
-    return rank.has_last_words or rank.is_current(reading.heartbeat) or ended_soon
+    return rank.has_last_words or rank.is_current(reading.heartbeat) or _ended_soon_after(rank, reading)
+
+
+def _ended_soon_after(rank: Rank, reading: Reading) -> bool:
+    return rank.exit is not None and rank.ended_at - reading.taken_at < JUST_BEFORE_END_S

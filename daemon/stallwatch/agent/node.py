@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, Protocol
 
+from stallwatch.agent.evidence import with_exit_as_of
 from stallwatch.agent.extension import Extension, RankInfo
 from stallwatch.agent.identity import Refused, identify
 from stallwatch.agent.inspector import Inspector
@@ -251,10 +252,11 @@ class Agent:
     async def _look(self, look: Look) -> Answer:
         ranks = self._chosen(look.processes)
         found = await asyncio.gather(*(self._inspector.evidence(rank, look) for rank in ranks))
+        now = self.now()
         return Answer(
             statuses=tuple(self._status(rank) for rank in ranks),
             evidence=tuple(
-                replace(x, hardware=self._hardware(rank, look.detail))
+                replace(with_exit_as_of(x, rank, now), hardware=self._hardware(rank, look.detail))
                 for rank, (x, _) in zip(ranks, found, strict=True)
             ),
             sources=tuple({source.file: source for _, sources in found for source in sources}.values()),
@@ -321,9 +323,9 @@ class Agent:
             self._spawn(self._preserve_peers(rank))
         if rank.process.pidfd is not None:
             asyncio.get_running_loop().remove_reader(rank.process.pidfd)
-        return self._spawn(self._record_exit(rank, end))
+        return self._spawn(self._record_exit(rank, end, self.now()))
 
-    async def _record_exit(self, rank: Rank, end: Exit) -> None:
+    async def _record_exit(self, rank: Rank, end: Exit, noticed_at: float) -> None:
         # Its last words may still be in the socket, and its status may show only once its parent has collected it.
         for _ in range(10):
             if (rank.send is None or rank.beat.phase is Phase.EXITING) and end != Exit():
@@ -335,7 +337,7 @@ class Agent:
             await asyncio.wait([reading], timeout=PRESERVE_S)
             rank.logged_failure = reading.result() if reading.done() else None
         if rank.exit is None:
-            rank.on_exit(end)
+            rank.on_exit(end, noticed_at)
             rank.on_detach()
             rank.process.close()
             self._news.set()

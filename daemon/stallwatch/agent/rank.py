@@ -55,6 +55,7 @@ class Rank:
         self.server_fd = -1
         self.beat = Heartbeat()
         self.reading: Reading | None = None
+        self.preserved: Reading | None = None  # taken when a peer crashed
         self.inspection: Inspection | None = None
         self.inspected_at = 0.0
         self.has_last_words = False
@@ -240,8 +241,8 @@ class Rank:
         for question in self._questions.values():
             question.cancel()
 
-    def on_exit(self, end: Exit) -> None:
-        self.exit, self.ended_at, self.stopped, self.error_log = end, self._clock(), False, None
+    def on_exit(self, end: Exit, ended_at: float) -> None:
+        self.exit, self.ended_at, self.stopped, self.error_log = end, ended_at, False, None
 
     async def open_error_log(self) -> None:
         """While the process lives: afterwards nothing leads to the file."""

@@ -84,10 +84,14 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
     def is_needed(rank: int) -> bool:
         return rank in behind or rank in named_by_victims or (is_awaited(rank) and job.evidence.settled)
 
+    def ended_before_the_told(rank: int) -> bool:
+        """No launcher's signal explains a fatal one, so a near tie goes against the rank that died of it."""
+        return first_told < gone[rank].age_s + (_CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else 0.0)
+
     killed = [
         rank
         for rank in by_kind[_Ending.SIGNAL]
-        if first_told < gone[rank].age_s + _CLEARLY_EARLIER_S
+        if ended_before_the_told(rank)
         and (
             victims or is_awaited(rank) or has_left_work_open(rank) or (told and job.ranks[rank].phase is Phase.RUNNING)
         )
@@ -98,7 +102,9 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         rank
         for rank in by_kind[_Ending.EXCEPTION]
         if rank not in ahead
-        and (victims or is_needed(rank) or has_left_work_open(rank) or 0 <= first_told < gone[rank].age_s)
+        and (
+            victims or is_needed(rank) or has_left_work_open(rank) or (first_told >= 0 and ended_before_the_told(rank))
+        )
     ]
     left = [rank for rank in by_kind[_Ending.LEFT] if rank not in ahead and is_needed(rank)]
     if not told and victims and len(by_kind[_Ending.LEFT]) == 1 and not ahead.issuperset(by_kind[_Ending.LEFT]):
