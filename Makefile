@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 VERSIONS ?= oldest newest-python newest-torch
 VERSION_TESTS ?= $(addprefix tests/,scenarios hook checks cli cluster service settings wire agent)
-# Arguments for pytest, such as -m in_ci.
+# Arguments for pytest, such as -k crash.
 NCCL_TESTS ?=
 # The Python version of the machine that has the GPU.
 GPU_PYTHON ?= 3.12
@@ -25,7 +25,7 @@ demo: setup
 	$(BIN)/stallwatch demo
 
 test: setup
-	$(BIN)/pytest --ignore tests/deploy --ignore tests/gpu --ignore tests/frameworks --ignore tests/nccl
+	$(BIN)/pytest -m 'not exhaustive' --ignore tests/deploy --ignore tests/gpu --ignore tests/frameworks --ignore tests/nccl
 
 check: setup
 	$(BIN)/ruff check .

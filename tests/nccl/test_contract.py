@@ -6,7 +6,7 @@ from tests.hook import contract
 from tests.scenarios.backends import ON_RIG, RIG
 from tests.scenarios.harness import Started
 
-pytestmark = [pytest.mark.in_ci, pytest.mark.parametrize("backend", ON_RIG, ids=str)]
+pytestmark = pytest.mark.parametrize("backend", ON_RIG, ids=str)
 
 
 def test_the_rig_passes_its_own_checks(tmp_path, backend):

@@ -23,7 +23,7 @@ IN_CI = (
     "subgroups_and_pipeline",
 )
 CASES = [
-    pytest.param(backend, scenario, marks=[pytest.mark.in_ci] * (scenario.name in IN_CI))
+    pytest.param(backend, scenario, marks=[] if scenario.name in IN_CI else [pytest.mark.exhaustive])
     for backend in ON_RIG
     for scenario in scenarios_on(backend.name)
 ]

@@ -14,6 +14,25 @@ from tests.scenarios.harness import JOBS, STALLWATCH, line_of, run, torchrun
 from tests.scenarios.live import check, run_scenario
 from tests.scenarios.table import scenarios_on
 
+# Written for NCCL's sake, or run live by another test. CI replays them from recordings.
+NOT_IN_CI = (
+    "metric_on_rank_zero",
+    "late_for_first_collective",
+    "late_for_first_transfer",
+    "late_for_device_mesh",
+    "late_between_ring_and_all_reduce",
+    "late_stage_of_batched_pipeline",
+    "asleep_in_backward",
+    "slow_to_the_first_ring",
+    "subgroups_and_pipeline",
+    "work_in_backward",
+    "async_save",
+)
+CASES = [
+    pytest.param(scenario, marks=[pytest.mark.exhaustive] if scenario.name in NOT_IN_CI else [])
+    for scenario in scenarios_on("gloo")
+]
+
 
 def run_fault(folder, name, ranks):
     watcher = run(folder, torchrun("faults.py", name, folder, ranks=ranks), "--on-incident", "abort")
@@ -21,7 +40,7 @@ def run_fault(folder, name, ranks):
     return watcher, watcher.incidents()[0]
 
 
-@pytest.mark.parametrize("scenario", scenarios_on("gloo"), ids=str)
+@pytest.mark.parametrize("scenario", CASES, ids=str)
 def test_scenario(tmp_path, scenario):
     if scenario.name == "runaway_regex" and torch.__version__ < (2, 9):
         scenario = replace(scenario, dumps=1)  # its _WorkerServer does not know gloo
