@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from stallwatch.coordinator.stragglers import StragglerFinder
+from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from tests.coordinator.simulated_pace import LOOK_S, SimulatedJob, slow
 from tests.scenarios import harness
 

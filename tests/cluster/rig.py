@@ -12,7 +12,7 @@ from stallwatch.service.assembly import open_coordinator, prepare_grpcio
 
 prepare_grpcio()
 
-from stallwatch.coordinator import server  # noqa: E402
+from stallwatch.coordinator import rpc as server  # noqa: E402
 from stallwatch.coordinator.core import Coordinator  # noqa: E402
 from stallwatch.service.http import Site  # noqa: E402
 from stallwatch.service.security import coordinator_credentials  # noqa: E402

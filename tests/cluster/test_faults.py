@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from stallwatch.coordinator import gathering
-from stallwatch.coordinator.views import job_view
+from stallwatch.coordinator.evidence import collector as gathering
+from stallwatch.coordinator.web.views import job_view
 from stallwatch.model.cluster import FromAgent, NodeReport
 from stallwatch.model.vocabulary import Presence
 from stallwatch.wire import codec, remote
@@ -112,7 +112,7 @@ async def test_ranks_are_not_blamed_for_their_slow_agent(tmp_path, monkeypatch, 
 @in_loop
 async def test_a_flooding_agent_is_slowed_and_others_are_heard(tmp_path):
     from stallwatch.agent.uplink import open_channel
-    from stallwatch.coordinator.server import BUSY_SHARE, MESSAGES_PER_S
+    from stallwatch.coordinator.rpc import BUSY_SHARE, MESSAGES_PER_S
 
     async def flood():
         yield codec.encode(FromAgent(node="flood"))
@@ -212,7 +212,7 @@ async def test_a_fetch_stops_at_its_share_of_the_state_folder(tmp_path):
 
 @pytest.mark.parametrize("nodes", [1, 128, 2048, 32_768])
 def test_pacing_never_makes_a_node_look_lost(nodes):
-    from stallwatch.coordinator.jobs import LOST_AFTER_S
+    from stallwatch.coordinator.jobs.registry import LOST_AFTER_S
 
     gap_s = remote.report_gap_s(nodes)
     assert gap_s + remote.report_every_s(gap_s) <= LOST_AFTER_S * 2 / 3

@@ -2,7 +2,7 @@
 
 import random
 
-from stallwatch.coordinator.stragglers import StragglerFinder
+from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.model.cluster import Pace, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.frames import Frame

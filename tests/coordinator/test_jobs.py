@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from stallwatch.coordinator.fetching import parse_ranks
-from stallwatch.coordinator.jobs import Node, Registry
+from stallwatch.coordinator.evidence.dump_fetcher import parse_ranks
+from stallwatch.coordinator.jobs.registry import Node, Registry
 from stallwatch.model.cluster import RankIdentity, RankStatus
 
 NOW = 1000.0

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.coordinator.jobs import Pulse
-from stallwatch.coordinator.policy import Patience, Policy, is_settled, seconds_until_due
+from stallwatch.coordinator.jobs.registry import Pulse
+from stallwatch.coordinator.monitor.timing import Patience, Policy, is_settled, seconds_until_due
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.collectives import Call, Entry

@@ -3,10 +3,10 @@ import errno
 import json
 import os
 
-from stallwatch.coordinator import store as files
 from stallwatch.coordinator.incidents import Incidents, Listener
-from stallwatch.coordinator.jobs import Job, Pulse
-from stallwatch.coordinator.store import Store
+from stallwatch.coordinator.jobs.registry import Job, Pulse
+from stallwatch.incidents import files
+from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Dump, RankIdentity
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.incident import JobWarning

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.coordinator.stragglers import StragglerFinder
+from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.hook import link
 from stallwatch.model.cluster import Pace, RankStatus
 from stallwatch.model.frames import Frame

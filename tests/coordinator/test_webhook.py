@@ -1,9 +1,9 @@
 import json
 import time
 
-from stallwatch.coordinator import announcements
-from stallwatch.coordinator.store import INCIDENTS, PENDING, Store, new_id
-from stallwatch.coordinator.webhook import Webhook
+from stallwatch.coordinator.notify import payloads as announcements
+from stallwatch.coordinator.notify.webhook import Webhook
+from stallwatch.incidents.files import INCIDENTS, PENDING, Store, new_id
 from stallwatch.model.incident import timestamp
 from tests.cluster.receiver import Receiver
 from tests.cluster.rig import in_loop, until

@@ -1,6 +1,6 @@
 """The totals behind the fleet dashboard."""
 
-from stallwatch.coordinator.metrics import Ledger
+from stallwatch.coordinator.web.metrics import Ledger
 from stallwatch.model.incident import timestamp
 from tests.kubernetes.fakes import incident
 

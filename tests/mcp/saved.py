@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stallwatch.coordinator import store
+from stallwatch.incidents import files as store
 from stallwatch.wire import saved
 
 FIRST, SECOND = "20261225T051233Z-a1b2", "20261225T061233Z-c3d4"

@@ -14,8 +14,8 @@ from aiohttp.web import HTTPForbidden, Response
 from typer.testing import CliRunner
 
 from stallwatch.cli.app import app
-from stallwatch.coordinator import metrics
-from stallwatch.coordinator.blame import blamed_nodes
+from stallwatch.coordinator.recovery.node_health import blamed_nodes
+from stallwatch.coordinator.web import metrics
 from stallwatch.model.incident import parse_timestamp
 from stallwatch.service import client, sockets
 from stallwatch.service.http import Site

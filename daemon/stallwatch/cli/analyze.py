@@ -22,7 +22,7 @@ def analyze(
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML report.")] = None,
 ) -> None:
     """Diagnose saved dumps from any job. Needs no torch."""
-    from stallwatch.service.analysis import CannotAnalyze, analyze_folder
+    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
 
     shown_at = time.monotonic()
 

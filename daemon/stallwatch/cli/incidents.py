@@ -122,8 +122,8 @@ def show(
 
 
 def _brief(saved: "Saved", is_local: bool) -> str:
+    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
     from stallwatch.report.markdown import render_brief
-    from stallwatch.service.analysis import CannotAnalyze, analyze_folder
 
     found, problems = (
         None,

@@ -5,10 +5,10 @@ import logging
 import time
 from collections.abc import Callable
 
-from stallwatch.coordinator.escalation import Watch
 from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs import Job, Node, NodeLink, Registry
-from stallwatch.coordinator.policy import ROLL_CALL_S, Policy
+from stallwatch.coordinator.jobs.registry import Job, Node, NodeLink, Registry
+from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.monitor.timing import ROLL_CALL_S, Policy
 from stallwatch.model.cluster import NodeReport, RankIdentity
 from stallwatch.model.incident import timestamp
 from stallwatch.wire.remote import LEAVING_S

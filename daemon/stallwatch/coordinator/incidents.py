@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stallwatch.coordinator import store as files
-from stallwatch.coordinator.gathering import Gatherer
-from stallwatch.coordinator.jobs import Job, Pulse
-from stallwatch.coordinator.store import Store
+from stallwatch.coordinator.evidence.collector import Gatherer
+from stallwatch.coordinator.jobs.registry import Job, Pulse
+from stallwatch.incidents import files
+from stallwatch.incidents.files import Store
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.incident import OPEN, RESOLVED, Document, Incident, JobWarning, parse_timestamp, timestamp
 from stallwatch.model.text import printable

@@ -5,11 +5,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.coordinator import store
+from stallwatch.incidents import files as store
 from stallwatch.mcp.documents import Saved, checked, document_file, matching, read_incident, saved_incidents
 from stallwatch.mcp.folders import Folders, Refused, fingerprint
 from stallwatch.model.incident import Document
-from stallwatch.service.analysis import Analysis, CannotAnalyze, analyze_folder
+from stallwatch.postmortem.analysis import Analysis, CannotAnalyze, analyze_folder
 
 
 @dataclass(frozen=True)

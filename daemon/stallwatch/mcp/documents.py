@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from stallwatch.coordinator import store
+from stallwatch.incidents import files as store
 from stallwatch.mcp.folders import Refused
 from stallwatch.model.incident import FORMAT, Document, parse_timestamp
 

@@ -17,7 +17,7 @@ from stallwatch.mcp.ranks import gpu_rows, stack_rows
 from stallwatch.mcp.replies import paged
 from stallwatch.model.incident import Document
 from stallwatch.model.ranks import rank_ranges
-from stallwatch.service.analysis import Analysis
+from stallwatch.postmortem.analysis import Analysis
 from stallwatch.settings.schema import Settings
 
 PAGE, MAX_PAGE = 50, 500

@@ -17,21 +17,21 @@ from stallwatch.agent import server
 from stallwatch.agent.checks import HealthChecks
 from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.node import Agent
-from stallwatch.coordinator import api
-from stallwatch.coordinator import metrics as coordinator_metrics
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.fetching import Fetcher
+from stallwatch.coordinator.evidence.dump_fetcher import Fetcher
 from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.pages import Pages
-from stallwatch.coordinator.policy import Policy
-from stallwatch.coordinator.store import Store
-from stallwatch.coordinator.webhook import Webhook
+from stallwatch.coordinator.monitor.timing import Policy
+from stallwatch.coordinator.notify.console import Console
+from stallwatch.coordinator.notify.webhook import Webhook
+from stallwatch.coordinator.web import api
+from stallwatch.coordinator.web import metrics as coordinator_metrics
+from stallwatch.coordinator.web.pages import Pages
+from stallwatch.incidents.files import Store
 from stallwatch.kubernetes import equip_agent, equip_coordinator
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.service import http
 from stallwatch.service.clock import AwakeClock
-from stallwatch.service.console import Console
 from stallwatch.settings.schema import Settings, is_loopback
 
 DRAIN_S = 30.0

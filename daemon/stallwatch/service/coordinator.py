@@ -23,7 +23,7 @@ async def _ask_the_agent(request: web.Request) -> web.Response:
 
 async def serve_coordinator(settings: Settings) -> None:
     prepare_grpcio()
-    from stallwatch.coordinator import server
+    from stallwatch.coordinator import rpc as server
 
     credentials, site, clock = coordinator_credentials(settings), Site(settings, COORDINATOR_HTTP), AwakeClock()
     site.routes.append(web.route("*", "/checks/{rest:.*}", _ask_the_agent))

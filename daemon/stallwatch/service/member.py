@@ -6,7 +6,7 @@ from dataclasses import replace
 from stallwatch.agent.node import Agent
 from stallwatch.agent.uplink import RemoteUplink
 from stallwatch.coordinator.core import PRUNE_EVERY_S
-from stallwatch.coordinator.store import Store
+from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Answer, Command, NodeReport, RankStatus
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.service.node_dumps import NodeDumps

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 
-from stallwatch.coordinator.store import NODE_DUMPS, Store, dump_name, dumps_in
+from stallwatch.incidents.files import NODE_DUMPS, Store, dump_name, dumps_in
 from stallwatch.model.cluster import Dump
 
 log = logging.getLogger(__name__)

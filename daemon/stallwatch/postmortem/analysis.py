@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stallwatch.coordinator import store
 from stallwatch.diagnosis import diagnose
+from stallwatch.incidents import files as store
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.incident import FORMAT, Document, Incident
 from stallwatch.recorder.decode import MAX_DUMP_BYTES

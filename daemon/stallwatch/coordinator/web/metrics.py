@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.escalation import Watch
-from stallwatch.coordinator.jobs import Job
-from stallwatch.coordinator.policy import WARN_AT_SHARE
-from stallwatch.coordinator.views import sequence_lags
+from stallwatch.coordinator.jobs.registry import Job
+from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.monitor.timing import WARN_AT_SHARE
+from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.model.incident import OPEN, Document, parse_timestamp
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.text import printable

@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection
 from typing import IO
 
-from stallwatch.coordinator.store import INCIDENTS, PENDING, Store
+from stallwatch.incidents.files import INCIDENTS, PENDING, Store
 from stallwatch.model.incident import RESOLVED, Document, timestamp
 
 OPENED = "opened"

@@ -9,10 +9,10 @@ from typing import Any
 from aiohttp import web
 from jinja2 import Environment, PackageLoader
 
-from stallwatch.coordinator.blame import blamed_nodes
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.store import ID, INCIDENTS, REPORT
-from stallwatch.coordinator.views import job_view
+from stallwatch.coordinator.recovery.node_health import blamed_nodes
+from stallwatch.coordinator.web.views import job_view
+from stallwatch.incidents.files import ID, INCIDENTS, REPORT
 from stallwatch.model.incident import Document
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, printable
@@ -121,7 +121,7 @@ def _as_text(value: object) -> object:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("stallwatch.coordinator"),
+        loader=PackageLoader("stallwatch.coordinator.web"),
         autoescape=True,
         finalize=_as_text,
         trim_blocks=True,

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from stallwatch.coordinator.gathering import Gatherer
+from stallwatch.coordinator.detectors.core import Symptoms
+from stallwatch.coordinator.evidence.collector import Gatherer
 from stallwatch.coordinator.incidents import UNFINISHED, Incidents, OpenIncident
-from stallwatch.coordinator.jobs import Job, Pulse, Registry
-from stallwatch.coordinator.policy import (
+from stallwatch.coordinator.jobs.registry import Job, Pulse, Registry
+from stallwatch.coordinator.monitor.timing import (
     DETAILED_RANKS,
     WARN_AT_SHARE,
     Patience,
@@ -21,7 +22,6 @@ from stallwatch.coordinator.policy import (
     seconds_until_due,
     shows_position,
 )
-from stallwatch.coordinator.symptoms import Symptoms
 from stallwatch.diagnosis import diagnose
 from stallwatch.diagnosis.digests import BLOCK, disputed_blocks
 from stallwatch.model.cluster import STILL_AFTER_S, Look

@@ -12,7 +12,7 @@ import grpc
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.jobs import Node
+from stallwatch.coordinator.jobs.registry import Node
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, remote, versions

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.gathering import DUMP_S, LOOK_S, NO_ANSWER, UNWATCHED
-from stallwatch.coordinator.jobs import Job, Node, Seat
-from stallwatch.coordinator.store import DUMPS, INCIDENTS, dumps_in
+from stallwatch.coordinator.evidence.collector import DUMP_S, LOOK_S, NO_ANSWER, UNWATCHED
+from stallwatch.coordinator.jobs.registry import Job, Node, Seat
+from stallwatch.incidents.files import DUMPS, INCIDENTS, dumps_in
 from stallwatch.model.cluster import Answer, Command, SaveDumps
 from stallwatch.model.incident import Document
 from stallwatch.model.ranks import rank_ranges

@@ -3,10 +3,10 @@
 from aiohttp import web
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.escalation import Watch
-from stallwatch.coordinator.fetching import Fetcher, parse_ranks
-from stallwatch.coordinator.store import INCIDENTS
-from stallwatch.coordinator.views import job_view
+from stallwatch.coordinator.evidence.dump_fetcher import Fetcher, parse_ranks
+from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.web.views import job_view
+from stallwatch.incidents.files import INCIDENTS
 from stallwatch.model.incident import Document
 
 

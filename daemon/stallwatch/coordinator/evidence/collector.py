@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
-from stallwatch.coordinator.jobs import Job, Node, Registry, Seat
+from stallwatch.coordinator.jobs.registry import Job, Node, Registry, Seat
 from stallwatch.model.cluster import STILL_AFTER_S, Abort, Answer, Command, Digest, Dump, Look, Sample, SaveDumps
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.vocabulary import Presence

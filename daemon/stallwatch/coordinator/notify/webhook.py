@@ -11,10 +11,10 @@ from typing import TypeVar
 import aiohttp
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from stallwatch.coordinator import announcements
 from stallwatch.coordinator.incidents import JOURNAL_S, Listener
-from stallwatch.coordinator.receipts import Receipts, owed, unsettled
-from stallwatch.coordinator.store import INCIDENTS, Store
+from stallwatch.coordinator.notify import payloads as announcements
+from stallwatch.coordinator.notify.delivery_log import Receipts, owed, unsettled
+from stallwatch.incidents.files import INCIDENTS, Store
 from stallwatch.model.incident import RESOLVED, Document
 
 log = logging.getLogger(__name__)

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs import Job
-from stallwatch.coordinator.stragglers import StragglerFinder
+from stallwatch.coordinator.jobs.registry import Job
 from stallwatch.model.cluster import RankStatus
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.ranks import name_ranks

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from stallwatch.coordinator.escalation import Watch
-from stallwatch.coordinator.jobs import Job, Seat
+from stallwatch.coordinator.jobs.registry import Job, Seat
+from stallwatch.coordinator.monitor.driver import Watch
 from stallwatch.model.collectives import Group
 from stallwatch.model.incident import Document
 from stallwatch.model.vocabulary import Phase, Presence

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from stallwatch.coordinator.jobs import Pulse
+from stallwatch.coordinator.jobs.registry import Pulse
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.evidence import Evidence, RankEvidence

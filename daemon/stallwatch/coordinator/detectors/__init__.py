@@ -1,0 +1,1 @@
+"""Checks that compare the ranks of a moving job, and give warnings."""

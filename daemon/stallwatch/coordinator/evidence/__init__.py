@@ -1,0 +1,1 @@
+"""Collects evidence and dumps from the nodes of a job."""

@@ -1,0 +1,1 @@
+"""The jobs that the agents report, and their ranks."""

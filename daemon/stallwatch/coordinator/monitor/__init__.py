@@ -1,0 +1,1 @@
+"""Watches one job, and decides when to inspect it and when to open an incident."""

@@ -1,0 +1,1 @@
+"""What is done about an incident, and which nodes may be at fault."""

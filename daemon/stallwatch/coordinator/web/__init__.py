@@ -1,0 +1,1 @@
+"""The coordinator's pages, JSON API and metrics."""

@@ -1,0 +1,1 @@
+"""Incidents as they are stored: the record and the state folder."""

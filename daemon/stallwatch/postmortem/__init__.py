@@ -1,0 +1,1 @@
+"""Diagnoses a job from evidence that was saved."""
