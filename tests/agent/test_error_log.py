@@ -2,7 +2,7 @@
 
 import os
 
-from stallwatch.agent.error_log import ErrorLog
+from stallwatch.agent.ranks.error_log import ErrorLog
 
 
 def line(rank, words):

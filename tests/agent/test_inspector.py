@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from stallwatch.agent.evidence import assemble, with_exit_as_of
-from stallwatch.agent.inspector import Inspector
-from stallwatch.agent.rank import Rank
+from stallwatch.agent.inspection.evidence import assemble, with_exit_as_of
+from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import Look, RankIdentity
 from stallwatch.model.evidence import Exit
 from stallwatch.model.heartbeat import Counter, Heartbeat, Inspection, RawDump

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.agent.pace import PIPELINE_BEATS, RECENT_BEATS, PaceMeter
+from stallwatch.agent.ranks.wait_share import PIPELINE_BEATS, RECENT_BEATS, PaceMeter
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Wait
 from stallwatch.model.frames import Frame

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from stallwatch.agent.process import Process
+from stallwatch.agent.ranks.process import Process
 
 
 def test_a_process_is_pinned_on_a_python_without_pidfd_functions(monkeypatch):

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from stallwatch.agent.rank import Rank, Reading
+from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.model.cluster import RankIdentity
-from stallwatch.model.effort import Effort
 from stallwatch.model.heartbeat import Counter, Heartbeat, Lane, RawDump
+from stallwatch.model.thread_usage import Effort
 from stallwatch.model.vocabulary import Phase
 from stallwatch.recorder.recording import Recording
 from tests.diagnosis.scenes import group

@@ -15,9 +15,9 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality, Status
 from grpclib.exceptions import GRPCError
 
-from stallwatch.agent import connections, server
+from stallwatch.agent.core import Agent
 from stallwatch.agent.identity import Refused, identify
-from stallwatch.agent.node import Agent
+from stallwatch.agent.socket import connections, server
 from stallwatch.model.cluster import Workload
 from stallwatch.model.heartbeat import FromHook, Hello
 from stallwatch.wire import codec

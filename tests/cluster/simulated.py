@@ -12,7 +12,7 @@ import random
 import time
 from dataclasses import dataclass, field
 
-from stallwatch.agent.uplink import RemoteUplink
+from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.diagnosis.digests import BLOCK
 from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, Pace, RankIdentity, RankStatus
 from stallwatch.model.collectives import Call, Entry, Group, GroupState, Shape

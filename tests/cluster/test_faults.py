@@ -111,7 +111,7 @@ async def test_ranks_are_not_blamed_for_their_slow_agent(tmp_path, monkeypatch, 
 
 @in_loop
 async def test_a_flooding_agent_is_slowed_and_others_are_heard(tmp_path):
-    from stallwatch.agent.uplink import open_channel
+    from stallwatch.agent.uplink.remote import open_channel
     from stallwatch.coordinator.rpc import BUSY_SHARE, MESSAGES_PER_S
 
     async def flood():

@@ -8,7 +8,7 @@ import pytest
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 from typer.testing import CliRunner
 
-from stallwatch.agent.uplink import open_channel
+from stallwatch.agent.uplink.remote import open_channel
 from stallwatch.cli.app import app
 from stallwatch.model.cluster import FromAgent
 from stallwatch.service.security import agent_credentials, coordinator_credentials

@@ -10,11 +10,11 @@ from prometheus_client.metrics_core import GaugeMetricFamily
 
 from stallwatch.agent.extension import Extension
 from stallwatch.agent.identity import Refused
-from stallwatch.kubernetes.api import Api, ApiError
-from stallwatch.kubernetes.condition import CONDITION, NodeCondition
-from stallwatch.kubernetes.events import EventWriter
-from stallwatch.kubernetes.pods import PodDirectory
 from stallwatch.model.cluster import Workload
+from stallwatch.schedulers.kubernetes.api import Api, ApiError
+from stallwatch.schedulers.kubernetes.condition import CONDITION, NodeCondition
+from stallwatch.schedulers.kubernetes.events import EventWriter
+from stallwatch.schedulers.kubernetes.pods import PodDirectory
 from stallwatch.settings.load import load_settings
 from tests.deploy.cluster import Cluster
 from tests.deploy.tools import CHART, DEPLOY, ROOT, TOOLS, attempt, example, objects, output

@@ -7,7 +7,7 @@ import pytest
 from stallwatch.diagnosis import diagnose
 from stallwatch.diagnosis.branches import separating_quotes
 from stallwatch.diagnosis.digests import digest, disputed_blocks
-from stallwatch.diagnosis.knots import sinks
+from stallwatch.diagnosis.graph import sinks
 from stallwatch.model.collectives import GroupState
 from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Wait
 from stallwatch.model.frames import Frame

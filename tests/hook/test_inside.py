@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from stallwatch.hook import loaders
-from stallwatch.hook.motion import Motion
+from stallwatch.hook.activity import Motion
 from stallwatch.hook.stacks import failure_of, walk
 from stallwatch.hook.threads import Training
 from tests.scenarios.harness import wait_until

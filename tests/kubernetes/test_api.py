@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from stallwatch.kubernetes import api
+from stallwatch.schedulers.kubernetes import api
 from stallwatch.settings.kubernetes import KubernetesSettings
 
 

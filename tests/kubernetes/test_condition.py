@@ -1,8 +1,8 @@
 import asyncio
 
 from stallwatch.agent.gpu import GpuMonitor
-from stallwatch.kubernetes.api import ApiError
-from stallwatch.kubernetes.condition import CONDITION, HEARTBEAT_S, NodeCondition, examine
+from stallwatch.schedulers.kubernetes.api import ApiError
+from stallwatch.schedulers.kubernetes.condition import CONDITION, HEARTBEAT_S, NodeCondition, examine
 from stallwatch.settings.gpu import GpuSettings
 from tests.agent.gpu.fakes import FakeDriver, FakeNode, uuid_of
 from tests.kubernetes.fakes import ScriptedApi

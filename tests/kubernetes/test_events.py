@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from stallwatch.kubernetes.api import ApiError
-from stallwatch.kubernetes.events import MAX_MESSAGE_BYTES, MAX_PODS, EventWriter
 from stallwatch.model.cluster import Workload
+from stallwatch.schedulers.kubernetes.api import ApiError
+from stallwatch.schedulers.kubernetes.events import MAX_MESSAGE_BYTES, MAX_PODS, EventWriter
 from tests.kubernetes.fakes import ScriptedApi, incident
 
 

@@ -5,13 +5,13 @@ import uuid
 
 import pytest
 
+from stallwatch.agent.core import Agent, no_workload
 from stallwatch.agent.identity import Refused
-from stallwatch.agent.node import Agent, no_workload
-from stallwatch.kubernetes import equip_agent
-from stallwatch.kubernetes.api import ApiError
-from stallwatch.kubernetes.pods import PodDirectory, pod_uid, workload_of
 from stallwatch.model.cluster import Workload
 from stallwatch.model.heartbeat import Hello
+from stallwatch.schedulers.kubernetes import equip_agent
+from stallwatch.schedulers.kubernetes.api import ApiError
+from stallwatch.schedulers.kubernetes.pods import PodDirectory, pod_uid, workload_of
 from stallwatch.settings.kubernetes import KubernetesSettings
 from tests.kubernetes.fakes import UID, ScriptedApi
 

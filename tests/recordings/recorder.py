@@ -15,8 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-from stallwatch.agent.node import Agent
-from stallwatch.agent.rank import Rank
+from stallwatch.agent.core import Agent
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.cli import main
 from stallwatch.model.heartbeat import FromHook, RawDump
 from stallwatch.recorder.decode import decode

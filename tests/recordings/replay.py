@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from stallwatch.agent.inspector import Inspector
-from stallwatch.agent.rank import Rank
+from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import Look, RankIdentity
 from stallwatch.model.evidence import Evidence, Exit
 from stallwatch.model.heartbeat import FromHook

@@ -5,7 +5,7 @@ import ipaddress
 
 import psutil
 
-from stallwatch.agent.process import Process, boot_id
+from stallwatch.agent.ranks.process import Process, boot_id
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
 from stallwatch.model.ranks import MAX_WORLD_SIZE

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
-from stallwatch.agent.node import Agent, Uplink
+from stallwatch.agent.core import Agent, Uplink
 
 _RANK_GAUGES = {
     "up": "1 while the rank's hook sends heartbeats, 0 while its process lives without them.",

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_elsewhere
 from stallwatch.diagnosis.cycles import blame_cycles
+from stallwatch.diagnosis.graph import sinks
 from stallwatch.diagnosis.group_calls import blame_group_call
-from stallwatch.diagnosis.knots import sinks
 from stallwatch.diagnosis.stuck import find_stuck
 from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides, outvoted
 from stallwatch.diagnosis.waits import NEEDS_EVERYONE, Operation, WaitGraph

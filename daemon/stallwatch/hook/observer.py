@@ -13,11 +13,11 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.hook import loaders, pause, problems, stacks
+from stallwatch.hook.activity import Motion, position_of
 from stallwatch.hook.backends.base import Circumstances, GroupReading
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
-from stallwatch.hook.motion import Motion, position_of
 from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.stillness import Stillness
 from stallwatch.hook.threads import ThreadFinder, Training

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from stallwatch.agent import metrics as agent_metrics
-from stallwatch.agent import server
-from stallwatch.agent.checks import HealthChecks
+from stallwatch.agent.core import Agent
 from stallwatch.agent.gpu import GpuMonitor
-from stallwatch.agent.node import Agent
+from stallwatch.agent.health import HealthChecks
+from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.evidence.dump_fetcher import Fetcher
 from stallwatch.coordinator.incidents import Incidents
@@ -27,9 +27,9 @@ from stallwatch.coordinator.web import api
 from stallwatch.coordinator.web import metrics as coordinator_metrics
 from stallwatch.coordinator.web.pages import Pages
 from stallwatch.incidents.files import Store
-from stallwatch.kubernetes import equip_agent, equip_coordinator
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.model.vocabulary import OnIncident
+from stallwatch.schedulers.kubernetes import equip_agent, equip_coordinator
 from stallwatch.service import http
 from stallwatch.service.clock import AwakeClock
 from stallwatch.settings.schema import Settings, is_loopback

@@ -3,13 +3,13 @@
 import asyncio
 from dataclasses import replace
 
-from stallwatch.agent.node import Agent
-from stallwatch.agent.uplink import RemoteUplink
+from stallwatch.agent.core import Agent
+from stallwatch.agent.uplink.node_dumps import NodeDumps
+from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.coordinator.core import PRUNE_EVERY_S
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Answer, Command, NodeReport, RankStatus
 from stallwatch.model.vocabulary import OnIncident
-from stallwatch.service.node_dumps import NodeDumps
 from stallwatch.service.security import agent_credentials
 from stallwatch.settings.schema import Settings, join_address, split_address
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from stallwatch.agent.checks.records import read_records
+from stallwatch.agent.health.records import read_records
 from stallwatch.checks import Probe, watch_numerics
 from stallwatch.hook import notes
 from stallwatch.model.checks import ProbeRun, ProbeState

@@ -1,0 +1,116 @@
+"""Asks an HTTP endpoint from the agent's own settings for one output."""
+
+import asyncio
+import json
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from stallwatch.agent.health.syntax import EXCERPT_CHARS
+from stallwatch.checks.schemas import schema_text
+from stallwatch.model.checks import MAX_OUTPUT_BYTES, Outcome, ProbeRun, Result
+from stallwatch.settings.checks import Endpoint
+
+
+class _Failed(Exception):
+    def __init__(self, result: Result, detail: str, excerpt: str = "", starting: bool = False) -> None:
+        self.outcome = Outcome(result, "", detail, excerpt)
+        self.starting = starting  # what a server does while it loads its model
+
+
+class EndpointProbe:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._first_try: float | None = None
+        self._has_answered = False
+
+    def reset(self) -> None:
+        """The server is expected to start afresh."""
+        self._first_try, self._has_answered = None, False
+
+    async def run(self, now: float) -> ProbeRun | None:
+        """None while the server may still be starting."""
+        if self._first_try is None:
+            self._first_try = now
+        began = time.monotonic()
+        run = ProbeRun(self.endpoint.name, 0, 0.0)
+        try:
+            run = replace(run, schema=await self._schema(), output=await self._output())
+        except _Failed as failed:
+            if failed.starting and not self._has_answered and now - self._first_try < self.endpoint.startup_seconds:
+                return None
+            run = replace(run, failure=failed.outcome)
+        self._has_answered = True
+        return replace(run, seconds=time.monotonic() - began)
+
+    async def _schema(self) -> str:
+        try:
+            return await asyncio.to_thread(schema_text, self.endpoint.json_schema)
+        except (OSError, TypeError, ValueError) as error:
+            raise _Failed(Result.PROBE_ERROR, f"its schema cannot be read: {error}") from None
+
+    async def _output(self) -> str:
+        # Messages leave out the address and the library's own text, either of which may hold a secret.
+        try:
+            status, body = await self._request()
+        except asyncio.TimeoutError:
+            raise _Failed(Result.TIMEOUT, f"no answer in {self.endpoint.timeout_seconds:g} s", starting=True) from None
+        except aiohttp.ClientPayloadError:
+            raise _Failed(Result.TRUNCATED, "the answer broke off") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise _Failed(Result.PROBE_ERROR, f"the request failed ({type(error).__name__})", starting=True) from None
+        text = body.decode("utf-8-sig", errors="replace")
+        if not 200 <= status < 300:
+            raise _Failed(Result.PROBE_ERROR, f"HTTP status {status}", text[:EXCERPT_CHARS], status in (502, 503))
+        if len(body) > MAX_OUTPUT_BYTES:
+            raise _Failed(Result.TOO_LARGE, f"the answer is larger than {MAX_OUTPUT_BYTES:,} bytes")
+        return _chat_content(text) if self.endpoint.openai else text
+
+    async def _request(self) -> tuple[int, bytes]:
+        payload = self._payload()
+        timeout = aiohttp.ClientTimeout(total=self.endpoint.timeout_seconds)
+        async with (
+            aiohttp.ClientSession(timeout=timeout, headers=self._headers(), auto_decompress=False) as session,
+            session.request(
+                "GET" if payload is None else "POST",
+                str(self.endpoint.url),
+                data=None if payload is None else aiohttp.JsonPayload(payload, dumps=_dumps),
+                allow_redirects=False,  # only the settings choose where the agent connects
+            ) as response,
+        ):
+            body = b""
+            while len(body) <= MAX_OUTPUT_BYTES and (chunk := await response.content.read(MAX_OUTPUT_BYTES)):
+                body += chunk
+            return response.status, body
+
+    def _headers(self) -> dict[str, str]:
+        headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
+        if variable := self.endpoint.token_env:
+            if not (token := os.environ.get(variable, "").strip()):
+                raise _Failed(Result.PROBE_ERROR, f"the agent's environment has no {variable}")
+            headers["Authorization"] = f"Bearer {token}"
+        return headers
+
+    def _payload(self) -> dict[str, Any] | None:
+        chat = self.endpoint.openai
+        if chat is None:
+            return self.endpoint.body
+        messages = [{"role": "user", "content": chat.prompt}]
+        return {"model": chat.model, "messages": messages, "max_tokens": chat.max_tokens, **(self.endpoint.body or {})}
+
+
+def _dumps(payload: Any) -> str:
+    return json.dumps(payload, default=str)  # YAML has dates
+
+
+def _chat_content(text: str) -> str:
+    try:
+        content = json.loads(text)["choices"][0]["message"]["content"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        content = None
+    if not isinstance(content, str):
+        raise _Failed(Result.PROBE_ERROR, "the answer has no choices[0].message.content", text[:EXCERPT_CHARS])
+    return content

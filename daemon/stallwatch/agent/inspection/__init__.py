@@ -1,0 +1,1 @@
+"""Reads stacks and Flight Recorder entries from a rank."""

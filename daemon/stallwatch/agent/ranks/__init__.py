@@ -1,0 +1,1 @@
+"""What the agent knows about each rank on its node."""

@@ -1,0 +1,1 @@
+"""The Unix socket at which the hooks of this node connect."""

@@ -1,0 +1,1 @@
+"""The agent's connection to a coordinator on another machine."""

@@ -1,0 +1,39 @@
+"""What stallwatch asks of Kubernetes and tells it. Nothing here acts unless the settings say so."""
+
+from stallwatch.agent.core import Agent
+from stallwatch.agent.ranks.process import Process
+from stallwatch.coordinator.core import Coordinator
+from stallwatch.model.cluster import Workload
+from stallwatch.model.text import printable
+from stallwatch.schedulers.kubernetes.api import Api
+from stallwatch.schedulers.kubernetes.condition import NodeCondition
+from stallwatch.schedulers.kubernetes.events import EventWriter
+from stallwatch.schedulers.kubernetes.pods import PodDirectory
+from stallwatch.settings.kubernetes import KubernetesSettings
+
+__all__ = ["equip_agent", "equip_coordinator"]
+
+
+def equip_agent(agent: Agent, settings: KubernetesSettings) -> None:
+    if settings.own_pod:
+        namespace, pod, uid = settings.own_pod.split("/")
+
+        async def own_pod(process: Process) -> Workload:
+            return Workload(namespace, pod, uid, printable(settings.own_workload))
+
+        agent.find_workload = own_pod
+    elif settings.enabled:
+        directory = PodDirectory(Api(settings), agent.name, agent.now)
+        agent.find_workload = lambda process: directory.find(process.cgroup())
+        agent.extensions.append(directory)
+    if settings.node_condition:
+        agent.extensions.append(NodeCondition(Api(settings), agent.name, agent.extensions))
+
+
+def equip_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
+    def first_pod(job_id: str) -> Workload | None:
+        seats = (seat for watch in coordinator.find(job_id) for _, seat in sorted(watch.job.seats.items()))
+        return next((seat.identity.workload for seat in seats), None)
+
+    if settings.enabled:
+        coordinator.incidents.listeners.append(EventWriter(Api(settings), first_pod))
