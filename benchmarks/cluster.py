@@ -26,9 +26,9 @@ import psutil
 from aiohttp import web
 
 from stallwatch.wire.credentials import Credentials
-from tests.cluster.certificates import certificate, token
-from tests.cluster.simulated import Job, Node, joined
 from tests.scenarios.harness import Watcher, environment, free_port, get
+from tests.support.certificates import certificate, token
+from tests.support.simulated_nodes import Job, Node, joined
 
 PER_NODE = 8
 DUMP_BYTES = 1 << 20

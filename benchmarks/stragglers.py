@@ -14,8 +14,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
-from tests.coordinator.simulated_pace import LOOK_S, SimulatedJob, slow
 from tests.scenarios import harness
+from tests.support.simulated_waits import LOOK_S, SimulatedJob, slow
 
 SLOWER, TARGET_S, QUIET_RUNS, SLOW_RUNS = 0.3, 60.0, 5, 3
 RANKS, STEP_S = 4, 0.1

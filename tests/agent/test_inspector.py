@@ -13,8 +13,8 @@ from stallwatch.model.cluster import Look, RankIdentity
 from stallwatch.model.evidence import Exit
 from stallwatch.model.heartbeat import Counter, Heartbeat, Inspection, RawDump
 from stallwatch.model.vocabulary import Phase
-from tests.cluster.rig import in_loop
-from tests.diagnosis.scenes import group
+from tests.support.coordinator import in_loop
+from tests.support.scenes import group
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])

@@ -9,7 +9,7 @@ from stallwatch.model.heartbeat import Counter, Heartbeat, Lane, RawDump
 from stallwatch.model.thread_usage import Effort
 from stallwatch.model.vocabulary import Phase
 from stallwatch.recorder.recording import Recording
-from tests.diagnosis.scenes import group
+from tests.support.scenes import group
 
 BEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (Counter(5),), (Lane("gloo", 0, 5, 5),))
 

@@ -23,8 +23,8 @@ from stallwatch.model.heartbeat import FromHook, Hello
 from stallwatch.wire import codec
 from stallwatch.wire.endpoints import ATTACH, MAX_HOOK_MESSAGE_BYTES
 from stallwatch.wire.raw import RawCodec
-from tests.cluster.rig import in_loop, until
 from tests.scenarios.harness import socket_path
+from tests.support.coordinator import in_loop, until
 
 HELLO = Hello(os.getpid(), 0, 2, "job", "127.0.0.1", "29500")
 RANK = """

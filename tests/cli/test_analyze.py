@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from tests.recorder.dumps import dump, entry, write
+from tests.support.dumps import dump, entry, write
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from stallwatch.cli import main; main()"
 

@@ -5,8 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from stallwatch.cli.incidents import incidents
-from tests.mcp.saved import FIRST, SECOND, save
-from tests.report.incidents import everything, mismatch
+from tests.support.incidents import everything, mismatch
+from tests.support.saved import FIRST, SECOND, save
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import pytest
 
 from stallwatch.model.incident import RESOLVED
-from tests.cluster.rig import coordinator_in, in_loop, until
-from tests.cluster.simulated import Job, Node, joined
 from tests.scenarios.harness import free_port
+from tests.support.coordinator import coordinator_in, in_loop, until
+from tests.support.simulated_nodes import Job, Node, joined
 
 
 def commands(job):

@@ -13,9 +13,9 @@ from stallwatch.wire import codec, remote
 from stallwatch.wire.credentials import Credentials
 from stallwatch.wire.endpoints import JOIN
 from tests.cluster.receiver import Receiver
-from tests.cluster.rig import coordinator_in, in_loop, until
-from tests.cluster.simulated import Job, Node, joined
 from tests.scenarios.harness import STALLWATCH, Started, Watcher, environment, free_port
+from tests.support.coordinator import coordinator_in, in_loop, until
+from tests.support.simulated_nodes import Job, Node, joined
 
 
 def blamed(document):

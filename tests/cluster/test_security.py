@@ -16,9 +16,9 @@ from stallwatch.settings.schema import Settings
 from stallwatch.wire import codec
 from stallwatch.wire.credentials import BadCredentials, Credentials, read_tokens
 from stallwatch.wire.endpoints import HEALTH_CHECK, JOIN, MAX_AGENT_MESSAGE_BYTES
-from tests.cluster.certificates import certificate, token
-from tests.cluster.rig import coordinator_in, in_loop, until
-from tests.cluster.simulated import Job, joined
+from tests.support.certificates import certificate, token
+from tests.support.coordinator import coordinator_in, in_loop, until
+from tests.support.simulated_nodes import Job, joined
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 

@@ -10,7 +10,7 @@ from stallwatch.model.collectives import Call, Entry
 from stallwatch.model.hardware import Hardware
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause
-from tests.diagnosis.scenes import group, in_transfer, live, rank
+from tests.support.scenes import group, in_transfer, live, rank
 
 TWO, THREE, GPUS = group(2), group(3), group(2, "nccl")
 PULSE = Pulse(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True)

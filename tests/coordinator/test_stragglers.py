@@ -7,7 +7,7 @@ from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.hook import link
 from stallwatch.model.cluster import Pace, RankStatus
 from stallwatch.model.frames import Frame
-from tests.coordinator.simulated_pace import SimulatedJob, slow
+from tests.support.simulated_waits import SimulatedJob, slow
 
 STAGES = [(0, 1), (2, 3), (4, 5), (6, 7)]  # two replicas of a pipeline of four stages
 PIPELINES = [(0, 2, 4, 6), (1, 3, 5, 7)]

@@ -6,8 +6,8 @@ from stallwatch.coordinator.notify.webhook import Webhook
 from stallwatch.incidents.files import INCIDENTS, PENDING, Store, new_id
 from stallwatch.model.incident import timestamp
 from tests.cluster.receiver import Receiver
-from tests.cluster.rig import in_loop, until
 from tests.scenarios.harness import PATIENCE_S
+from tests.support.coordinator import in_loop, until
 
 
 def incident(store=None, file="incident.json", age_s=0, **facts):

@@ -18,8 +18,8 @@ from stallwatch.schedulers.kubernetes.pods import PodDirectory
 from stallwatch.settings.load import load_settings
 from tests.deploy.cluster import Cluster
 from tests.deploy.tools import CHART, DEPLOY, ROOT, TOOLS, attempt, example, objects, output
-from tests.kubernetes.fakes import incident
 from tests.scenarios import harness
+from tests.support.kubernetes import incident
 
 ALL_OPTIONS = ("-f", ROOT / "tests/deploy/all-options.yaml")
 BARE = "agent.inspect=false,agent.gpu.enabled=false,coordinator.persistence.enabled=false,networkPolicy.enabled=true"

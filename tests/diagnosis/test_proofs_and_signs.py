@@ -10,7 +10,7 @@ from stallwatch.model.collectives import Entry, GroupState, Root
 from stallwatch.model.evidence import Exit, RankEvidence, Thread, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import BackendError, WaitKind
-from tests.diagnosis.scenes import at, blocked_in_transfer, group, live, rank, with_state
+from tests.support.scenes import at, blocked_in_transfer, group, live, rank, with_state
 
 TWO, THREE, GPUS = group(2), group(3), group(3, "nccl2")
 REDUCE = ["all_reduce"]

@@ -6,7 +6,7 @@ import pytest
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.collectives import Shape
 from stallwatch.model.evidence import Evidence
-from tests.diagnosis.simulator import Simulation
+from tests.support.simulator import Simulation
 
 SEEDS = range(int(os.environ.get("PROPERTY_SEEDS", "40")))
 

@@ -13,7 +13,7 @@ from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.vocabulary import Phase, Presence, Reason, WaitKind
-from tests.diagnosis.scenes import OWN_ERROR, PEER_ERROR, at, blocked_in_transfer, group, in_transfer, live, rank
+from tests.support.scenes import OWN_ERROR, PEER_ERROR, at, blocked_in_transfer, group, in_transfer, live, rank
 
 TWO, THREE, GPUS = group(2), group(3), group(3, "nccl")
 REDUCE = ["all_reduce"]

@@ -14,10 +14,10 @@ from stallwatch.hook.stillness import Stillness
 from stallwatch.model.backends import CAUTIOUS, TRAITS, traits_of
 from stallwatch.model.heartbeat import Counter, Heartbeat, Lane
 from stallwatch.model.vocabulary import Phase
-from tests.diagnosis.scenes import group
 from tests.hook import contract
 from tests.scenarios.backends import GLOO
 from tests.scenarios.harness import run, start_run, torchrun
+from tests.support.scenes import group
 
 UNFAMILIAR = Path(__file__).parent / "jobs/unfamiliar.py"
 

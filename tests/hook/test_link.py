@@ -13,8 +13,8 @@ from stallwatch.model.heartbeat import FromHook, Heartbeat, Hello, Inspect, Insp
 from stallwatch.wire import codec
 from stallwatch.wire.endpoints import ATTACH, SOCKET_VARIABLE
 from stallwatch.wire.raw import RawCodec
-from tests.cluster.rig import in_loop, until
 from tests.scenarios.harness import socket_path
+from tests.support.coordinator import in_loop, until
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ from stallwatch.schedulers.kubernetes.api import ApiError
 from stallwatch.schedulers.kubernetes.condition import CONDITION, HEARTBEAT_S, NodeCondition, examine
 from stallwatch.settings.gpu import GpuSettings
 from tests.agent.gpu.fakes import FakeDriver, FakeNode, uuid_of
-from tests.kubernetes.fakes import ScriptedApi
+from tests.support.kubernetes import ScriptedApi
 
 
 def test_the_finding_follows_the_gpus(tmp_path, monkeypatch):

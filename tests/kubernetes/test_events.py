@@ -5,7 +5,7 @@ import pytest
 from stallwatch.model.cluster import Workload
 from stallwatch.schedulers.kubernetes.api import ApiError
 from stallwatch.schedulers.kubernetes.events import MAX_MESSAGE_BYTES, MAX_PODS, EventWriter
-from tests.kubernetes.fakes import ScriptedApi, incident
+from tests.support.kubernetes import ScriptedApi, incident
 
 
 def announce(document, *replies, first_pod=None):

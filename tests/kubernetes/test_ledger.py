@@ -2,7 +2,7 @@
 
 from stallwatch.coordinator.web.metrics import Ledger
 from stallwatch.model.incident import timestamp
-from tests.kubernetes.fakes import incident
+from tests.support.kubernetes import incident
 
 
 def between(began, detected, **changes):

@@ -13,7 +13,7 @@ from stallwatch.schedulers.kubernetes import equip_agent
 from stallwatch.schedulers.kubernetes.api import ApiError
 from stallwatch.schedulers.kubernetes.pods import PodDirectory, pod_uid, workload_of
 from stallwatch.settings.kubernetes import KubernetesSettings
-from tests.kubernetes.fakes import UID, ScriptedApi
+from tests.support.kubernetes import UID, ScriptedApi
 
 OTHER = "99999999-1111-4222-8333-444455556666"
 CONTAINER = "f" * 64

@@ -10,8 +10,8 @@ import pytest
 from stallwatch.mcp.folders import Folders, Refused
 from stallwatch.settings.schema import Settings
 from tests.mcp.agent import in_process
-from tests.mcp.saved import FIRST, SECOND, save
-from tests.report.incidents import TRAIN, mismatch
+from tests.support.incidents import TRAIN, mismatch
+from tests.support.saved import FIRST, SECOND, save
 
 OUTSIDE = "does not lead into the folders"
 FAULTY = "import torch.distributed as dist\nif dist.get_rank() == 0:  # private\n    dist.barrier()\n"

@@ -11,9 +11,9 @@ import pytest
 from stallwatch.mcp import code
 from stallwatch.mcp.replies import MAX_REPLY_BYTES, paged
 from tests.mcp.agent import in_process
-from tests.mcp.saved import FIRST, SECOND, save
-from tests.report.incidents import TRAIN, everything, mismatch
 from tests.scenarios.harness import STALLWATCH, environment
+from tests.support.incidents import TRAIN, everything, mismatch
+from tests.support.saved import FIRST, SECOND, save
 
 SHARED_DUMPS = Path(__file__).parents[3] / "shared" / "dumps" / "nvrx_gpu_error_1st"
 ABOUT_AN_INCIDENT = ("get_verdict", "compare_ranks", "get_stacks", "get_gpu_history")

@@ -10,7 +10,7 @@ from stallwatch.recorder import folder as folders
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.folder import NoDumps, load_folder
 from stallwatch.recorder.reader import DumpReader
-from tests.recorder.dumps import dump, entry, write
+from tests.support.dumps import dump, entry, write
 
 WORLD = {"0": range(3)}
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stallwatch.recorder.numbering import Numbering, number_apart
-from tests.recorder.dumps import entry
+from tests.support.dumps import entry
 
 BACKENDS = ("gloo", "nccl2")
 

@@ -8,7 +8,7 @@ import pytest
 
 from stallwatch.diagnosis import diagnose
 from stallwatch.recorder.folder import load_folder
-from tests.recorder.dumps import REAL_SETS, real_set, write
+from tests.support.dumps import REAL_SETS, real_set, write
 
 
 def verdict_of(folder):

@@ -11,8 +11,8 @@ from stallwatch.model.hardware import Hardware, Series
 from stallwatch.model.verdict import Culprit, Verdict, WaitsFor
 from stallwatch.model.vocabulary import Cause, Reason
 from stallwatch.report.html import render_report
-from tests.report.incidents import TORCH, TRAIN, everything, evidence_of, incident_of, mismatch
 from tests.report.page import page_of
+from tests.support.incidents import TORCH, TRAIN, everything, evidence_of, incident_of, mismatch
 
 MARKUP = "\"'></title></style><img src=x>&lt;{{7*7}}"
 FIELDS = (

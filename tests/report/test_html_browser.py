@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from stallwatch.report.html import render_report
-from tests.report.incidents import everything, mismatch
+from tests.support.incidents import everything, mismatch
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")

@@ -6,8 +6,8 @@ import pytest
 
 from stallwatch.diagnosis import diagnose
 from stallwatch.recorder.folder import load_folder
-from tests.report.incidents import incident_of
 from tests.report.page import page_of
+from tests.support.incidents import incident_of
 
 DUMPS = Path(__file__).parents[3] / "shared" / "dumps"
 

@@ -6,8 +6,8 @@ from stallwatch.model.collectives import UNKNOWN, Call, Entry, GroupState, Shape
 from stallwatch.model.evidence import RankEvidence
 from stallwatch.model.verdict import Culprit, Verdict
 from stallwatch.model.vocabulary import Cause
-from tests.report.incidents import ALL_GATHER, ALL_REDUCE, evidence_of, group_of, incident_of, mismatch
 from tests.report.page import page_of
+from tests.support.incidents import ALL_GATHER, ALL_REDUCE, evidence_of, group_of, incident_of, mismatch
 
 PAIR = group_of(range(2))
 

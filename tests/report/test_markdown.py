@@ -4,7 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from stallwatch.report.markdown import MAX_BRIEF_CHARACTERS, render_brief
-from tests.report.incidents import everything, evidence_of, incident_of, mismatch
+from tests.support.incidents import everything, evidence_of, incident_of, mismatch
 
 MARKUP = [
     "```",

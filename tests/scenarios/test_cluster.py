@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from tests.cluster.network import CONTROL, TRAINING, Loopback, two_hosts
-from tests.cluster.real import SCRIPT, Cluster
 from tests.cluster.receiver import Receiver
 from tests.scenarios.harness import environment, line_of, run, torchrun
+from tests.support.network import CONTROL, TRAINING, Loopback, two_hosts
+from tests.support.real_cluster import SCRIPT, Cluster
 
 pytestmark = [pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl"), pytest.mark.timeout(900)]
 STALL_AFTER_S = 8

@@ -20,10 +20,10 @@ from stallwatch.model.incident import parse_timestamp
 from stallwatch.service import client, sockets
 from stallwatch.service.http import Site
 from stallwatch.settings.schema import Settings
-from tests.cluster.certificates import token
-from tests.cluster.rig import coordinator_in, in_loop
-from tests.cluster.simulated import Job, joined
 from tests.scenarios.harness import Watcher, environment, free_port, socket_path, start_agent
+from tests.support.certificates import token
+from tests.support.coordinator import coordinator_in, in_loop
+from tests.support.simulated_nodes import Job, joined
 
 GUARDED = ("/", "/nodes", "/incidents", "/api/jobs", "/api/incidents", "/api/warnings")
 

@@ -7,7 +7,7 @@ from stallwatch.model.heartbeat import FromHook, Heartbeat
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import Phase, WaitKind, WarningKind
 from stallwatch.wire.versions import FIRST, PROTOCOL, for_peer, from_peer
-from tests.diagnosis.scenes import group, rank
+from tests.support.scenes import group, rank
 
 
 def test_a_new_word_is_replaced_or_its_holder_left_out():

@@ -17,8 +17,8 @@ from stallwatch.coordinator.core import Coordinator  # noqa: E402
 from stallwatch.service.http import Site  # noqa: E402
 from stallwatch.service.security import coordinator_credentials  # noqa: E402
 from stallwatch.settings.schema import Settings  # noqa: E402
-from tests.cluster.simulated import Node  # noqa: E402
 from tests.scenarios.harness import PATIENCE_S, free_port  # noqa: E402
+from tests.support.simulated_nodes import Node  # noqa: E402
 
 
 def in_loop(test):

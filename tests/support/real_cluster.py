@@ -7,10 +7,10 @@ import pickle
 
 from stallwatch.service import client
 from stallwatch.service.sockets import api_sockets
-from tests.cluster.certificates import certificate, token
-from tests.cluster.network import CONTROL, TRAINING
 from tests.scenarios import harness
 from tests.scenarios.harness import STALLWATCH, Started, environment, free_port, hooked, torchrun, wait_until
+from tests.support.certificates import certificate, token
+from tests.support.network import CONTROL, TRAINING
 
 SCRIPT = "cluster_steps.py"
 
