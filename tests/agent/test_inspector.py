@@ -9,9 +9,9 @@ import pytest
 from stallwatch.agent.inspection.evidence import assemble, with_exit_as_of
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.ranks.state import Rank
-from stallwatch.model.cluster import Look, RankIdentity
+from stallwatch.model.cluster import CollectEvidence, RankIdentity
 from stallwatch.model.evidence import Exit
-from stallwatch.model.heartbeat import Counter, Heartbeat, Inspection, RawDump
+from stallwatch.model.heartbeat import Heartbeat, Inspection, RawDump, SequenceCounter
 from stallwatch.model.vocabulary import Phase
 from tests.support.coordinator import in_loop
 from tests.support.scenes import group
@@ -38,7 +38,7 @@ DUMP = RawDump("nccl", b'{"version": "2.10", "pg_config": {}}')
 
 
 def beat_at(issued, **facts):
-    return Heartbeat(Phase.RUNNING, 1, True, (LEGACY,), (Counter(issued, **facts),))
+    return Heartbeat(Phase.RUNNING, 1, True, (LEGACY,), (SequenceCounter(issued, **facts),))
 
 
 def rank_on_nccl(clock):
@@ -59,7 +59,7 @@ async def test_the_dump_taken_when_a_peer_crashed_outlasts_a_look_that_may_not_r
     rank.send = answer
     with contextlib.closing(Inspector("node", lambda: clock.now)) as inspector:
         await inspector.preserve(rank)
-        await inspector.evidence(rank, Look(()))
+        await inspector.evidence(rank, CollectEvidence(()))
         rank.on_exit(Exit(-1, SIGTERM), ends_at)
         assert (await inspector.dump(rank, force=True)).problem == problem
 
@@ -68,7 +68,7 @@ async def test_the_dump_taken_when_a_peer_crashed_outlasts_a_look_that_may_not_r
 def test_a_rank_is_taken_to_be_connecting_only_if_it_has_just_said_so(answers):
     rank = rank_on_nccl(SimpleNamespace(now=0))
     rank.on_inspection(Inspection(1, beat_at(1, connecting=True)))
-    assert assemble(rank, None, answers, (), Look(()), 0).groups[0].connecting == answers
+    assert assemble(rank, None, answers, (), CollectEvidence(()), 0).groups[0].connecting == answers
 
 
 def test_exits_keep_their_order_however_long_each_rank_took_to_read():
@@ -77,5 +77,5 @@ def test_exits_keep_their_order_however_long_each_rank_took_to_read():
     for ended_at, read_at in ((1, 3), (2, 9)):
         rank, clock.now = rank_on_nccl(clock), read_at
         rank.on_exit(Exit(1, 0), ended_at)
-        ages.append(with_exit_as_of(assemble(rank, None, False, (), Look(()), read_at), rank, 10).exit.age_s)
+        ages.append(with_exit_as_of(assemble(rank, None, False, (), CollectEvidence(()), read_at), rank, 10).exit.age_s)
     assert ages == [9, 8]

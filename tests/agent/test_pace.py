@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.agent.ranks.wait_share import PIPELINE_BEATS, RECENT_BEATS, PaceMeter
+from stallwatch.agent.ranks.wait_share import PIPELINE_BEATS, RECENT_BEATS, WaitShareMeter
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Wait
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import Counter, Heartbeat, Lane
+from stallwatch.model.heartbeat import Heartbeat, RecorderStatus, SequenceCounter
 from stallwatch.model.ranks import Members
 from stallwatch.model.vocabulary import Phase, WaitKind
 
@@ -18,15 +18,15 @@ def beat(count, backend="gloo", behind=0, **changes):
     fields = {
         "phase": Phase.RUNNING,
         "groups": (Group("0", backend, Members.of(range(4))),),
-        "counters": (Counter(count),),
-        "lanes": (Lane(backend, 0, count, count - behind),),
+        "counters": (SequenceCounter(count),),
+        "lanes": (RecorderStatus(backend, 0, count, count - behind),),
         "place": HERE,
     }
     return Heartbeat(**fields | changes)
 
 
 def measure(make, beats=21):
-    meter = PaceMeter()
+    meter = WaitShareMeter()
     for count in range(1, beats + 1):
         meter.observe(make(count))
     return meter.pace("")
@@ -39,7 +39,7 @@ def test_on_gloo_a_rank_waits_when_its_thread_does():
 
 
 def test_reports_name_places_in_proportion_to_their_beats():
-    meter, rare, named = PaceMeter(), Frame("data.py", 7, "augment"), []
+    meter, rare, named = WaitShareMeter(), Frame("data.py", 7, "augment"), []
     for count in range(1, 82):
         meter.observe(beat(count, place=rare if count % 4 == 2 else HERE))
         if count % 4 == 1:
@@ -59,7 +59,7 @@ def test_on_nccl_a_rank_waits_while_it_has_work_outstanding():
         {"phase": Phase.LEFT},
         {"paused": "eval"},
         {"wait": Wait(WaitKind.NEW_GROUP)},
-        {"counters": (Counter(0),)},
+        {"counters": (SequenceCounter(0),)},
     ],
 )
 def test_time_outside_training_is_not_counted(changes):
@@ -68,8 +68,8 @@ def test_time_outside_training_is_not_counted(changes):
 
 PIPELINES = {
     "in recv": lambda count: beat(count, wait=Wait(WaitKind.TRANSFER)),
-    "gloo irecv": lambda count: beat(count, counters=(Counter(count + 2, mixed=True),)),
-    "nccl": lambda count: beat(count, "nccl", lanes=(Lane("nccl", 0, 50 * count, 50 * count),)),
+    "gloo irecv": lambda count: beat(count, counters=(SequenceCounter(count + 2, mixed=True),)),
+    "nccl": lambda count: beat(count, "nccl", lanes=(RecorderStatus("nccl", 0, 50 * count, 50 * count),)),
 }
 
 
@@ -78,7 +78,7 @@ def test_a_pipeline_stage_is_measured_only_if_it_has_a_twin(stage):
     def with_twin(count):
         alone = stage(count)
         twins = Group("1", alone.groups[0].backend, Members.of([0, 1]))
-        return replace(alone, groups=(*alone.groups, twins), counters=(*alone.counters, Counter(count)))
+        return replace(alone, groups=(*alone.groups, twins), counters=(*alone.counters, SequenceCounter(count)))
 
     assert measure(stage).beats < PIPELINE_BEATS
     assert measure(with_twin).beats == 20
@@ -86,6 +86,8 @@ def test_a_pipeline_stage_is_measured_only_if_it_has_a_twin(stage):
 
 def test_transfers_at_start_up_do_not_make_a_pipeline_for_good():
     def heartbeat(count):
-        return beat(count, counters=(Counter(count, mixed=True),), wait=Wait(WaitKind.TRANSFER) if count < 10 else None)
+        return beat(
+            count, counters=(SequenceCounter(count, mixed=True),), wait=Wait(WaitKind.TRANSFER) if count < 10 else None
+        )
 
     assert measure(heartbeat, RECENT_BEATS + 50).beats > 40

@@ -5,19 +5,19 @@ import pytest
 
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.model.cluster import RankIdentity
-from stallwatch.model.heartbeat import Counter, Heartbeat, Lane, RawDump
-from stallwatch.model.thread_usage import Effort
+from stallwatch.model.heartbeat import Heartbeat, RawDump, RecorderStatus, SequenceCounter
+from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import Phase
 from stallwatch.recorder.recording import Recording
 from tests.support.scenes import group
 
-BEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (Counter(5),), (Lane("gloo", 0, 5, 5),))
+BEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (SequenceCounter(5),), (RecorderStatus("gloo", 0, 5, 5),))
 
 
 def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, looks=True, has_figures=True, **facts):
     clock = SimpleNamespace(now=0)
     process = SimpleNamespace(
-        main_effort=lambda now: Effort(now, cpu_share * now, bytes_per_s * now) if has_figures else None
+        main_effort=lambda now: ThreadUsage(now, cpu_share * now, bytes_per_s * now) if has_figures else None
     )
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
     for clock.now in range(11):
@@ -47,7 +47,7 @@ def test_signs_of_work(behaviour, idle_s):
 def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for():
     clock = SimpleNamespace(now=0)
     rank = Rank(SimpleNamespace(key="p", age_s=1), RankIdentity("id", "job", 0, 2), lambda: clock.now)
-    beat = rank.on_heartbeat(replace(BEAT, lanes=(Lane("gloo", 1, 2, 1),)))
+    beat = rank.on_heartbeat(replace(BEAT, lanes=(RecorderStatus("gloo", 1, 2, 1),)))
     assert rank.status().waiting
     rank.learn(Reading(beat, (RawDump("gloo", b""),), False, (), 0), Recording((), {}))
     rank.on_heartbeat(beat)
@@ -67,7 +67,7 @@ def test_a_watchdog_that_no_longer_wakes(wakeups, completed, is_silent):
     clock = SimpleNamespace(now=0)
     process = SimpleNamespace(unnamed_wakeups=lambda: wakeups(clock.now))
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
-    rank.on_heartbeat(replace(BEAT, groups=(group(2, "nccl2"),), lanes=(Lane("nccl2", 0, 5, completed),)))
+    rank.on_heartbeat(replace(BEAT, groups=(group(2, "nccl2"),), lanes=(RecorderStatus("nccl2", 0, 5, completed),)))
     found = []
     for clock.now in (0, 2, 3):
         found.append(rank.check_watchdog())

@@ -13,7 +13,7 @@ from stallwatch.checks import Probe, traffic
 from stallwatch.checks import probe as probe_module
 from stallwatch.hook import notes
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, TOPIC, ProbeRefusal, ProbeRun, ProbeState, Result
-from stallwatch.model.heartbeat import Note
+from stallwatch.model.heartbeat import ExtensionMessage
 
 SCHEMA = {"type": "object"}
 
@@ -24,7 +24,7 @@ def steps(probe, count):
 
 
 def ask(name, request=7):
-    notes.deliver(Note(TOPIC, json.dumps({"probe": name, "id": request}).encode()))
+    notes.deliver(ExtensionMessage(TOPIC, json.dumps({"probe": name, "id": request}).encode()))
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_importing_the_checks_is_light():
 def test_a_burst_between_two_heartbeats_loses_nothing(sent):
     notes.post("other", b"kept")
     steps(Probe("answer", lambda: "{}", SCHEMA, every_steps=1), 2000)
-    assert notes.outbox[0] == Note("other", b"kept")
+    assert notes.outbox[0] == ExtensionMessage("other", b"kept")
     assert [run.step for run in sent(ProbeRun)] == list(range(1, 2001))
 
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.coordinator.jobs.registry import Pulse
-from stallwatch.coordinator.monitor.timing import Patience, Policy, is_settled, seconds_until_due
+from stallwatch.coordinator.jobs.registry import JobSummary
+from stallwatch.coordinator.monitor.timing import InspectionDelay, Policy, is_settled, seconds_until_due
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.collectives import Call, Entry
@@ -13,7 +13,7 @@ from stallwatch.model.vocabulary import Cause
 from tests.support.scenes import group, in_transfer, live, rank
 
 TWO, THREE, GPUS = group(2), group(3), group(2, "nccl")
-PULSE = Pulse(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True)
+PULSE = JobSummary(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True)
 
 
 def waiting(number, world=THREE, operation="all_reduce", **facts):
@@ -63,7 +63,7 @@ def test_when_a_verdict_becomes_an_incident(ranks, pulse, seconds):
 
 
 def test_start_up_gets_five_times_as_long():
-    assert [Policy().threshold_s(Pulse(joined=joined)) for joined in (True, False)] == [60, 300]
+    assert [Policy().threshold_s(JobSummary(joined=joined)) for joined in (True, False)] == [60, 300]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_abort_acts_on_a_guess_only_with_the_users_own_threshold(policy, proven,
 
 
 def test_routine_long_waits_are_not_looked_at():
-    patience, seen = Patience(), []
+    patience, seen = InspectionDelay(), []
     for now, seconds in ((0, 8), (10, 200), (20, 8)):
         patience.note_harmless_wait(now, seconds)
         seen.append(patience.seconds(now, 60))

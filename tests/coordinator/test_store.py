@@ -4,7 +4,7 @@ import json
 import os
 
 from stallwatch.coordinator.incidents import Incidents, Listener
-from stallwatch.coordinator.jobs.registry import Job, Pulse
+from stallwatch.coordinator.jobs.registry import JobAttempt, JobSummary
 from stallwatch.incidents import files
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Dump, RankIdentity
@@ -58,9 +58,9 @@ class OneDump:
 
 def open_one(store):
     async def scene():
-        job = Job(RankIdentity("id", "job", 0, 1), 0.0)
+        job = JobAttempt(RankIdentity("id", "job", 0, 1), 0.0)
         verdict = Verdict(Cause.STALLED, False, "late", (Culprit(0),))
-        await incidents.open(job, Pulse(), 1.0, verdict, Evidence(1, {0: RankEvidence(0)}), OneDump(), {0})
+        await incidents.open(job, JobSummary(), 1.0, verdict, Evidence(1, {0: RankEvidence(0)}), OneDump(), {0})
 
     incidents, heard = Incidents(store, lambda: 0.0), Heard()
     incidents.listeners.append(heard)

@@ -5,7 +5,7 @@ import pytest
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.hook import link
-from stallwatch.model.cluster import Pace, RankStatus
+from stallwatch.model.cluster import RankStatus, WaitShare
 from stallwatch.model.frames import Frame
 from tests.support.simulated_waits import SimulatedJob, slow
 
@@ -106,7 +106,7 @@ def test_a_rank_whose_peers_go_unmeasured_is_not_judged():
     job = SimulatedJob(4, subgroups=[(0, 3)])  # a pipeline whose ends share an embedding
     measured = job.statuses
     job.statuses = lambda: {
-        rank: replace(each, pace=Pace()) if rank in (1, 2) else each for rank, each in measured().items()
+        rank: replace(each, pace=WaitShare()) if rank in (1, 2) else each for rank, each in measured().items()
     }
     assert job.run(200, slow(3, by_s=0.1)) == []
 
@@ -114,7 +114,7 @@ def test_a_rank_whose_peers_go_unmeasured_is_not_judged():
 def test_a_rank_that_leaves_or_is_replaced_is_forgotten():
     job = SimulatedJob(4)
     job.run(60, slow(1, by_s=0.1))
-    statuses = {rank: replace(each, process="new", pace=Pace()) for rank, each in job.statuses().items()}
+    statuses = {rank: replace(each, process="new", pace=WaitShare()) for rank, each in job.statuses().items()}
     assert (job.finder.observe(70, statuses), job.finder.current) == ([], {})
     job.run(60, slow(2, by_s=0.1))
     assert list(job.finder.current) == [2]
@@ -124,7 +124,12 @@ def test_a_rank_that_leaves_or_is_replaced_is_forgotten():
 def test_totals_that_make_no_sense_are_ignored():
     job, finder = SimulatedJob(2), StragglerFinder()
     for look in range(100):
-        paces = {0: Pace(look * 4, look * 9), 1: Pace(2**62 - look, -look), 2: None, 3: Pace(look << 50, look << 49)}
+        paces = {
+            0: WaitShare(look * 4, look * 9),
+            1: WaitShare(2**62 - look, -look),
+            2: None,
+            3: WaitShare(look << 50, look << 49),
+        }
         statuses = {
             rank: RankStatus(str(rank), groups=job.groups[0], progress=look, pace=paces[rank]) for rank in paces
         }

@@ -7,7 +7,7 @@ import pytest
 from stallwatch.diagnosis import diagnose
 from stallwatch.diagnosis.branches import separating_quotes
 from stallwatch.diagnosis.digests import digest, disputed_blocks
-from stallwatch.diagnosis.graph import sinks
+from stallwatch.diagnosis.graph import sink_components
 from stallwatch.model.collectives import GroupState
 from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Wait
 from stallwatch.model.frames import Frame
@@ -260,7 +260,7 @@ def test_sinks_match_brute_force():
         for _ in edges:
             reach = {node: seen.union(*(edges[x] for x in seen)) for node, seen in reach.items()}
         expected = {frozenset(seen) for node, seen in reach.items() if all(node in reach[x] for x in seen)}
-        assert set(map(frozenset, sinks(edges, edges.get))) == expected
+        assert set(map(frozenset, sink_components(edges, edges.get))) == expected
 
 
 def test_an_elif_is_quoted_rather_than_the_if_that_nobody_took():

@@ -12,7 +12,7 @@ from stallwatch.hook.backends.base import Circumstances, GroupReading
 from stallwatch.hook.backends.gloo import Gloo
 from stallwatch.hook.stillness import Stillness
 from stallwatch.model.backends import CAUTIOUS, TRAITS, traits_of
-from stallwatch.model.heartbeat import Counter, Heartbeat, Lane
+from stallwatch.model.heartbeat import Heartbeat, RecorderStatus, SequenceCounter
 from stallwatch.model.vocabulary import Phase
 from tests.hook import contract
 from tests.scenarios.backends import GLOO
@@ -66,7 +66,7 @@ def test_a_heartbeat_inside_a_gloo_collective_leaves_no_mark(before, ahead, stay
     """Gloo raises its counter some microseconds before its status."""
 
     def is_mixed(enqueued):
-        known = Circumstances([Lane("gloo", 0, enqueued, enqueued)] * bool(enqueued), 0, False, False, False)
+        known = Circumstances([RecorderStatus("gloo", 0, enqueued, enqueued)] * bool(enqueued), 0, False, False, False)
         return gloo.counter(GroupReading(group(2), before + ahead), known).mixed
 
     gloo = Gloo(SimpleNamespace(_C=SimpleNamespace(_distributed_c10d=None)), "gloo")
@@ -77,12 +77,16 @@ def test_a_heartbeat_inside_a_gloo_collective_leaves_no_mark(before, ahead, stay
 @pytest.mark.parametrize(
     ("status", "counter", "thread_moves", "is_read_after_s"),
     [
-        pytest.param(lambda now: (5, 5), Counter(5), False, None, id="a pause with nothing outstanding"),
-        pytest.param(lambda now: (now + 9, now), Counter(5), False, None, id="work that keeps finishing"),
-        pytest.param(lambda now: (6, 5), Counter(6), False, 2, id="one operation stands"),
-        pytest.param(lambda now: (now + 6, 5), Counter(6), True, 2, id="the host runs ahead of it"),
-        pytest.param(lambda now: (5, 5), Counter(5, unsure=True), False, 2, id="the status may hide a transfer"),
-        pytest.param(lambda now: (5, 5), Counter(5, unsure=True), True, None, id="but the job may be capturing"),
+        pytest.param(lambda now: (5, 5), SequenceCounter(5), False, None, id="a pause with nothing outstanding"),
+        pytest.param(lambda now: (now + 9, now), SequenceCounter(5), False, None, id="work that keeps finishing"),
+        pytest.param(lambda now: (6, 5), SequenceCounter(6), False, 2, id="one operation stands"),
+        pytest.param(lambda now: (now + 6, 5), SequenceCounter(6), True, 2, id="the host runs ahead of it"),
+        pytest.param(
+            lambda now: (5, 5), SequenceCounter(5, unsure=True), False, 2, id="the status may hide a transfer"
+        ),
+        pytest.param(
+            lambda now: (5, 5), SequenceCounter(5, unsure=True), True, None, id="but the job may be capturing"
+        ),
     ],
 )
 def test_when_legacy_nccl_may_be_read(status, counter, thread_moves, is_read_after_s):
@@ -90,7 +94,7 @@ def test_when_legacy_nccl_may_be_read(status, counter, thread_moves, is_read_aft
     stillness = Stillness(lambda: clock.now)
     for clock.now in range(20):
         beat = Heartbeat(
-            Phase.RUNNING, 1, True, (group(2, "nccl"),), (counter,), (Lane("nccl", 0, *status(clock.now)),)
+            Phase.RUNNING, 1, True, (group(2, "nccl"),), (counter,), (RecorderStatus("nccl", 0, *status(clock.now)),)
         )
         stillness.note("counters", beat.lanes)
         stillness.note_heartbeat(beat, position=clock.now * thread_moves)

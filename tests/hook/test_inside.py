@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from stallwatch.hook import loaders
-from stallwatch.hook.activity import Motion
+from stallwatch.hook.activity import ActivityTracker
 from stallwatch.hook.stacks import failure_of, walk
 from stallwatch.hook.threads import Training
 from tests.scenarios.harness import wait_until
@@ -31,7 +31,7 @@ def test_looking_at_a_thread_does_not_keep_its_locals_alive():
     try:
         trainer.start()
         wait_until(lambda: seen and innermost().f_code.co_name == "wait")
-        Motion().observe(Training(trainer.ident, list(walk(innermost()))))
+        ActivityTracker().observe(Training(trainer.ident, list(walk(innermost()))))
         go.set()
         trainer.join()
         assert seen[0]() is None
@@ -56,7 +56,7 @@ def test_a_training_thread_moves_in_a_loop_on_one_line_but_not_in_a_native_spin(
             motion.observe(Training(trainer.ident, frames))
         return motion.stack_moves - before
 
-    motion, trainer = Motion(), threading.Thread(target=train)
+    motion, trainer = ActivityTracker(), threading.Thread(target=train)
     trainer.start()
     try:
         frames = [sys._getframe(1)]  # a stack that never changes

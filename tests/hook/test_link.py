@@ -9,7 +9,7 @@ from grpclib.server import Server
 
 from stallwatch.hook import notes
 from stallwatch.hook.link import Link
-from stallwatch.model.heartbeat import FromHook, Heartbeat, Hello, Inspect, Inspection, Note, ToHook
+from stallwatch.model.heartbeat import ExtensionMessage, FromHook, Heartbeat, Hello, Inspection, InspectRank, ToHook
 from stallwatch.wire import codec
 from stallwatch.wire.endpoints import ATTACH, SOCKET_VARIABLE
 from stallwatch.wire.raw import RawCodec
@@ -26,7 +26,7 @@ async def questioned(monkeypatch, inspect):
         async for data in stream:
             received.append(message := codec.decode(FromHook, data))
             if message.hello or message.inspection:
-                await stream.send_message(codec.encode(ToHook(inspect=Inspect(id=len(received)))))
+                await stream.send_message(codec.encode(ToHook(inspect=InspectRank(id=len(received)))))
 
     service = SimpleNamespace(__mapping__=lambda: {ATTACH: Handler(attach, Cardinality.STREAM_STREAM, bytes, bytes)})
     agent = Server([service], codec=RawCodec())
@@ -56,7 +56,7 @@ async def test_a_request_and_its_notes_survive_a_change_of_torchs_tables(monkeyp
 
     async with questioned(monkeypatch, inspect) as received:
         answer = await until(lambda: next((message for message in received if message.inspection), None))
-    assert (answer.inspection.id, answer.notes) == (1, (Note("checks", b"result"),))
+    assert (answer.inspection.id, answer.notes) == (1, (ExtensionMessage("checks", b"result"),))
 
 
 @in_loop

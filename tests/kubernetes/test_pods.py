@@ -9,7 +9,7 @@ from stallwatch.agent.core import Agent, no_workload
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
 from stallwatch.model.heartbeat import Hello
-from stallwatch.schedulers.kubernetes import equip_agent
+from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
 from stallwatch.schedulers.kubernetes.api import ApiError
 from stallwatch.schedulers.kubernetes.pods import PodDirectory, pod_uid, workload_of
 from stallwatch.settings.kubernetes import KubernetesSettings
@@ -128,9 +128,9 @@ def test_a_cgroup_named_after_a_neighbour_does_not_make_it_the_neighbour():
 
 def test_by_default_nothing_is_added_and_a_sidecar_overrules_the_jobs_word():
     agent = Agent("node-b", lambda: 0.0)
-    equip_agent(agent, KubernetesSettings())
+    add_kubernetes_to_agent(agent, KubernetesSettings())
     assert (agent.find_workload, agent.extensions) == (no_workload, [])
-    equip_agent(agent, KubernetesSettings(own_pod=f"research/sft-0/{UID}", own_workload="Job/sft"))
+    add_kubernetes_to_agent(agent, KubernetesSettings(own_pod=f"research/sft-0/{UID}", own_workload="Job/sft"))
     hello = Hello(pid=os.getpid(), rank=0, world_size=2, job="sft", namespace="finance")
     rank = asyncio.run(agent.attach(hello, os.getpid(), os.getuid()))
     rank.process.close()

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.ranks.state import Rank
-from stallwatch.model.cluster import Look, RankIdentity
+from stallwatch.model.cluster import CollectEvidence, RankIdentity
 from stallwatch.model.evidence import Evidence, Exit
 from stallwatch.model.heartbeat import FromHook
 from stallwatch.wire import codec
@@ -72,7 +72,9 @@ class Replay:
 
     def evidence(self, settled):
         async def look():
-            return [(await self._inspector.evidence(rank, Look((), max_entries=2000)))[0] for rank in self.ranks]
+            return [
+                (await self._inspector.evidence(rank, CollectEvidence((), max_entries=2000)))[0] for rank in self.ranks
+            ]
 
         ranks = {each.rank: each for each in asyncio.run(look())}
         return Evidence(len(ranks), ranks, live=True, settled=settled, sources=self.sources)

@@ -40,7 +40,7 @@ def test_no_look_at_a_healthy_job_proves_a_fault(backend, scenario):
                 verdict = diagnose(job.evidence(settled=True))
                 assert not (verdict and verdict.proven), verdict.summary
         assert looks
-        assert all(rank.has_last_words for rank in job.ranks)
+        assert all(rank.has_exit_report for rank in job.ranks)
         assert diagnose(job.evidence(settled=True)) is None
 
 

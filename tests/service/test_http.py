@@ -18,7 +18,7 @@ from stallwatch.coordinator.recovery.node_health import blamed_nodes
 from stallwatch.coordinator.web import metrics
 from stallwatch.model.incident import parse_timestamp
 from stallwatch.service import client, sockets
-from stallwatch.service.http import Site
+from stallwatch.service.http import HttpServer
 from stallwatch.settings.schema import Settings
 from tests.scenarios.harness import Watcher, environment, free_port, socket_path, start_agent
 from tests.support.certificates import token
@@ -78,8 +78,8 @@ async def test_an_incident_is_recent_for_two_minutes(tmp_path, monkeypatch):
 def test_off_loopback_it_takes_a_flag_to_do_without_a_token():
     request = make_mocked_request("GET", "/api/jobs", {"Host": "127.0.0.1"})
     with pytest.raises(HTTPForbidden):
-        Site(Settings())._admit(request, "0.0.0.0")
-    assert Site(Settings(insecure=True))._admit(request, "0.0.0.0") is None
+        HttpServer(Settings())._admit(request, "0.0.0.0")
+    assert HttpServer(Settings(insecure=True))._admit(request, "0.0.0.0") is None
 
 
 @in_loop

@@ -14,7 +14,7 @@ prepare_grpcio()
 
 from stallwatch.coordinator import rpc as server  # noqa: E402
 from stallwatch.coordinator.core import Coordinator  # noqa: E402
-from stallwatch.service.http import Site  # noqa: E402
+from stallwatch.service.http import HttpServer  # noqa: E402
 from stallwatch.service.security import coordinator_credentials  # noqa: E402
 from stallwatch.settings.schema import Settings  # noqa: E402
 from tests.scenarios.harness import PATIENCE_S, free_port  # noqa: E402
@@ -69,7 +69,7 @@ async def coordinator_in(folder, **chosen):
     settings = Settings(
         **{"state_dir": folder / "state", "listen": "127.0.0.1:0", "http": f"127.0.0.1:{port}", **chosen}
     )
-    site = Site(settings)
+    site = HttpServer(settings)
     async with (
         open_coordinator(settings, time.monotonic, site) as coordinator,
         server.serve(coordinator, settings.listen, coordinator_credentials(settings)) as bound,

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 
 from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.diagnosis.digests import BLOCK
-from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, Pace, RankIdentity, RankStatus
+from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, RankIdentity, RankStatus, WaitShare
 from stallwatch.model.collectives import Call, Entry, Group, GroupState, Shape
 from stallwatch.model.evidence import Exit, RankEvidence, Wait
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import HEARTBEAT_S, Counter
+from stallwatch.model.heartbeat import HEARTBEAT_S, SequenceCounter
 from stallwatch.model.ranks import Members
 from stallwatch.model.vocabulary import WaitKind
 from stallwatch.wire.credentials import Credentials
@@ -75,7 +75,7 @@ class Job:
 
 @functools.lru_cache(maxsize=16)
 def _counters(step, is_late):
-    return Counter(step), Counter(step), Counter(step - is_late)
+    return SequenceCounter(step), SequenceCounter(step), SequenceCounter(step - is_late)
 
 
 class Node:
@@ -171,7 +171,7 @@ class Node:
             failed=bool(died_at and job.cause),
             ended=bool(died_at),
             ended_s=now - died_at if died_at else 0.0,
-            pace=Pace(int(age_s / HEARTBEAT_S), int(age_s / HEARTBEAT_S / 4), _PLACE),
+            pace=WaitShare(int(age_s / HEARTBEAT_S), int(age_s / HEARTBEAT_S / 4), _PLACE),
         )
 
     def _is_late(self, rank):

@@ -3,7 +3,7 @@
 import random
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
-from stallwatch.model.cluster import Pace, RankStatus
+from stallwatch.model.cluster import RankStatus, WaitShare
 from stallwatch.model.collectives import Group
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import HEARTBEAT_S
@@ -26,7 +26,7 @@ class SimulatedJob:
         self.step_s, self.noise, self.transfer, self.jitter = step_s, noise, transfer, jitter
         groups = [Group(str(n), backend, Members.of(members)) for n, members in enumerate([self.ranks, *subgroups])]
         self.groups = [tuple(group for group in groups if rank in group.members) for rank in self.ranks]
-        self.paces = [Pace()] * ranks
+        self.paces = [WaitShare()] * ranks
         self.slowdown = {}
         self.paused = {}
         self.now = 0.0
@@ -72,7 +72,7 @@ class SimulatedJob:
                 into, old = self._beat_at[rank] - self._began, self.paces[rank]
                 place = COMPUTE if into < compute else EXTRA if into < compute + extra else None
                 slowdown = self.slowdown.get(rank, "")
-                self.paces[rank] = Pace(old.beats + 1, old.blocked + (not place), place or old.place, slowdown)
+                self.paces[rank] = WaitShare(old.beats + 1, old.blocked + (not place), place or old.place, slowdown)
                 self._beat_at[rank] += HEARTBEAT_S * self.random.uniform(1 - self.jitter, 1 + self.jitter)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 from stallwatch.model.cluster import Answer, Digest, Dump, FromAgent, ToAgent
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import SavedEvidence
-from stallwatch.model.heartbeat import FromHook, Inspect, ToHook
+from stallwatch.model.heartbeat import FromHook, InspectRank, ToHook
 from stallwatch.model.ranks import Members
 from stallwatch.model.vocabulary import Phase
 from stallwatch.wire import codec
@@ -61,17 +61,19 @@ def test_the_proto_and_the_model_have_the_same_fields():
     while queue:
         hint = queue.pop()
         queue += typing.get_args(hint)
-        if isinstance(hint, type) and hint not in seen and hasattr(stallwatch_pb2, hint.__name__):
+        if isinstance(hint, type) and hint not in seen and hasattr(stallwatch_pb2, codec.message_name(hint)):
             seen.add(hint)
             hints = typing.get_type_hints(hint)
-            on_wire = {field.name for field in getattr(stallwatch_pb2, hint.__name__).DESCRIPTOR.fields} - {"table"}
+            on_wire = {field.name for field in getattr(stallwatch_pb2, codec.message_name(hint)).DESCRIPTOR.fields} - {
+                "table"
+            }
             assert on_wire == {codec.wire_name(*item) for item in hints.items()}, hint
             queue += hints.values()
-    assert {kind.__name__ for kind in seen} | {"Stack"} == {*stallwatch_pb2.DESCRIPTOR.message_types_by_name.keys()}
+    assert set(map(codec.message_name, seen)) | {"Stack"} == {*stallwatch_pb2.DESCRIPTOR.message_types_by_name.keys()}
 
 
 def test_a_decoded_value_is_frozen():
-    decoded = codec.decode(ToHook, codec.encode(ToHook(Inspect(id=1))))
+    decoded = codec.decode(ToHook, codec.encode(ToHook(InspectRank(id=1))))
     with pytest.raises(dataclasses.FrozenInstanceError):
         decoded.inspect.id = 2
 

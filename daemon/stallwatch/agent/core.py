@@ -17,10 +17,10 @@ from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.diagnosis.digests import digest
-from stallwatch.model.cluster import Answer, Command, Dump, Look, NodeReport, RankStatus, SaveDumps, Workload
+from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, NodeReport, RankStatus, SaveDumps, Workload
 from stallwatch.model.evidence import Evidence, Exit
 from stallwatch.model.hardware import Hardware
-from stallwatch.model.heartbeat import MAX_PROBLEMS, FromHook, Hello, Note, ToHook
+from stallwatch.model.heartbeat import MAX_PROBLEMS, ExtensionMessage, FromHook, Hello, ToHook
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import ENDING_SIGNALS, Phase, WarningKind
@@ -62,7 +62,7 @@ async def no_workload(process: Process) -> Workload | None:
     return None
 
 
-def _hear_last_words(rank: Rank) -> None:
+def _acknowledge_exit_report(rank: Rank) -> None:
     if rank.send:
         rank.send(ToHook(heard_last_words=True))
 
@@ -96,7 +96,7 @@ class Agent:
 
     def send_note(self, process: str, topic: str, payload: bytes) -> None:
         if (rank := self.ranks.get(process)) and rank.send:
-            rank.send(ToHook(note=Note(topic, payload)))
+            rank.send(ToHook(note=ExtensionMessage(topic, payload)))
 
     async def attach(self, hello: Hello, pid: int, uid: int) -> Rank:
         """`pid` and `uid` come from the kernel. Raises Refused."""
@@ -133,7 +133,7 @@ class Agent:
         return rank
 
     def on_message(self, rank: Rank, message: FromHook) -> None:
-        known_problems, was_alive = rank.beat.problems, not rank.has_last_words
+        known_problems, was_alive = rank.beat.problems, not rank.has_exit_report
         if message.heartbeat:
             rank.on_heartbeat(message.heartbeat)
         if message.inspection:
@@ -141,9 +141,9 @@ class Agent:
             if not message.inspection.id:
                 failure = rank.beat.failure
                 if was_alive and failure and failure.uncaught and not failure.from_peer:
-                    self._spawn(self._preserve_peers(rank)).add_done_callback(lambda _: _hear_last_words(rank))
+                    self._spawn(self._preserve_peers(rank)).add_done_callback(lambda _: _acknowledge_exit_report(rank))
                 else:
-                    _hear_last_words(rank)
+                    _acknowledge_exit_report(rank)
         if rank.beat.problems != known_problems:
             self._log_problems(rank)
         for note in message.notes:
@@ -232,7 +232,7 @@ class Agent:
     async def _preserve_peers(self, crashed: Rank) -> None:
         """The launcher ends a crashed rank's peers at once, and their recorders with them."""
         peers = [x for x in self.ranks.values() if x.identity.job_id == crashed.identity.job_id and x is not crashed]
-        if reads := [self._spawn(self._inspector.preserve(peer)) for peer in peers if not peer.has_last_words]:
+        if reads := [self._spawn(self._inspector.preserve(peer)) for peer in peers if not peer.has_exit_report]:
             await asyncio.wait(reads, timeout=PRESERVE_S)
 
     def _chosen(self, processes: tuple[str, ...]) -> list[Rank]:
@@ -249,7 +249,7 @@ class Agent:
                     return hardware
         return None
 
-    async def _look(self, look: Look) -> Answer:
+    async def _look(self, look: CollectEvidence) -> Answer:
         ranks = self._chosen(look.processes)
         found = await asyncio.gather(*(self._inspector.evidence(rank, look) for rank in ranks))
         now = self.now()
@@ -264,7 +264,7 @@ class Agent:
 
     async def _sample(self, ranks: list[Rank]) -> Answer:
         """A backend that is not safe to read while it moves is left out by the hook itself, unless forced."""
-        look = Look((), max_entries=1 << 30, force=self._sample_legacy_nccl)
+        look = CollectEvidence((), max_entries=1 << 30, force=self._sample_legacy_nccl)
         readable = [
             rank
             for rank in ranks

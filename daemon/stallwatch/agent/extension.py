@@ -23,7 +23,7 @@ class RankInfo:
     gpu: str = ""  # a UUID, or an NVML index, or empty
 
 
-class Node(Protocol):
+class ExtensionHost(Protocol):
     """What the agent offers an extension. Call it on the agent's event loop only."""
 
     name: str

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs.registry import Job, Node, NodeLink, Registry
-from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.jobs.registry import AgentConnection, JobAttempt, NodeLink, Registry
+from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.monitor.timing import ROLL_CALL_S, Policy
 from stallwatch.model.cluster import NodeReport, RankIdentity
 from stallwatch.model.incident import timestamp
@@ -23,8 +23,8 @@ class Coordinator:
     def __init__(self, incidents: Incidents, policy: Policy, clock: Callable[[], float]) -> None:
         self.incidents = incidents
         self.now = clock
-        self.nodes: set[Node] = set()
-        self.watches: dict[Job, Watch] = {}
+        self.nodes: set[AgentConnection] = set()
+        self.watches: dict[JobAttempt, JobMonitor] = {}
         self._policy = policy
         self._registry = Registry(clock, self._watch, self._was_judged)
         self._started_at = clock()
@@ -33,29 +33,29 @@ class Coordinator:
             for document in incidents.documents.values()
             if document.get("ended_at")
         }
-        self._tasks: dict[Job, asyncio.Task[None]] = {}
+        self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
 
-    def join(self, name: str, link: NodeLink) -> Node:
-        node = Node(name, link, self.now())
+    def join(self, name: str, link: NodeLink) -> AgentConnection:
+        node = AgentConnection(name, link, self.now())
         self.nodes.add(node)
         return node
 
-    def leave(self, node: Node) -> None:
+    def leave(self, node: AgentConnection) -> None:
         node.connected = False
         self.nodes.discard(node)
 
-    def on_report(self, node: Node, report: NodeReport) -> None:
+    def on_report(self, node: AgentConnection, report: NodeReport) -> None:
         node.heard_at, node.has_left = self.now(), report.leaving
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self._registry.update(node, status)
         for warning in report.warnings:
             self.incidents.warn(warning, node=node.name)
 
-    def current(self) -> list[Watch]:
+    def current(self) -> list[JobMonitor]:
         """The latest attempt of each job."""
         return [watch for job, watch in self.watches.items() if self._registry.newest(job.id) is job]
 
-    def find(self, wanted: str) -> list[Watch]:
+    def find(self, wanted: str) -> list[JobMonitor]:
         """Live jobs by id or by name."""
         current = self.current()
         return [x for x in current if x.job.id == wanted] or [x for x in current if x.job.name == wanted]
@@ -76,7 +76,7 @@ class Coordinator:
             await asyncio.wait(ending, timeout=deadline_s)
         await self.incidents.flush()
 
-    async def finish_with(self, node: Node) -> None:
+    async def finish_with(self, node: AgentConnection) -> None:
         """Waits for as long as the ranks that have ended on a node may still be asked about."""
         started = self.now()
         while (waited_s := self.now() - started) < LEAVING_S:
@@ -91,12 +91,12 @@ class Coordinator:
         last_end = self._last_ends.get(identity.job_id)
         return last_end is not None and str(timestamp(max(0.0, time.time() - abs(identity.age_s)))) < last_end
 
-    def _watch(self, job: Job) -> None:
+    def _watch(self, job: JobAttempt) -> None:
         log.info("watching job %s (%s), %d ranks", job.name, job.id, job.world_size)
-        watch = self.watches[job] = Watch(job, self._registry, self.incidents, self._policy, self.now)
+        watch = self.watches[job] = JobMonitor(job, self._registry, self.incidents, self._policy, self.now)
         self._tasks[job] = asyncio.create_task(self._see_out(watch))
 
-    async def _see_out(self, watch: Watch) -> None:
+    async def _see_out(self, watch: JobMonitor) -> None:
         try:
             await self._call_the_roll(watch.job)
             await watch.run()
@@ -104,7 +104,7 @@ class Coordinator:
             del self.watches[watch.job], self._tasks[watch.job]
             self._registry.remove(watch.job)
 
-    async def _call_the_roll(self, job: Job) -> None:
+    async def _call_the_roll(self, job: JobAttempt) -> None:
         """The nodes of a job that is older than we are come back one by one, and a part of it would mislead."""
         is_older = any(seat.started_at < self._started_at for seat in job.seats.values())
         while is_older and len(job.seats) < job.world_size and self.now() - job.last_seated_at < ROLL_CALL_S:

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stallwatch.coordinator.evidence.collector import Gatherer
-from stallwatch.coordinator.jobs.registry import Job, Pulse
+from stallwatch.coordinator.evidence.collector import EvidenceCollector
+from stallwatch.coordinator.jobs.registry import JobAttempt, JobSummary
 from stallwatch.incidents import files
 from stallwatch.incidents.files import Store
 from stallwatch.model.evidence import Evidence
@@ -58,7 +58,7 @@ class OpenIncident:
     def moved_on(self) -> bool:
         return bool(self.document.get("moved_on_at"))
 
-    def has_moved(self, job: Job) -> bool:
+    def has_moved(self, job: JobAttempt) -> bool:
         seats = ((job.seats.get(each["rank"]), each["progress"]) for each in self.document.get("witnesses", ()))
         return any(seat and seat.status.progress != progress for seat, progress in seats)
 
@@ -119,12 +119,12 @@ class Incidents:
 
     async def open(
         self,
-        job: Job,
-        pulse: Pulse,
+        job: JobAttempt,
+        pulse: JobSummary,
         began_ago_s: float,
         verdict: Verdict,
         evidence: Evidence,
-        gatherer: Gatherer,
+        gatherer: EvidenceCollector,
         wanted: Collection[int],
     ) -> OpenIncident:
         incident = self._incident(job, verdict)
@@ -146,10 +146,10 @@ class Incidents:
     async def finish(
         self,
         opened: OpenIncident,
-        job: Job,
+        job: JobAttempt,
         verdict: Verdict | None,
         evidence: Evidence,
-        gatherer: Gatherer,
+        gatherer: EvidenceCollector,
         wanted: Collection[int],
     ) -> None:
         """Saves the evidence of an incident that a predecessor announced."""
@@ -166,8 +166,8 @@ class Incidents:
 
     async def snapshot(
         self,
-        job: Job,
-        gatherer: Gatherer,
+        job: JobAttempt,
+        gatherer: EvidenceCollector,
         verdict: Verdict | None,
         evidence: Evidence,
         wanted: Collection[int],
@@ -224,7 +224,7 @@ class Incidents:
     async def flush(self) -> None:
         await self._write(JOURNAL_S, lambda: None)
 
-    def _incident(self, job: Job, verdict: Verdict | None) -> Incident:
+    def _incident(self, job: JobAttempt, verdict: Verdict | None) -> Incident:
         now = time.time()
         return Incident(
             files.new_id(now), job.name, job.world_size, verdict, job.id, job.namespace, began_at=now, detected_at=now
@@ -236,7 +236,7 @@ class Incidents:
         incident: Incident,
         document: Document,
         evidence: Evidence,
-        gatherer: Gatherer,
+        gatherer: EvidenceCollector,
         wanted: Collection[int],
         force: bool,
     ) -> str:
@@ -301,7 +301,7 @@ class Incidents:
                 log.exception("could not announce through %s", type(listener).__name__)
 
 
-def _witnesses(job: Job, verdict: Verdict, now: float) -> list[Document]:
+def _witnesses(job: JobAttempt, verdict: Verdict, now: float) -> list[Document]:
     """Counters by which we, or a successor, can tell that the job has moved."""
     sides = (rank for side in verdict.sides for rank in side.ranks[:2])
     candidates = dict.fromkeys([*verdict.culprit_ranks[: MAX_WITNESSES // 2], *sides, *job.seats])
@@ -311,7 +311,7 @@ def _witnesses(job: Job, verdict: Verdict, now: float) -> list[Document]:
     return [{"rank": rank, "progress": job.seats[rank].status.progress} for rank in ranks]
 
 
-def _document(incident: Incident, job: Job) -> Document:
+def _document(incident: Incident, job: JobAttempt) -> Document:
     document = incident.document()
     if job.workload:
         document["workload"] = job.workload.owner or None

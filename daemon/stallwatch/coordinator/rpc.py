@@ -12,7 +12,7 @@ import grpc
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.jobs.registry import Node
+from stallwatch.coordinator.jobs.registry import AgentConnection
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, remote, versions
@@ -147,7 +147,7 @@ class _Service(grpc.GenericRpcHandler):
             link.close()
             coordinator.leave(node)
 
-    async def _see_off(self, node: Node, link: _Link) -> None:
+    async def _see_off(self, node: AgentConnection, link: _Link) -> None:
         await self._coordinator.finish_with(node)
         link.send(ToAgent(may_leave=True))
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 Node = TypeVar("Node", bound=Hashable)
 
 
-def sinks(starts: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> list[list[Node]]:
+def sink_components(starts: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> list[list[Node]]:
     """Tarjan's algorithm, without recursion, since a chain of waits can be as long as the job is large."""
     order: dict[Node, int] = {}
     low: dict[Node, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_elsewhere
 from stallwatch.diagnosis.cycles import blame_cycles
-from stallwatch.diagnosis.graph import sinks
+from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
 from stallwatch.diagnosis.stuck import find_stuck
 from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides, outvoted
@@ -33,7 +33,7 @@ def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
     late: list[int] = []
     cycles, moving = [], []
     starts: list[_Node] = [*graph.operations, *frozen]
-    for part in sinks(starts, successors):
+    for part in sink_components(starts, successors):
         ranks = [node for node in part if isinstance(node, int)]
         if not ranks:
             moving += [node for node in part if isinstance(node, Operation)]

@@ -13,7 +13,7 @@ from types import FrameType
 
 from stallwatch.hook.stacks import walk
 from stallwatch.hook.threads import Training
-from stallwatch.model.thread_usage import Effort
+from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import Awaits
 
 MAX_HELPERS = 64
@@ -61,15 +61,15 @@ class _InterpreterProbe:
         return ran
 
 
-class Motion:
+class ActivityTracker:
     def __init__(self) -> None:
         self.stack_moves = 0
         self.helper_work = 0
         self.awaits = Awaits.NOBODY
         self._probe = _InterpreterProbe()
         self._position = 0
-        self._helpers: dict[int, tuple[Effort, int]] = {}
-        self._backward: Effort | None = None
+        self._helpers: dict[int, tuple[ThreadUsage, int]] = {}
+        self._backward: ThreadUsage | None = None
         self._blocks: dict[Path, int] = {}
 
     def observe(self, training: Training) -> None:
@@ -113,7 +113,7 @@ class Motion:
     def _observe_backward(self, tasks: Sequence[Path], has_moved: bool) -> None:
         """Autograd's threads compile, tune and offload. One that only spins, waiting for the GPU, is not at work."""
         efforts = [effort for task in tasks if (effort := _effort(task))]
-        earlier, self._backward = self._backward, Effort.total(time.monotonic(), efforts) if efforts else None
+        earlier, self._backward = self._backward, ThreadUsage.total(time.monotonic(), efforts) if efforts else None
         if earlier and (effort := self._backward):
             self.helper_work += (
                 has_moved and effort.was_busy_since(earlier)
@@ -173,8 +173,8 @@ def _times_blocked(task: Path) -> int:
     return int(match[1]) if match else 0
 
 
-def _effort(task: Path) -> Effort | None:
+def _effort(task: Path) -> ThreadUsage | None:
     try:
-        return Effort.parse(time.monotonic(), (task / "schedstat").read_text(), (task / "io").read_text())
+        return ThreadUsage.parse(time.monotonic(), (task / "schedstat").read_text(), (task / "io").read_text())
     except OSError:
         return None

@@ -16,7 +16,7 @@ from stallwatch.hook.calls import CallLog
 from stallwatch.hook.link import Link
 from stallwatch.hook.observer import Observer
 from stallwatch.hook.taps import Listener, tap
-from stallwatch.model.heartbeat import Hello, Inspect
+from stallwatch.model.heartbeat import Hello, InspectRank
 
 _installed: list["_Hook"] = []
 _inherited: list[Link] = []  # kept in a forked child: collecting one would unregister the parent's sockets
@@ -134,17 +134,17 @@ class _Hook:
         with problems.reported("reporting the exit"):
             if self._observer and self._link:
                 self._observer.note_exit()
-                self._say_last_words(self._observer, self._link)
+                self._send_exit_report(self._observer, self._link)
 
     def _on_last_exit_handler(self) -> None:
         with problems.reported("reporting the exit"):
             if self._observer and self._link:
                 try:
                     if notes.outbox or self._observer.counts() != self._last_counts:
-                        self._say_last_words(self._observer, self._link)
+                        self._send_exit_report(self._observer, self._link)
                 finally:
                     self._link.stop()
 
-    def _say_last_words(self, observer: Observer, link: Link) -> None:
+    def _send_exit_report(self, observer: Observer, link: Link) -> None:
         self._last_counts = observer.counts()
-        link.say_last_words(Inspect(entries=True, frames=True))
+        link.send_exit_report(InspectRank(entries=True, frames=True))

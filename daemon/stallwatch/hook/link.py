@@ -14,14 +14,14 @@ from grpclib.const import Cardinality
 
 from stallwatch.hook import notes, problems
 from stallwatch.hook.observer import Observer
-from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspect, Inspection, ToHook
+from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, ToHook
 from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, find_socket
 from stallwatch.wire.raw import RawCodec
 
 THREAD_NAME = "stallwatch"
 RETRY_S = 1.0
-LAST_WORDS_S = 1.5  # the most that a frozen agent can delay each step of an exit
+EXIT_REPORT_S = 1.5  # the most that a frozen agent can delay each step of an exit
 _TRIES = 3  # torch may change its tables under us
 _JITTER = 0.5  # so that heartbeats do not lock onto the training step
 _NOISY_LOGGERS = ("asyncio", "hpack.hpack", "hpack.table", "grpclib.client", "grpclib.protocol")
@@ -35,7 +35,7 @@ class Link:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
-        self._requests: list[Inspect] = []
+        self._requests: list[InspectRank] = []
         self._heard = threading.Event()
         self._connected = False
         self._protocol = versions.FIRST  # the agent's
@@ -52,25 +52,25 @@ class Link:
         self.hello = hello
         self._from_outside(self._rouse)
 
-    def say_last_words(self, request: Inspect) -> None:
+    def send_exit_report(self, request: InspectRank) -> None:
         if self._connected:
             self._heard.clear()
             self._from_outside(self._ask, request)
-            self._connected = self._heard.wait(LAST_WORDS_S)
+            self._connected = self._heard.wait(EXIT_REPORT_S)
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter finalises aborts the process."""
         self._stopping = True
         if self._task:
             self._from_outside(self._task.cancel)
-        self._thread.join(LAST_WORDS_S)
+        self._thread.join(EXIT_REPORT_S)
 
     def _from_outside(self, callback: Any, *arguments: Any) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
-    def _ask(self, request: Inspect) -> None:
+    def _ask(self, request: InspectRank) -> None:
         self._requests = [*self._requests[-7:], request]
         self._rouse()
 
@@ -127,7 +127,7 @@ class Link:
             listener.cancel()
         raise ConnectionResetError  # leaves the stream without waiting for the agent's status
 
-    def _compose_or_give_up(self, request: Inspect | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+    def _compose_or_give_up(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
         """A hook that has failed says so. Silence would be taken for a rank that is frozen."""
         for tries_left in reversed(range(_TRIES)):
             try:
@@ -142,7 +142,7 @@ class Link:
     def _encode(self, message: FromHook) -> bytes:
         return codec.encode(versions.for_peer(message, self._protocol))
 
-    def _compose(self, request: Inspect | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+    def _compose(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
         if request is not None:
             inspection = self._observer.inspect(request)
             return self._encode(FromHook(inspection=inspection, notes=notes.take())), inspection.heartbeat

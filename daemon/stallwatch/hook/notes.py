@@ -4,12 +4,12 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from stallwatch.model.heartbeat import Note
+from stallwatch.model.heartbeat import ExtensionMessage
 
 MAX_QUEUED = 64
 MAX_PAYLOAD_BYTES = 256 * 1024
 
-outbox: deque[Note] = deque(maxlen=MAX_QUEUED)
+outbox: deque[ExtensionMessage] = deque(maxlen=MAX_QUEUED)
 _handlers: dict[str, Callable[[bytes], None]] = {}
 
 
@@ -17,11 +17,11 @@ def post(topic: str, payload: bytes) -> bool:
     """Queue a note for the next heartbeat, or for exit. Never blocks; a full queue drops its oldest."""
     if len(payload) > MAX_PAYLOAD_BYTES:
         return False
-    outbox.append(Note(topic, payload))
+    outbox.append(ExtensionMessage(topic, payload))
     return True
 
 
-def take() -> tuple[Note, ...]:
+def take() -> tuple[ExtensionMessage, ...]:
     taken = []
     with contextlib.suppress(IndexError):  # the training thread may take one back to add to it
         for _ in range(len(outbox)):
@@ -34,6 +34,6 @@ def subscribe(topic: str, handler: Callable[[bytes], None]) -> None:
     _handlers[topic] = handler
 
 
-def deliver(note: Note) -> None:
+def deliver(note: ExtensionMessage) -> None:
     if handler := _handlers.get(note.topic):
         handler(note.payload)

@@ -6,14 +6,14 @@ import sys
 import threading
 import time
 import tokenize
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from stallwatch.hook import loaders, pause, problems, stacks
-from stallwatch.hook.activity import Motion, position_of
+from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import Circumstances, GroupReading
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
@@ -25,7 +25,15 @@ from stallwatch.hook.waits import WaitReader, is_at_device_sync
 from stallwatch.model.collectives import Group, shared_numbers
 from stallwatch.model.evidence import Failure, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
-from stallwatch.model.heartbeat import Calls, Counter, Heartbeat, Inspect, Inspection, Lane, RawDump
+from stallwatch.model.heartbeat import (
+    Calls,
+    Heartbeat,
+    Inspection,
+    InspectRank,
+    RawDump,
+    RecorderStatus,
+    SequenceCounter,
+)
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Phase
 
@@ -45,7 +53,7 @@ class Observer:
     ) -> None:
         self._clock, self._calls, self._is_blind = clock, calls, is_blind
         self._table = GroupTable(torch, calls)
-        self._motion = Motion()
+        self._motion = ActivityTracker()
         self._stillness = Stillness(clock)
         self._threads = ThreadFinder()
         self._waits = WaitReader(torch.distributed.distributed_c10d, self._table, calls)
@@ -55,7 +63,7 @@ class Observer:
         self._readings: list[GroupReading] = []
         self._is_in_world = False
         self._groups_created = 0
-        self._former_lanes: tuple[Lane, ...] = ()
+        self._former_lanes: tuple[RecorderStatus, ...] = ()
         self._left_from: Stack = ()
         self._created_from: Stack = ()
         self._failure: Failure | None = None
@@ -114,7 +122,7 @@ class Observer:
     def heartbeat(self) -> Heartbeat:
         return self._heartbeat(self._threads.find(), detail=False)
 
-    def inspect(self, request: Inspect) -> Inspection:
+    def inspect(self, request: InspectRank) -> Inspection:
         if not request.id:
             self._let_finished_work_retire()
         training = self._threads.find()
@@ -198,16 +206,16 @@ class Observer:
                 self._readings, self._groups_created = readings, created
         return self._readings
 
-    def _lanes(self, readings: list[GroupReading]) -> tuple[Lane, ...]:
+    def _lanes(self, readings: list[GroupReading]) -> tuple[RecorderStatus, ...]:
         former = {lane.backend: lane.id for lane in self._former_lanes}
         backends = dict.fromkeys(each.group.backend for each in readings)
         return tuple(x for name in backends for x in self._table.backend(name).lanes() if x.id > former.get(name, -1))
 
     def _counters(
-        self, readings: list[GroupReading], lanes: tuple[Lane, ...], frames: Sequence[FrameType]
-    ) -> tuple[Counter, ...]:
+        self, readings: list[GroupReading], lanes: tuple[RecorderStatus, ...], frames: Sequence[FrameType]
+    ) -> tuple[SequenceCounter, ...]:
         groups = [each.group for each in readings]
-        shared, parts = shared_numbers(groups), Tally(group.name for group in groups)
+        shared, parts = shared_numbers(groups), Counter(group.name for group in groups)
         lanes_of = {name: [x for x in lanes if x.backend == name] for name in {group.backend for group in groups}}
         in_torch = bool(frames) and "/torch/" in frames[0].f_code.co_filename
         opening = self._waits.opens_batch_in(frames)
@@ -224,8 +232,8 @@ class Observer:
         self,
         frames: Sequence[FrameType],
         readings: list[GroupReading],
-        counters: tuple[Counter, ...],
-        lanes: tuple[Lane, ...],
+        counters: tuple[SequenceCounter, ...],
+        lanes: tuple[RecorderStatus, ...],
     ) -> Wait | None:
         """On a device, waiting for a Work returns at once, unless the job has asked for blocking waits."""
         blocking = {
@@ -242,11 +250,11 @@ class Observer:
         return self._waits.guessed(frames, {group: x.transfers for group, x in blocking.items()}, may_be_busy)
 
     def _seen_calls(self, groups: tuple[Group, ...]) -> tuple[Calls, ...]:
-        parts = Tally(group.name for group in groups)
+        parts = Counter(group.name for group in groups)
         summaries = (self._calls.summary(group, parts[group.name] == 1) for group in groups)
         return tuple(each for each in summaries if each.transfers or each.roots)
 
-    def _dumps(self, request: Inspect, beat: Heartbeat) -> tuple[list[RawDump], list[str]]:
+    def _dumps(self, request: InspectRank, beat: Heartbeat) -> tuple[list[RawDump], list[str]]:
         dumps, gaps = [], []
         has_crashed = bool(beat.failure and beat.failure.uncaught)  # there is no job left to harm
         for name, traits in {group.backend: group.traits for group in beat.groups}.items():

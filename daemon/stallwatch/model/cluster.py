@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import Counter
+from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import Phase
 
@@ -38,7 +38,7 @@ class RankIdentity:
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class WaitShare:
     """Running totals over a rank's heartbeats, from which stragglers are found."""
 
     beats: int = 0
@@ -53,7 +53,7 @@ class RankStatus:
     identity: RankIdentity | None = None  # sent when new
     groups_changed: bool = False
     groups: tuple[Group, ...] = ()
-    counters: tuple[Counter, ...] = ()
+    counters: tuple[SequenceCounter, ...] = ()
     phase: Phase = Phase.RUNNING
     generation: int = 0
     progress: int = 0  # changes when it issues anything
@@ -69,7 +69,7 @@ class RankStatus:
     failed: bool = False
     ended: bool = False
     withdrawn: bool = False  # the process turned out not to be this rank
-    pace: Pace | None = None
+    pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
 
@@ -87,7 +87,7 @@ class NodeReport:
 
 
 @dataclass(frozen=True, slots=True)
-class Look:
+class CollectEvidence:
     """Gather evidence from some processes."""
 
     processes: tuple[str, ...]
@@ -139,7 +139,7 @@ class Command:
     """Exactly one part is set."""
 
     id: int = 0
-    look: Look | None = None
+    look: CollectEvidence | None = None
     sample: Sample | None = None
     save_dumps: SaveDumps | None = None
     abort: Abort | None = None

@@ -30,7 +30,7 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
-class Counter:
+class SequenceCounter:
     """What a rank knows of one group without reading the recorder's entries."""
 
     issued: int  # the backend's sequence number
@@ -43,7 +43,7 @@ class Counter:
 
 
 @dataclass(frozen=True, slots=True)
-class Lane:
+class RecorderStatus:
     """The recorder's status for one group, under an id that is local to the process.
 
     Each number is that of the last operation seen, so they can be equal while an earlier one is unfinished.
@@ -65,10 +65,12 @@ class Heartbeat:
     generation: int = 0
     groups_changed: bool = False
     groups: tuple[Group, ...] = ()  # on the wire only when changed
-    counters: tuple[Counter, ...] = ()  # one for each group
-    lanes: tuple[Lane, ...] = ()
+    counters: tuple[SequenceCounter, ...] = ()  # one for each group
+    lanes: tuple[RecorderStatus, ...] = ()
     groups_created: int = 0
-    former_lanes: tuple[Lane, ...] = ()  # for each backend, the last one from before the latest init_process_group
+    former_lanes: tuple[
+        RecorderStatus, ...
+    ] = ()  # for each backend, the last one from before the latest init_process_group
     wait: Wait | None = None
     place: Frame | None = None  # the user's line that the training thread is on
     stack_moves: int = 0  # rises when the training thread has moved
@@ -94,7 +96,7 @@ class Calls:
 
 
 @dataclass(frozen=True, slots=True)
-class Inspect:
+class InspectRank:
     """The agent's request for a closer look."""
 
     id: int = 0
@@ -128,7 +130,7 @@ class Inspection:
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class ExtensionMessage:
     """A message between a part of the hook and an extension of the agent."""
 
     topic: str
@@ -142,14 +144,14 @@ class FromHook:
     hello: Hello | None = None
     heartbeat: Heartbeat | None = None
     inspection: Inspection | None = None
-    notes: tuple[Note, ...] = ()
+    notes: tuple[ExtensionMessage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class ToHook:
     """The first message on a stream gives the agent's version."""
 
-    inspect: Inspect | None = None
-    note: Note | None = None
+    inspect: InspectRank | None = None
+    note: ExtensionMessage | None = None
     heard_last_words: bool = False
     protocol: int = 0

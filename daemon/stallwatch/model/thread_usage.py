@@ -7,20 +7,20 @@ BUSY_SHARE = 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Effort:
+class ThreadUsage:
     at: float
     active_s: float  # on a CPU or waiting for one, so that a starved thread still counts as busy
     moved_bytes: int
 
     @classmethod
-    def parse(cls, at: float, schedstat: str, io: str) -> "Effort":
+    def parse(cls, at: float, schedstat: str, io: str) -> "ThreadUsage":
         counts = dict(line.split(": ") for line in io.splitlines())
         moved = sum(int(counts.get(name, 0)) for name in ("rchar", "wchar", "read_bytes"))
         return cls(at, sum(map(int, schedstat.split()[:2])) / 1e9, moved)
 
     @classmethod
-    def total(cls, at: float, efforts: Sequence["Effort"]) -> "Effort":
+    def total(cls, at: float, efforts: Sequence["ThreadUsage"]) -> "ThreadUsage":
         return cls(at, sum(each.active_s for each in efforts), sum(each.moved_bytes for each in efforts))
 
-    def was_busy_since(self, earlier: "Effort") -> bool:
+    def was_busy_since(self, earlier: "ThreadUsage") -> bool:
         return self.active_s - earlier.active_s > BUSY_SHARE * (self.at - earlier.at)

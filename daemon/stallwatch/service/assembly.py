@@ -18,7 +18,7 @@ from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.evidence.dump_fetcher import Fetcher
+from stallwatch.coordinator.evidence.dump_fetcher import DumpFetcher
 from stallwatch.coordinator.incidents import Incidents
 from stallwatch.coordinator.monitor.timing import Policy
 from stallwatch.coordinator.notify.console import Console
@@ -29,7 +29,7 @@ from stallwatch.coordinator.web.pages import Pages
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.model.vocabulary import OnIncident
-from stallwatch.schedulers.kubernetes import equip_agent, equip_coordinator
+from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent, add_kubernetes_to_coordinator
 from stallwatch.service import http
 from stallwatch.service.clock import AwakeClock
 from stallwatch.settings.schema import Settings, is_loopback
@@ -63,7 +63,7 @@ def build_store(settings: Settings) -> Store:
 def build_agent(settings: Settings, clock: AwakeClock) -> Agent:
     agent = Agent(settings.node or socket.gethostname(), clock, settings.sample_legacy_nccl)
     agent.extensions += [GpuMonitor(agent, settings.gpu), HealthChecks(agent, settings.checks)]
-    equip_agent(agent, settings.kubernetes)
+    add_kubernetes_to_agent(agent, settings.kubernetes)
     return agent
 
 
@@ -86,7 +86,7 @@ async def running(*work: Coroutine[Any, Any, None]) -> AsyncIterator[list[asynci
 
 @contextlib.asynccontextmanager
 async def open_coordinator(
-    settings: Settings, clock: AwakeClock, site: http.Site, recover: bool = True
+    settings: Settings, clock: AwakeClock, site: http.HttpServer, recover: bool = True
 ) -> AsyncIterator[Coordinator]:
     """Adds its routes and its metrics to `site`."""
     incidents = Incidents(build_store(settings), clock)
@@ -97,8 +97,8 @@ async def open_coordinator(
         settings.stall_after, settings.on_incident is OnIncident.ABORT, settings.sample_every, settings.gather_all_up_to
     )
     coordinator = Coordinator(incidents, policy, clock)
-    equip_coordinator(coordinator, settings.kubernetes)
-    fetcher = Fetcher(coordinator, settings.max_state_mb * 1e6 / 2)
+    add_kubernetes_to_coordinator(coordinator, settings.kubernetes)
+    fetcher = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2)
     site.routes += [*api.routes(coordinator, fetcher), *Pages(coordinator).routes()]
     site.sources.append(lambda: coordinator_metrics.collect(coordinator))
     with contextlib.closing(Console()) as console:
@@ -111,7 +111,9 @@ async def open_coordinator(
                 await webhook.close(LAST_POST_S)
 
 
-def _build_webhook(settings: Settings, incidents: Incidents, site: http.Site, owns_folder: bool) -> Webhook | None:
+def _build_webhook(
+    settings: Settings, incidents: Incidents, site: http.HttpServer, owns_folder: bool
+) -> Webhook | None:
     if not (url := settings.webhook_url):
         return None
     use_proxy = not is_loopback(urlsplit(url).hostname or "")
@@ -128,7 +130,7 @@ async def open_agent(
     settings: Settings, path: Path, default_http: str | None = None, recover: bool = True, must_listen: bool = True
 ) -> AsyncIterator[Agent]:
     """With its own coordinator, unless the settings name one. On the way out, jobs that have ended are judged."""
-    clock, site = AwakeClock(), http.Site(settings, default_http, must_listen)
+    clock, site = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     agent = build_agent(settings, clock)
     site.routes += [route for extension in agent.extensions for route in extension.routes()]
     if settings.coordinator:
@@ -142,7 +144,7 @@ async def open_agent(
 
 @contextlib.asynccontextmanager
 async def _stand_alone(
-    settings: Settings, clock: AwakeClock, agent: Agent, site: http.Site, recover: bool
+    settings: Settings, clock: AwakeClock, agent: Agent, site: http.HttpServer, recover: bool
 ) -> AsyncIterator[None]:
     async with open_coordinator(settings, clock, site, recover) as coordinator:
         link = InProcessLink(agent, coordinator)
@@ -154,15 +156,15 @@ async def _stand_alone(
 
 
 @contextlib.asynccontextmanager
-async def _join_cluster(settings: Settings, address: str, agent: Agent, site: http.Site) -> AsyncIterator[None]:
+async def _join_cluster(settings: Settings, address: str, agent: Agent, site: http.HttpServer) -> AsyncIterator[None]:
     prepare_grpcio()
-    from stallwatch.service.member import Member
+    from stallwatch.service.member import ClusterAgent
 
     async def elsewhere(request: web.Request) -> web.Response:
         advice = f"this agent reports to the coordinator at {address}; give its --http address"
         raise web.HTTPMisdirectedRequest(text=advice)
 
-    member = Member(agent, settings, address, build_store(settings))
+    member = ClusterAgent(agent, settings, address, build_store(settings))
     site.routes.append(web.route("*", "/{rest:.*}", elsewhere))
     site.sources.append(lambda: agent_metrics.collect(agent, member))
     async with site.serve(), running(member.link.run(), member.keep_pruning(), agent.run(member)):

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from stallwatch.service.assembly import open_coordinator, prepare_grpcio, running, until_told_to_end
 from stallwatch.service.clock import AwakeClock
-from stallwatch.service.http import Site
+from stallwatch.service.http import HttpServer
 from stallwatch.service.security import coordinator_credentials
 from stallwatch.service.sockets import check_free
 from stallwatch.settings.schema import COORDINATOR_HTTP, Settings, join_address, split_address
@@ -25,7 +25,7 @@ async def serve_coordinator(settings: Settings) -> None:
     prepare_grpcio()
     from stallwatch.coordinator import rpc as server
 
-    credentials, site, clock = coordinator_credentials(settings), Site(settings, COORDINATOR_HTTP), AwakeClock()
+    credentials, site, clock = coordinator_credentials(settings), HttpServer(settings, COORDINATOR_HTTP), AwakeClock()
     site.routes.append(web.route("*", "/checks/{rest:.*}", _ask_the_agent))
     host, port = split_address(settings.listen)
     # A second coordinator must fail before it takes over the first one's unfinished incidents.

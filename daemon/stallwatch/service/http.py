@@ -58,7 +58,7 @@ class _MalformedRequests(logging.Filter):
         return False
 
 
-class Site:
+class HttpServer:
     """Raises CannotListen or BadCredentials. A default address that is taken is no error, so a second agent starts."""
 
     def __init__(self, settings: Settings, default: str | None = None, must_listen: bool = True) -> None:

@@ -14,7 +14,7 @@ from stallwatch.service.security import agent_credentials
 from stallwatch.settings.schema import Settings, join_address, split_address
 
 
-class Member:
+class ClusterAgent:
     """Stands between the agent and its link, and adds what only a node of a cluster needs."""
 
     def __init__(self, agent: Agent, settings: Settings, address: str, store: Store) -> None:

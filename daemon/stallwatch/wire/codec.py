@@ -1,4 +1,8 @@
-"""Model values <-> protobuf bytes. A model class and its message share their name and their fields' names."""
+"""Converts model values to protobuf bytes and back.
+
+A model class and its message are matched by name, and so are their fields. The proto is public and cannot change, so a
+class that has another name in Python is listed in `_MESSAGE_NAMES`.
+"""
 
 import math
 import types
@@ -20,6 +24,14 @@ MAX_TEXT = 4096
 _MAX_CACHED_BYTES = 16 << 10
 _SHARED: tuple[Any, ...] = (Group, Call, Stack)
 _LONG_TEXT = "content"
+_MESSAGE_NAMES = {
+    "CollectEvidence": "Look",
+    "ExtensionMessage": "Note",
+    "InspectRank": "Inspect",
+    "RecorderStatus": "Lane",
+    "SequenceCounter": "Counter",
+    "WaitShare": "Pace",
+}
 _READ_PLAINLY = {
     **dict.fromkeys((int, bool, bytes), "{}"),
     float: "_read_number({})",
@@ -97,8 +109,14 @@ def _item(kind: Any, data: bytes) -> Any:
 _cached_item = lru_cache(maxsize=1 << 13)(_item)
 
 
+def message_name(kind: Any) -> str:
+    """The name of the proto message that carries a model class."""
+    name: str = "Stack" if kind == Stack else kind.__name__
+    return _MESSAGE_NAMES.get(name, name)
+
+
 def _message_class(kind: Any) -> Any:
-    return getattr(stallwatch_pb2, "Stack" if kind == Stack else kind.__name__)
+    return getattr(stallwatch_pb2, message_name(kind))
 
 
 def _bare(hint: Any) -> Any:

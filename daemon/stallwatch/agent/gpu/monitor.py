@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prometheus_client.metrics_core import Metric
 
-from stallwatch.agent.extension import Extension, Node, RankInfo
+from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
 from stallwatch.agent.gpu import metrics, xids
 from stallwatch.agent.gpu.device import Gpu
 from stallwatch.agent.gpu.infiniband import Fabric, follow_ports
@@ -33,7 +33,7 @@ _DRIVER_HUNG = Symptom("has an NVIDIA driver that does not answer, so GPU data i
 class GpuMonitor(Extension):
     name = "gpu"
 
-    def __init__(self, node: Node, settings: GpuSettings) -> None:
+    def __init__(self, node: ExtensionHost, settings: GpuSettings) -> None:
         self._node = node
         self._settings = settings
         self._inventory = Inventory(lambda: Gpu(settings.fault_window, settings.stale_after))

@@ -6,7 +6,7 @@ import secrets
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from stallwatch.agent.extension import Node, RankInfo
+from stallwatch.agent.extension import ExtensionHost, RankInfo
 from stallwatch.model.checks import TOPIC, Request
 
 MAX_DEMANDS = 16
@@ -25,12 +25,12 @@ class _Demand:
     complete: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-def send_request(node: Node, rank: RankInfo, request: Request) -> None:
+def send_request(node: ExtensionHost, rank: RankInfo, request: Request) -> None:
     node.send_note(rank.process, TOPIC, json.dumps(asdict(request)).encode())
 
 
 class Demands:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: ExtensionHost) -> None:
         self._node = node
         self._open: dict[int, _Demand] = {}
 

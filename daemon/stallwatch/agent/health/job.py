@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stallwatch.agent.extension import Node, RankInfo
+from stallwatch.agent.extension import ExtensionHost, RankInfo
 from stallwatch.agent.health.numerics import Outbreak
 from stallwatch.agent.health.tally import ProbeTally
 from stallwatch.model.checks import RATE_WINDOW, BadNumber, Breach, Outcome, ProbeRun, ProbeState, Result
@@ -44,7 +44,7 @@ class _Problem:
 
 
 class JobChecks:
-    def __init__(self, member: RankInfo, node: Node, settings: CheckSettings) -> None:
+    def __init__(self, member: RankInfo, node: ExtensionHost, settings: CheckSettings) -> None:
         self.name, self.id = member.job, member.job_id
         self.probes: dict[str, ProbeTally] = {}
         self._whole = replace(member, rank=NO_RANK)

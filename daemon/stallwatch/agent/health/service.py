@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
-from stallwatch.agent.extension import Extension, Node, RankInfo
+from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
 from stallwatch.agent.health.demands import Demands, Reply, send_request
 from stallwatch.agent.health.job import NO_RANK, JobChecks, describe
 from stallwatch.agent.health.metrics import check_metrics
@@ -38,7 +38,7 @@ MAX_WAIT_S = 600.0
 class HealthChecks(Extension):
     name = "checks"
 
-    def __init__(self, node: Node, settings: CheckSettings) -> None:
+    def __init__(self, node: ExtensionHost, settings: CheckSettings) -> None:
         self._node = node
         self._settings = settings
         self._jobs: dict[str, JobChecks] = {}

@@ -1,15 +1,15 @@
 """What the agent knows of one rank -> the evidence that the coordinator is given."""
 
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from stallwatch.agent.ranks.state import Rank
-from stallwatch.model.cluster import Look
+from stallwatch.model.cluster import CollectEvidence
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Wait
 from stallwatch.model.frames import is_user_file
-from stallwatch.model.heartbeat import Calls, Counter, Heartbeat, Inspection
+from stallwatch.model.heartbeat import Calls, Heartbeat, Inspection, SequenceCounter
 from stallwatch.model.vocabulary import BackendError, Presence, WaitKind
 from stallwatch.recorder.recording import Recording
 
@@ -17,16 +17,16 @@ _OPEN_PER_GROUP = 4
 
 
 def assemble(
-    rank: Rank, recording: Recording | None, answered: bool, gaps: Sequence[str], look: Look, now: float
+    rank: Rank, recording: Recording | None, answered: bool, gaps: Sequence[str], look: CollectEvidence, now: float
 ) -> RankEvidence:
     """`answered` says whether the hook has just replied. The caller adds the host and the hardware."""
     reading = rank.reading
-    heard = answered or (rank.has_last_words and (rank.exit is not None or rank.outside is None))
+    heard = answered or (rank.has_exit_report and (rank.exit is not None or rank.outside is None))
     inspection = rank.inspection if heard else None
     beat = inspection.heartbeat if inspection and answered else rank.beat
     is_fresh = bool((reading and rank.is_current(reading.heartbeat)) or answered)
     read = {dump.backend for dump in reading.dumps} if reading and recording and is_fresh else set()
-    if answered or rank.has_last_words:
+    if answered or rank.has_exit_report:
         current = rank.exit is not None or _is_all_known(rank, beat, read)
     else:
         current = bool(rank.exit is None and (not beat.groups or (reading and reading.is_frozen and read)))
@@ -63,7 +63,7 @@ def assemble(
         idle_s=rank.idle_s,
         cpu_s=0.0 if rank.exit else rank.process.backend_cpu_s(),
         gil_held=is_frozen
-        and not (stopped or driver_hung or rank.has_last_words)
+        and not (stopped or driver_hung or rank.has_exit_report)
         and rank.is_silent
         and (rank.outside.gil_held if rank.outside else rank.send is not None),
         stopped=stopped,
@@ -124,7 +124,7 @@ def _group_states(
     last = {entry.group: entry.position for entry in entries if not entry.call.is_transfer}
     states = []
     for index, group in enumerate(dict.fromkeys([*groups, *beat.groups])):
-        counter, own = counters.get(group, Counter(UNKNOWN)), seen.get(group, Calls(group))
+        counter, own = counters.get(group, SequenceCounter(UNKNOWN)), seen.get(group, Calls(group))
         recorded = last.get(index, 0) if group.backend in read else UNKNOWN
         transfers = sum(each.count for each in own.transfers)
         states.append(
@@ -141,14 +141,14 @@ def _group_states(
     return tuple(states)
 
 
-def _issued(group: Group, counter: Counter, is_read: bool) -> int:
+def _issued(group: Group, counter: SequenceCounter, is_read: bool) -> int:
     """The position of its last collective, as far as the counter tells. Otherwise the entries do."""
     if group.traits.counter_is_position or (group.traits.counts_collectives and counter.untracked):
         return counter.issued
     return 0 if counter.issued == 0 and is_read else UNKNOWN
 
 
-def _window(entries: tuple[Entry, ...], groups: Sequence[Group], look: Look) -> tuple[Entry, ...]:
+def _window(entries: tuple[Entry, ...], groups: Sequence[Group], look: CollectEvidence) -> tuple[Entry, ...]:
     """About `max_entries`: those around the oldest unfinished one or the focus, and the ends of every group."""
     if len(entries) <= look.max_entries:
         return entries
@@ -164,7 +164,7 @@ def _window(entries: tuple[Entry, ...], groups: Sequence[Group], look: Look) -> 
     else:
         pivot = next((index for index, entry in enumerate(entries) if not entry.done), len(entries))
         keep = set(range(max(0, pivot - look.max_entries), pivot))
-    opened: Tally[tuple[int, int]] = Tally()
+    opened: Counter[tuple[int, int]] = Counter()
     last: dict[tuple[int, bool, bool], int] = {}
     for index, entry in enumerate(entries):
         last[entry.group, entry.call.is_transfer, entry.done] = index

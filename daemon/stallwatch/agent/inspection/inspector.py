@@ -11,11 +11,11 @@ from stallwatch.agent.inspection.outside import Unavailable
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.diagnosis.reasons import LOADER_WORKER
-from stallwatch.model.cluster import Dump, Look
+from stallwatch.model.cluster import CollectEvidence, Dump
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file
-from stallwatch.model.heartbeat import Inspect, RawDump
+from stallwatch.model.heartbeat import InspectRank, RawDump
 from stallwatch.model.ranks import Members
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.reader import DumpReader
@@ -40,7 +40,7 @@ class Inspector:
     def close(self) -> None:
         self._reader.close()
 
-    async def evidence(self, rank: Rank, look: Look) -> tuple[RankEvidence, tuple[Source, ...]]:
+    async def evidence(self, rank: Rank, look: CollectEvidence) -> tuple[RankEvidence, tuple[Source, ...]]:
         async with rank.busy:
             answered, gaps = await self._refresh(rank, look.detail, look.force)
             recording = await self._recording(rank, gaps)
@@ -72,7 +72,7 @@ class Inspector:
 
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
-        if answer := await rank.ask(Inspect(entries=True, frames=True, force=True), ANSWER_S):
+        if answer := await rank.ask(InspectRank(entries=True, frames=True, force=True), ANSWER_S):
             rank.preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
 
     async def spy(self, rank: Rank) -> str:
@@ -101,14 +101,14 @@ class Inspector:
                 and reading.has_frames >= frames
             )
 
-        request = Inspect(entries=True, frames=frames, force=force)
+        request = InspectRank(entries=True, frames=frames, force=force)
         reuse = is_good()
-        answer = await rank.ask(Inspect() if reuse else request, ANSWER_S)
+        answer = await rank.ask(InspectRank() if reuse else request, ANSWER_S)
         if answer and reuse and not is_good():
             answer = await rank.ask(request, ANSWER_S)
         if answer or rank.exit:
             return answer is not None, list(rank.reading.gaps if rank.reading else ())
-        gaps = [await self.spy(rank), "" if rank.has_last_words else await self._read_frozen(rank, force)]
+        gaps = [await self.spy(rank), "" if rank.has_exit_report else await self._read_frozen(rank, force)]
         return False, [gap for gap in gaps if gap]
 
     async def _read_frozen(self, rank: Rank, force: bool) -> str:
@@ -193,13 +193,13 @@ class Inspector:
         ]
         files = tuple(dict.fromkeys(frame.file for stack in stacks for frame in stack if is_user_file(frame.file)))
         known = rank.inspection.sources if rank.inspection else ()
-        answer = await rank.ask(Inspect(source_files=files[:64]), ANSWER_S) if files else None
+        answer = await rank.ask(InspectRank(source_files=files[:64]), ANSWER_S) if files else None
         return answer.sources if answer else known
 
 
 def _is_final(rank: Rank, reading: Reading) -> bool:
     """Whether the rank has recorded nothing since, or ended right after it."""
-    return rank.has_last_words or rank.is_current(reading.heartbeat) or _ended_soon_after(rank, reading)
+    return rank.has_exit_report or rank.is_current(reading.heartbeat) or _ended_soon_after(rank, reading)
 
 
 def _ended_soon_after(rank: Rank, reading: Reading) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from stallwatch.model.backends import traits_of
 from stallwatch.model.collectives import Group
-from stallwatch.model.heartbeat import Heartbeat, Lane
+from stallwatch.model.heartbeat import Heartbeat, RecorderStatus
 from stallwatch.recorder.recording import Recording
 
 _LaneKey = tuple[str, int]
 
 
-def _key(lane: Lane) -> _LaneKey:
+def _key(lane: RecorderStatus) -> _LaneKey:
     return lane.backend, lane.id
 
 
@@ -24,7 +24,7 @@ class Outstanding:
     def __init__(self) -> None:
         self._open: dict[_LaneKey, tuple[int, float]] = {}  # its last completed number, and since when
         self._finished: dict[_LaneKey, int] = {}  # enqueued numbers up to which the entries showed nothing open
-        self._hidden: set[Lane] = set()  # statuses behind which the entries showed open work
+        self._hidden: set[RecorderStatus] = set()  # statuses behind which the entries showed open work
         self._groups: dict[_LaneKey, Group] = {}
 
     def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
@@ -37,7 +37,7 @@ class Outstanding:
                 )
 
     def on_entries(
-        self, lanes: Sequence[Lane], groups: Sequence[Group], recording: Recording, still_since: float
+        self, lanes: Sequence[RecorderStatus], groups: Sequence[Group], recording: Recording, still_since: float
     ) -> None:
         """`lanes` are those of the backends that were read, as they stood then."""
         unfinished = {entry.group for entry in recording.entries if not entry.done}

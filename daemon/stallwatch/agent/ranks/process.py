@@ -15,7 +15,7 @@ import psutil
 from stallwatch.agent.ranks import pidfd
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import Exit
-from stallwatch.model.thread_usage import Effort
+from stallwatch.model.thread_usage import ThreadUsage
 
 LOADER_WORKER_NAME = "pt_data_worker"
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15 keeps the exit status there, even after the parent has collected it
@@ -35,9 +35,9 @@ def _read(path: Path) -> str:
         return ""
 
 
-def effort_of(task: Path, now: float) -> Effort | None:
+def effort_of(task: Path, now: float) -> ThreadUsage | None:
     schedstat = _read(task / "schedstat")
-    return Effort.parse(now, schedstat, _read(task / "io")) if schedstat else None
+    return ThreadUsage.parse(now, schedstat, _read(task / "io")) if schedstat else None
 
 
 class Process:
@@ -86,7 +86,7 @@ class Process:
         stat = self._stat()
         return bool(stat) and stat[_STATE] in "Tt"
 
-    def main_effort(self, now: float) -> Effort | None:
+    def main_effort(self, now: float) -> ThreadUsage | None:
         return effort_of(self._folder / "task" / str(self.pid), now)
 
     def backend_cpu_s(self) -> float:

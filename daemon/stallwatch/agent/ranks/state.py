@@ -9,13 +9,13 @@ from stallwatch.agent.inspection.outside import OutsideStack
 from stallwatch.agent.ranks.error_log import ErrorLog
 from stallwatch.agent.ranks.outstanding import Outstanding
 from stallwatch.agent.ranks.process import Process
-from stallwatch.agent.ranks.wait_share import PaceMeter
+from stallwatch.agent.ranks.wait_share import WaitShareMeter
 from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspect, Inspection, RawDump, ToHook
+from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspection, InspectRank, RawDump, ToHook
 from stallwatch.model.ranks import Members
 from stallwatch.model.vocabulary import ENDING_SIGNALS, BackendError, WaitKind
 from stallwatch.recorder.numbering import Numbering
@@ -58,7 +58,7 @@ class Rank:
         self.preserved: Reading | None = None  # taken when a peer crashed
         self.inspection: Inspection | None = None
         self.inspected_at = 0.0
-        self.has_last_words = False
+        self.has_exit_report = False
         self.outside: OutsideStack | None = None
         self.outside_at = -1e9
         self.frozen_status: object = None
@@ -71,7 +71,7 @@ class Rank:
         self.withdrawn = False
         self.send: Callable[[ToHook], None] | None = None  # set while its hook is attached
         self.busy = asyncio.Lock()  # one closer look at a time
-        self.pace = PaceMeter()
+        self.pace = WaitShareMeter()
         self.numbering = Numbering({}, {})
         self.group_names: set[str] = set()  # of all the groups that it has had, up to a limit
         self.errors: dict[Group, BackendError] = {}
@@ -197,7 +197,7 @@ class Rank:
         beat = self.on_heartbeat(inspection.heartbeat, periodic=False)
         self.inspection = inspection = replace(inspection, heartbeat=beat)
         self.inspected_at, self._dump_asked_at = self._clock(), None
-        self.has_last_words = self.has_last_words or not inspection.id
+        self.has_exit_report = self.has_exit_report or not inspection.id
         if inspection.dumps or inspection.gaps:
             self.reading = Reading(
                 beat, inspection.dumps, inspection.has_frames, inspection.gaps, self._clock(), inspection.reading_s
@@ -222,7 +222,7 @@ class Rank:
         if is_all_read and all(x.done or reading.groups[x.group].backend in untracked for x in recording.entries):
             self._idle_at = _motion(beat)
 
-    async def ask(self, request: Inspect, deadline_s: float) -> Inspection | None:
+    async def ask(self, request: InspectRank, deadline_s: float) -> Inspection | None:
         if self.send is None or self.exit or self.is_silent:
             return None
         number = self._last_question = self._last_question + 1

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 
 from stallwatch.model.backends import traits_of
-from stallwatch.model.cluster import Pace
+from stallwatch.model.cluster import WaitShare
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import Heartbeat
 from stallwatch.model.vocabulary import Phase, WaitKind
@@ -15,7 +15,7 @@ TURN_BEATS = 4  # a place stays in the reports for about as long as the finder t
 _SETTING_UP = (WaitKind.INIT, WaitKind.NEW_GROUP, WaitKind.DESTROY)
 
 
-class PaceMeter:
+class WaitShareMeter:
     """Heartbeats come at times unrelated to the steps, so their share is the share of time spent waiting."""
 
     def __init__(self) -> None:
@@ -43,12 +43,12 @@ class PaceMeter:
                 self._owed.clear()
             self._owed[heartbeat.place] += 1
 
-    def pace(self, slowdown: str) -> Pace:
+    def pace(self, slowdown: str) -> WaitShare:
         """Places take turns in proportion to their beats: a straggler's extra line is seldom its commonest."""
         if (unreported := self._owed.total()) >= TURN_BEATS:
             self._place = self._owed.most_common(1)[0][0]
             self._owed[self._place] -= unreported
-        return Pace(self._beats, self._blocked, self._place, slowdown)
+        return WaitShare(self._beats, self._blocked, self._place, slowdown)
 
 
 def _training(heartbeat: Heartbeat) -> bool:

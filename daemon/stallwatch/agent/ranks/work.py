@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stallwatch.agent.ranks.process import Process, effort_of
 from stallwatch.model.heartbeat import Heartbeat
-from stallwatch.model.thread_usage import Effort
+from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import Awaits
 
 MAX_CHILDREN = 256
@@ -22,9 +22,9 @@ class WorkMeter:
 
     def reset(self) -> None:
         self.measured_at: float | None = None  # the end of the last interval that was judged
-        self._main: Effort | None = None
+        self._main: ThreadUsage | None = None
         self._marks: tuple[object, ...] = ()
-        self._children: dict[int, Effort] = {}
+        self._children: dict[int, ThreadUsage] = {}
 
     def has_worked(self, now: float, beat: Heartbeat, outside_stack: object) -> bool:
         """Since the last call."""
@@ -58,9 +58,9 @@ class WorkMeter:
         )
 
 
-def _whole_process(pid: int, now: float) -> Effort | None:
+def _whole_process(pid: int, now: float) -> ThreadUsage | None:
     try:
         efforts = [effort for task in Path(f"/proc/{pid}/task").iterdir() if (effort := effort_of(task, now))]
     except OSError:
         return None
-    return Effort.total(now, efforts)
+    return ThreadUsage.total(now, efforts)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs.registry import Job
+from stallwatch.coordinator.jobs.registry import JobAttempt
 from stallwatch.model.cluster import RankStatus
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.ranks import name_ranks
@@ -14,8 +14,8 @@ CHECK_EVERY_S = 2.0
 MAX_SITES = 64
 
 
-class Symptoms:
-    def __init__(self, job: Job, incidents: Incidents) -> None:
+class Detectors:
+    def __init__(self, job: JobAttempt, incidents: Incidents) -> None:
         self._job, self._incidents = job, incidents
         self.stragglers = StragglerFinder()
         self._checked_at = 0.0

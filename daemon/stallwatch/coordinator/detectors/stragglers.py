@@ -12,7 +12,7 @@ from itertools import islice
 from statistics import NormalDist, median_low, variance
 from typing import NamedTuple
 
-from stallwatch.model.cluster import Pace, RankStatus
+from stallwatch.model.cluster import RankStatus, WaitShare
 from stallwatch.model.frames import Frame
 from stallwatch.model.ranks import Members
 from stallwatch.model.text import duration, printable
@@ -41,7 +41,7 @@ class _Track:
 
     __slots__ = ("beats", "blocked", "last", "level", "process", "progress")
 
-    def __init__(self, status: RankStatus, pace: Pace) -> None:
+    def __init__(self, status: RankStatus, pace: WaitShare) -> None:
         self.process = status.process
         self.progress = status.progress
         self.last = pace
@@ -49,7 +49,7 @@ class _Track:
         self.blocked = bytearray(WINDOWS[-1])
         self.level = math.inf  # a moving average of its share of waiting, to choose suspects by
 
-    def close_block(self, pace: Pace, discard: bool) -> None:
+    def close_block(self, pace: WaitShare, discard: bool) -> None:
         beats, blocked = pace.beats - self.last.beats, pace.blocked - self.last.blocked
         self.last = pace
         if discard or not 0 <= blocked <= beats:

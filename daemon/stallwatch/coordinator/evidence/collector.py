@@ -6,8 +6,18 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 
-from stallwatch.coordinator.jobs.registry import Job, Node, Registry, Seat
-from stallwatch.model.cluster import STILL_AFTER_S, Abort, Answer, Command, Digest, Dump, Look, Sample, SaveDumps
+from stallwatch.coordinator.jobs.registry import AgentConnection, JobAttempt, RankProcess, Registry
+from stallwatch.model.cluster import (
+    STILL_AFTER_S,
+    Abort,
+    Answer,
+    CollectEvidence,
+    Command,
+    Digest,
+    Dump,
+    Sample,
+    SaveDumps,
+)
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.vocabulary import Presence
 
@@ -22,12 +32,12 @@ MAX_SOURCE_BYTES = 8 << 20
 NO_ANSWER, UNWATCHED = "did not answer", "it is not watched"
 
 
-class Gatherer:
-    def __init__(self, job: Job, registry: Registry, clock: Callable[[], float]) -> None:
+class EvidenceCollector:
+    def __init__(self, job: JobAttempt, registry: Registry, clock: Callable[[], float]) -> None:
         self._job, self._registry, self._clock = job, registry, clock
         self.reading_s = 0.0  # the longest that the last sample held a rank's GIL
 
-    async def look(self, request: Look, ranks: Collection[int] | None = None) -> Evidence:
+    async def look(self, request: CollectEvidence, ranks: Collection[int] | None = None) -> Evidence:
         job = self._job
         seats, asked_at = self._seats(ranks), self._clock()
         generations = {seat.identity.rank: seat.status.generation for seat in seats}
@@ -69,7 +79,7 @@ class Gatherer:
     async def dumps(self, name: str, wanted: Collection[int], force: bool) -> dict[int, Dump]:
         """Every rank dumps on its own node, and those in `wanted` are sent here."""
 
-        def command(own: list[Seat]) -> Command:
+        def command(own: list[RankProcess]) -> Command:
             send = tuple(seat.identity.rank for seat in own if seat.identity.rank in wanted)
             return Command(save_dumps=SaveDumps(name, _processes(own), send, force))
 
@@ -89,21 +99,21 @@ class Gatherer:
     async def abort(self) -> None:
         await self._ask(self._seats(None), lambda own: Command(abort=Abort(_processes(own))), LOOK_S)
 
-    def _seats(self, ranks: Iterable[int] | None) -> list[Seat]:
+    def _seats(self, ranks: Iterable[int] | None) -> list[RankProcess]:
         seats = self._job.seats
         return list(seats.values()) if ranks is None else [seats[rank] for rank in ranks if rank in seats]
 
     async def _ask(
-        self, seats: list[Seat], command: Callable[[list[Seat]], Command], deadline_s: float
-    ) -> dict[Node, Answer]:
-        by_node: dict[Node, list[Seat]] = defaultdict(list)
+        self, seats: list[RankProcess], command: Callable[[list[RankProcess]], Command], deadline_s: float
+    ) -> dict[AgentConnection, Answer]:
+        by_node: dict[AgentConnection, list[RankProcess]] = defaultdict(list)
         now = self._clock()
         for seat in seats:
             if seat.presence(now) is Presence.WATCHED:
                 by_node[seat.node].append(seat)
-        answers: dict[Node, Answer] = {}
+        answers: dict[AgentConnection, Answer] = {}
 
-        async def ask(node: Node, own: list[Seat]) -> None:
+        async def ask(node: AgentConnection, own: list[RankProcess]) -> None:
             try:
                 answers[node] = await node.link.request(command(own))
                 node.is_tardy = False
@@ -129,7 +139,7 @@ class Gatherer:
         return dict(answers)
 
 
-def _give_up(unanswered: dict[Node, asyncio.Task[None]], before: int, extensions: int) -> None:
+def _give_up(unanswered: dict[AgentConnection, asyncio.Task[None]], before: int, extensions: int) -> None:
     """While many answers are still coming in, it is we who are slow."""
     if extensions and _CROWD <= len(unanswered) < before:
         asyncio.get_running_loop().call_later(STRAGGLER_GRACE_S, _give_up, unanswered, len(unanswered), extensions - 1)
@@ -155,15 +165,15 @@ def _is_sound(evidence: RankEvidence) -> bool:
     return all(0 <= entry.group < len(evidence.groups) for entry in evidence.entries)
 
 
-def _is_odd(seat: Seat) -> bool:
+def _is_odd(seat: RankProcess) -> bool:
     return seat.status.silent or not seat.status.waiting
 
 
-def _processes(seats: list[Seat]) -> tuple[str, ...]:
+def _processes(seats: list[RankProcess]) -> tuple[str, ...]:
     return tuple(seat.status.process for seat in seats)
 
 
-def _unanswered(seat: Seat, presence: Presence, asked_at: float) -> RankEvidence:
+def _unanswered(seat: RankProcess, presence: Presence, asked_at: float) -> RankEvidence:
     """A late answer does not make a late rank. Only a fresh report that it stands outside any operation does."""
     status = seat.status
     is_late = seat.heard_at > asked_at and not status.waiting and status.still_s >= STILL_AFTER_S

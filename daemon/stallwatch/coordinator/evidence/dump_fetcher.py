@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.evidence.collector import DUMP_S, LOOK_S, NO_ANSWER, UNWATCHED
-from stallwatch.coordinator.jobs.registry import Job, Node, Seat
+from stallwatch.coordinator.jobs.registry import AgentConnection, JobAttempt, RankProcess
 from stallwatch.incidents.files import DUMPS, INCIDENTS, dumps_in
 from stallwatch.model.cluster import Answer, Command, SaveDumps
 from stallwatch.model.incident import Document
@@ -43,14 +43,14 @@ def parse_ranks(text: str, world_size: int) -> set[int]:
     return ranks
 
 
-class Fetcher:
+class DumpFetcher:
     """`max_bytes` caps one incident's dumps, so that a fetch does not push the others out of the state folder."""
 
     def __init__(self, coordinator: Coordinator, max_bytes: float) -> None:
         self._coordinator, self._max_bytes = coordinator, max_bytes
         self._store = coordinator.incidents.store
         self._one_at_a_time = asyncio.Lock()
-        self._asked: weakref.WeakKeyDictionary[Node, set[str]] = weakref.WeakKeyDictionary()
+        self._asked: weakref.WeakKeyDictionary[AgentConnection, set[str]] = weakref.WeakKeyDictionary()
 
     async def run(self) -> None:
         """A node that was away when its job's dumps were taken makes up for it, if the job still hangs."""
@@ -60,15 +60,15 @@ class Fetcher:
                 *(self._catch_up(x.job, x.hang.document) for x in self._coordinator.current() if x.hang)
             )
 
-    async def _catch_up(self, job: Job, document: Document) -> None:
+    async def _catch_up(self, job: JobAttempt, document: Document) -> None:
         name, now = document["id"], self._coordinator.now()
-        back: dict[Node, list[Seat]] = defaultdict(list)
+        back: dict[AgentConnection, list[RankProcess]] = defaultdict(list)
         for missing in document.get("missing_dumps", ()):
             seat = job.seats.get(missing["rank"]) if missing["reason"].endswith((NO_ANSWER, UNWATCHED)) else None
             if seat and seat.presence(now) is Presence.WATCHED and name not in self._asked.get(seat.node, ()):
                 back[seat.node].append(seat)
 
-        async def ask(node: Node, seats: list[Seat]) -> None:
+        async def ask(node: AgentConnection, seats: list[RankProcess]) -> None:
             self._asked.setdefault(node, set()).add(name)
             ranks = tuple(seat.identity.rank for seat in seats)
             order = SaveDumps(name, tuple(seat.status.process for seat in seats), ranks, force=True)
@@ -133,7 +133,7 @@ class Fetcher:
         missing = [each for each in document.get("missing_dumps", ()) if each["rank"] not in held]
         await self._coordinator.incidents.amend(document, {"dumps": len(held), "missing_dumps": missing, **more})
 
-    async def _holders(self, name: str) -> dict[int, Node]:
+    async def _holders(self, name: str) -> dict[int, AgentConnection]:
         nodes = list(self._coordinator.nodes)
         answers = await asyncio.gather(*(_ask(node, Command(find_dumps=name), LOOK_S) for node in nodes))
         return {rank: node for node, answer in zip(nodes, answers, strict=True) for rank in answer.kept_dumps}
@@ -145,7 +145,7 @@ class Fetcher:
         return {}
 
 
-async def _ask(node: Node, command: Command, deadline_s: float) -> Answer:
+async def _ask(node: AgentConnection, command: Command, deadline_s: float) -> Answer:
     with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
         return await asyncio.wait_for(node.link.request(command), deadline_s)
     return Answer()

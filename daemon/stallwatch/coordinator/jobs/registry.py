@@ -25,7 +25,7 @@ class NodeLink(Protocol):
 
 
 @dataclass(eq=False)
-class Node:
+class AgentConnection:
     """One connection of one agent."""
 
     name: str
@@ -34,15 +34,15 @@ class Node:
     connected: bool = True
     has_left: bool = False  # in good order
     is_tardy: bool = False  # it missed its last deadline, so nobody waits for it
-    seats: dict[str, "Seat"] = field(default_factory=dict)
+    seats: dict[str, "RankProcess"] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class RankProcess:
     """One process that is one rank of one job."""
 
-    job: "Job"
-    node: Node
+    job: "JobAttempt"
+    node: AgentConnection
     identity: RankIdentity
     status: RankStatus
     heard_at: float
@@ -57,7 +57,7 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class JobSummary:
     """A job's statuses, summed up."""
 
     live: int = 0
@@ -83,14 +83,14 @@ class Pulse:
         return max(0.0, self.timeout_s - self.waited_s) if self.timeout_s else None
 
 
-class Job:
+class JobAttempt:
     """One attempt: a restart is a new Job with the same id."""
 
     def __init__(self, identity: RankIdentity, now: float) -> None:
         self.id, self.name, self.world_size = identity.job_id, identity.job, identity.world_size
         self.namespace, self.workload = identity.namespace, identity.workload
         self.stall_after, self.on_incident = identity.stall_after, identity.on_incident
-        self.seats: dict[int, Seat] = {}
+        self.seats: dict[int, RankProcess] = {}
         self.known_since = now
         self.first_end: float | None = None
         self.last_start = now - identity.age_s
@@ -106,7 +106,7 @@ class Job:
             identity.rank not in self.seats and identity.world_size == self.world_size and not (is_later or is_earlier)
         )
 
-    def pulse(self, now: float) -> Pulse:
+    def pulse(self, now: float) -> JobSummary:
         live = reachable = failed = stopped = progress = joined = 0
         moved_at, worked_at, confirmed_s = -1e18, -1e18, 0.0
         waiting = told = False
@@ -141,7 +141,7 @@ class Job:
                     )
         # Silence between reports is no standstill: at least one rank must have said so.
         still_s = min(now - moved_at, confirmed_s)
-        return Pulse(
+        return JobSummary(
             live=live,
             reachable=reachable,
             still_s=still_s,
@@ -168,20 +168,20 @@ class Registry:
     def __init__(
         self,
         clock: Callable[[], float],
-        on_new_job: Callable[[Job], None],
+        on_new_job: Callable[[JobAttempt], None],
         was_judged: Callable[[RankIdentity], bool] = _never,
     ) -> None:
         self._clock, self._on_new_job, self._was_judged = clock, on_new_job, was_judged
-        self.jobs: list[Job] = []
-        self._attempts: dict[str, list[Job]] = {}  # oldest first
-        self._seats: dict[str, Seat] = {}
+        self.jobs: list[JobAttempt] = []
+        self._attempts: dict[str, list[JobAttempt]] = {}  # oldest first
+        self._seats: dict[str, RankProcess] = {}
         self._done: dict[str, None] = {}  # processes of jobs that are over, which an agent repeats when it reconnects
 
-    def newest(self, job_id: str) -> Job | None:
+    def newest(self, job_id: str) -> JobAttempt | None:
         attempts = self._attempts.get(job_id)
         return attempts[-1] if attempts and not attempts[-1].superseded else None
 
-    def update(self, node: Node, status: RankStatus) -> None:
+    def update(self, node: AgentConnection, status: RankStatus) -> None:
         now = self._clock()
         seat, identity = self._seats.get(status.process), status.identity
         if seat and seat.node is not node:
@@ -216,7 +216,7 @@ class Registry:
             job.first_end = seat.ended_at if job.first_end is None else min(job.first_end, seat.ended_at)
         job.news.set()
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: JobAttempt) -> None:
         for seat in list(job.seats.values()):
             self._unseat(seat)
             if seat.status.ended:
@@ -228,7 +228,9 @@ class Registry:
         if not self._attempts[job.id]:
             del self._attempts[job.id]
 
-    def _seat(self, node: Node, identity: RankIdentity, status: RankStatus, now: float) -> Seat | None:
+    def _seat(
+        self, node: AgentConnection, identity: RankIdentity, status: RankStatus, now: float
+    ) -> RankProcess | None:
         if len(node.seats) >= MAX_RANKS_PER_NODE or not 0 <= identity.rank < identity.world_size <= MAX_WORLD_SIZE:
             return None
         if status.ended and (status.process in self._done or self._was_judged(identity)):
@@ -243,12 +245,12 @@ class Registry:
                 return None
             job = self._begin(identity, now, ended_at)
         job.last_start, job.last_seated_at = max(job.last_start, started_at), now
-        seat = Seat(job, node, identity, status, now, started_at)
+        seat = RankProcess(job, node, identity, status, now, started_at)
         job.seats[identity.rank] = node.seats[status.process] = self._seats[status.process] = seat
         return seat
 
-    def _begin(self, identity: RankIdentity, now: float, ended_at: float | None) -> Job:
-        job = Job(identity, now)
+    def _begin(self, identity: RankIdentity, now: float, ended_at: float | None) -> JobAttempt:
+        job = JobAttempt(identity, now)
         attempts = self._attempts.setdefault(job.id, [])
         later = [] if ended_at is None else [each for each in attempts if each.last_start > job.last_start]
         attempts.insert(len(attempts) - len(later), job)
@@ -259,7 +261,7 @@ class Registry:
         self._on_new_job(job)
         return job
 
-    def _unseat(self, seat: Seat) -> None:
+    def _unseat(self, seat: RankProcess) -> None:
         process = seat.status.process
         del seat.job.seats[seat.identity.rank], self._seats[process]
         seat.node.seats.pop(process, None)

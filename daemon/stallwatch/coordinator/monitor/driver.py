@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from stallwatch.coordinator.detectors.core import Symptoms
-from stallwatch.coordinator.evidence.collector import Gatherer
+from stallwatch.coordinator.detectors.core import Detectors
+from stallwatch.coordinator.evidence.collector import EvidenceCollector
 from stallwatch.coordinator.incidents import UNFINISHED, Incidents, OpenIncident
-from stallwatch.coordinator.jobs.registry import Job, Pulse, Registry
+from stallwatch.coordinator.jobs.registry import JobAttempt, JobSummary, Registry
 from stallwatch.coordinator.monitor.timing import (
     DETAILED_RANKS,
     WARN_AT_SHARE,
-    Patience,
+    InspectionDelay,
     Policy,
     is_blocked,
     is_settled,
@@ -24,7 +24,7 @@ from stallwatch.coordinator.monitor.timing import (
 )
 from stallwatch.diagnosis import diagnose
 from stallwatch.diagnosis.digests import BLOCK, disputed_blocks
-from stallwatch.model.cluster import STILL_AFTER_S, Look
+from stallwatch.model.cluster import STILL_AFTER_S, CollectEvidence
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.frames import user_frame
@@ -45,16 +45,16 @@ RUN_AHEAD_S = 2.0  # an operation that stands this long is looked at, even while
 CHEAP_DUMP_S = 0.05  # samples that hold a rank's GIL for longer are taken less often, in proportion
 RECOVERY_HOLDS_S = 1.0
 FORGET_UNREACHABLE_S = 600.0
-_LOOK = Look((), max_entries=0)
+_LOOK = CollectEvidence((), max_entries=0)
 
 
-class Watch:
+class JobMonitor:
     def __init__(
-        self, job: Job, registry: Registry, incidents: Incidents, policy: Policy, clock: Callable[[], float]
+        self, job: JobAttempt, registry: Registry, incidents: Incidents, policy: Policy, clock: Callable[[], float]
     ) -> None:
         self.job = job
-        self.pulse = Pulse()
-        self.symptoms = Symptoms(job, incidents)
+        self.pulse = JobSummary()
+        self.symptoms = Detectors(job, incidents)
         self.hang: OpenIncident | None = None
         self._incidents, self._clock = incidents, clock
         self._policy = replace(
@@ -62,8 +62,8 @@ class Watch:
             stall_after=job.stall_after or policy.stall_after,
             abort=job.on_incident == "abort" if job.on_incident else policy.abort,
         )
-        self._gatherer = Gatherer(job, registry, clock)
-        self._patience = Patience()
+        self._gatherer = EvidenceCollector(job, registry, clock)
+        self._patience = InspectionDelay()
         self._opened: list[OpenIncident] = []
         self._reported: set[Group] = set()
         self._last_look: tuple[float, Evidence] | None = None
@@ -162,7 +162,7 @@ class Watch:
             self.job, self._gatherer, None, evidence, self._policy.wanted_dumps(self.job.world_size, None), force
         )
 
-    def _take_pulse(self) -> Pulse:
+    def _take_pulse(self) -> JobSummary:
         self.pulse = self.job.pulse(self._clock())
         return self.pulse
 
@@ -172,14 +172,14 @@ class Watch:
         self._opened = self._incidents.adopt(self.job.id, age_s)
         self.hang = next((each for each in reversed(self._opened) if not each.moved_on), None)
 
-    def _runs_ahead(self, pulse: Pulse) -> bool:
+    def _runs_ahead(self, pulse: JobSummary) -> bool:
         """Hosts go on issuing behind an operation that stands. One that stands for longer was left open on purpose."""
         return not pulse.suspended and RUN_AHEAD_S <= pulse.waited_s < self._policy.threshold_s(pulse)
 
-    def _standstill_s(self, pulse: Pulse) -> float:
+    def _standstill_s(self, pulse: JobSummary) -> float:
         return max(pulse.still_s, pulse.waited_s if self._runs_ahead(pulse) else 0.0)
 
-    def _on_progress(self, now: float, pulse: Pulse) -> None:
+    def _on_progress(self, now: float, pulse: JobSummary) -> None:
         if self._runs_ahead(pulse):
             self._stall = None
             return
@@ -191,7 +191,7 @@ class Watch:
             self._warned.discard(WarningKind.NEAR_TIMEOUT)
             self._last_look, self._look_at, self._look_gap_s = None, 0.0, SECOND_LOOK_S
 
-    async def _look_back(self, pulse: Pulse) -> None:
+    async def _look_back(self, pulse: JobSummary) -> None:
         """A job can die, or finish with corrupt results, faster than anything shows in its heartbeats."""
         if self.hang is None and self.job.seats:
             await (self._investigate(_LOOK) if pulse.failed else self._sample())
@@ -202,10 +202,10 @@ class Watch:
         for group, starts in disputed_blocks(await self._gatherer.sample()).items():
             if group not in self._reported and not self.hang:
                 # In a large job only a little of each rank's history is sent, so choose what is least likely gone.
-                focus = Look((), max_entries=BLOCK, focus_group=group.name, focus_position=starts[-1])
+                focus = CollectEvidence((), max_entries=BLOCK, focus_group=group.name, focus_position=starts[-1])
                 await self._investigate(focus, only=Cause.MISMATCH)
 
-    async def _investigate(self, look: Look, only: Cause | None = None) -> None:
+    async def _investigate(self, look: CollectEvidence, only: Cause | None = None) -> None:
         started = self._clock()
         verdict, evidence = (only is None and await self._look_at_late_ranks()) or await self._look_at_all(look)
         self._stall = (verdict, evidence) if verdict and verdict.cause is Cause.STALLED and only is None else None
@@ -218,7 +218,7 @@ class Watch:
         self._look_at = now + max(SECOND_LOOK_S, gap_s)
         self._look_gap_s = min(2 * self._look_gap_s, MAX_LOOK_GAP_S)
 
-    async def _look_at_all(self, look: Look) -> tuple[Verdict | None, Evidence]:
+    async def _look_at_all(self, look: CollectEvidence) -> tuple[Verdict | None, Evidence]:
         started = self._clock()
         evidence = replace(await self._gatherer.look(look), reported=frozenset(self._reported))
         if self._last_look and (interval_s := started - self._last_look[0]) >= SECOND_LOOK_S * 0.9:
@@ -252,7 +252,7 @@ class Watch:
         known_s = now - self.job.known_since if pulse.live else math.inf
         return seconds_until_due(verdict, evidence, pulse, self._policy.threshold_s(pulse), known_s, lost_s)
 
-    async def _conclude(self, first: Verdict, evidence: Evidence, look: Look) -> None:
+    async def _conclude(self, first: Verdict, evidence: Evidence, look: CollectEvidence) -> None:
         """Only now is it worth reading frames and source, and reading legacy NCCL on every rank."""
         began_at = self._clock() - self._ago_s(first, evidence)
         is_recorded = first.proven and first.cause is Cause.MISMATCH and first.position > 0
@@ -324,7 +324,7 @@ class Watch:
         if verdict and verdict.cause is hang.cause and self._policy.aborts(verdict):
             await self._gatherer.abort()
 
-    async def _follow(self, hang: OpenIncident, now: float, pulse: Pulse) -> None:
+    async def _follow(self, hang: OpenIncident, now: float, pulse: JobSummary) -> None:
         """A timeout moves counters too, and so does the clean-up after it, so a recovery has to hold."""
         if not self._is_recovering(hang, now, pulse):
             self._recovering_since = None
@@ -335,7 +335,7 @@ class Watch:
             if await self._incidents.note_recovery(hang):
                 self._opened.remove(hang)
 
-    def _is_recovering(self, hang: OpenIncident, now: float, pulse: Pulse) -> bool:
+    def _is_recovering(self, hang: OpenIncident, now: float, pulse: JobSummary) -> bool:
         has_moved = hang.has_moved(self.job) and pulse.waited_s < now - hang.opened_at
         is_cut_short = pulse.failed or any(seat.status.told_to_end for seat in self.job.seats.values())
         return has_moved and not is_cut_short and hang.cause is not Cause.EXITED

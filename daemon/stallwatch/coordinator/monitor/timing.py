@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from stallwatch.coordinator.jobs.registry import Pulse
+from stallwatch.coordinator.jobs.registry import JobSummary
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.evidence import Evidence, RankEvidence
@@ -30,7 +30,7 @@ class Policy:
     sample_every: float = DEFAULT_SAMPLE_EVERY_S
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
 
-    def threshold_s(self, pulse: Pulse) -> float:
+    def threshold_s(self, pulse: JobSummary) -> float:
         return (self.stall_after or DEFAULT_STALL_AFTER_S) * (1 if pulse.joined else STARTUP_FACTOR)
 
     def aborts(self, verdict: Verdict) -> bool:
@@ -54,7 +54,7 @@ def representatives(world_size: int, verdict: Verdict | None) -> list[int]:
     return list(dict.fromkeys(ranks))[:DETAILED_RANKS]
 
 
-class Patience:
+class InspectionDelay:
     """A job in which long waits are routine is not looked at for each of them."""
 
     def __init__(self) -> None:
@@ -138,7 +138,7 @@ def _is_setting_up(verdict: Verdict, ranks: list[RankEvidence]) -> bool:
 
 
 def seconds_until_due(
-    verdict: Verdict, evidence: Evidence, pulse: Pulse, threshold_s: float, known_s: float, lost_s: float
+    verdict: Verdict, evidence: Evidence, pulse: JobSummary, threshold_s: float, known_s: float, lost_s: float
 ) -> float:
     """Zero or less when the verdict should become an incident now."""
     ranks = [rank for rank in evidence.ranks.values() if rank.exit is None and rank.presence is Presence.WATCHED]

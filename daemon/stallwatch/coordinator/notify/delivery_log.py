@@ -16,12 +16,12 @@ OPENED = "opened"
 FILE = "announced.txt"
 
 
-def owed(document: Document, delivered: Collection[str]) -> list[str]:
+def undelivered(document: Document, delivered: Collection[str]) -> list[str]:
     events = [OPENED, RESOLVED] if document["status"] == RESOLVED else [OPENED]
     return [event for event in events if event not in delivered]
 
 
-class Receipts:
+class DeliveryLog:
     def __init__(self, store: Store, name: str) -> None:
         self._path = store.folder(INCIDENTS, name) / FILE
         self._file: IO[bytes] | None = None
@@ -68,12 +68,12 @@ def unsettled(store: Store, since_unix_s: float, owns_folder: bool) -> list[Docu
     journalled = {document["id"]: document for document in store.documents(PENDING)}
     if owns_folder:
         for name in journalled:
-            Receipts(store, name).note_debt()
+            DeliveryLog(store, name).note_debt()
     since = str(timestamp(since_unix_s))
     return [
         document
         for document in {**journalled, **{each["id"]: each for each in store.documents()}}.values()
         if str(document.get("resolved_at") or document.get("detected_at")) >= since
-        and (delivered := Receipts(store, document["id"]).read()) is not None
-        and owed(document, delivered)
+        and (delivered := DeliveryLog(store, document["id"]).read()) is not None
+        and undelivered(document, delivered)
     ]

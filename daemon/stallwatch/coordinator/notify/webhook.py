@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 
 from stallwatch.coordinator.incidents import JOURNAL_S, Listener
 from stallwatch.coordinator.notify import payloads as announcements
-from stallwatch.coordinator.notify.delivery_log import Receipts, owed, unsettled
+from stallwatch.coordinator.notify.delivery_log import DeliveryLog, undelivered, unsettled
 from stallwatch.incidents.files import INCIDENTS, Store
 from stallwatch.model.incident import RESOLVED, Document
 
@@ -63,7 +63,7 @@ class Webhook(Listener):
             if name not in self._pending:
                 self._pending[name] = asyncio.create_task(self._settle(name))
         else:
-            asyncio.get_running_loop().run_in_executor(None, Receipts(self._store, name).note_debt)
+            asyncio.get_running_loop().run_in_executor(None, DeliveryLog(self._store, name).note_debt)
 
     def on_resolved(self, document: Document) -> None:
         self.on_incident(document)
@@ -79,7 +79,7 @@ class Webhook(Listener):
         yield CounterMetricFamily("stallwatch_webhook_failures", "Posts that were not accepted.", self._failures)
 
     async def _settle(self, name: str) -> None:
-        receipts = Receipts(self._store, name)
+        receipts = DeliveryLog(self._store, name)
         delivered = self._delivered.setdefault(name, set())
         try:
             on_disk: set[str] | None = await _briefly(receipts.claim, set[str]())
@@ -87,7 +87,7 @@ class Webhook(Listener):
                 return  # another process that shares the state folder is at it
             delivered |= on_disk
             await self._may_start.wait()
-            while events := owed(self._documents[name], delivered):
+            while events := undelivered(self._documents[name], delivered):
                 if not await self._deliver(events[0], name):
                     return
                 delivered.add(events[0])

@@ -3,14 +3,14 @@
 from aiohttp import web
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.evidence.dump_fetcher import Fetcher, parse_ranks
-from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.evidence.dump_fetcher import DumpFetcher, parse_ranks
+from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.web.views import job_view
 from stallwatch.incidents.files import INCIDENTS
 from stallwatch.model.incident import Document
 
 
-def one_job(coordinator: Coordinator, wanted: str) -> Watch:
+def one_job(coordinator: Coordinator, wanted: str) -> JobMonitor:
     found = coordinator.find(wanted)
     if not found:
         names = ", ".join(sorted({job.name for job in coordinator.watches})[:20]) or "none"
@@ -29,7 +29,7 @@ def one_incident(coordinator: Coordinator, wanted: str) -> Document:
     return found[0]
 
 
-def routes(coordinator: Coordinator, fetcher: Fetcher) -> list[web.RouteDef]:
+def routes(coordinator: Coordinator, fetcher: DumpFetcher) -> list[web.RouteDef]:
     async def jobs(request: web.Request) -> web.Response:
         now, with_ranks = coordinator.now(), request.query.get("ranks") != "0"
         return web.json_response({"jobs": [job_view(x, now, with_ranks) for x in coordinator.watches.values()]})

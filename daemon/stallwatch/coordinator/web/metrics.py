@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.jobs.registry import Job
-from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.jobs.registry import JobAttempt
+from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.monitor.timing import WARN_AT_SHARE
 from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.model.incident import OPEN, Document, parse_timestamp
@@ -98,7 +98,7 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
     yield GaugeMetricFamily("stallwatch_coordinator_jobs", "Live jobs.", len(coordinator.watches))
 
 
-def _jobs(watches: Sequence[Watch], now: float) -> Iterator[Metric]:
+def _jobs(watches: Sequence[JobMonitor], now: float) -> Iterator[Metric]:
     gauges = [_gauge(f"job_{name}", text) for name, text in _JOB_GAUGES.items()]
     timeout_left = _gauge(
         "job_timeout_left_seconds", "Time until the most urgent wait times out; absent while none waits."
@@ -124,7 +124,7 @@ def _jobs(watches: Sequence[Watch], now: float) -> Iterator[Metric]:
     yield from (*gauges, timeout_left, lag, straggler)
 
 
-def _trouble(coordinator: Coordinator, watches: Sequence[Watch], wall_now: float) -> Iterator[Metric]:
+def _trouble(coordinator: Coordinator, watches: Sequence[JobMonitor], wall_now: float) -> Iterator[Metric]:
     near_timeout = _gauge(
         "job_near_timeout", "1 once a wait has used half of its timeout, with whom it is for.", "culprits", *_WHERE
     )
@@ -170,7 +170,7 @@ def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"stallwatch_{name}", text, labels=[*JOB_LABELS, *labels])
 
 
-def _job_labels(job: Job) -> list[str]:
+def _job_labels(job: JobAttempt) -> list[str]:
     return [job.name, job.id, job.namespace, job.workload.owner if job.workload else ""]
 
 
@@ -187,7 +187,7 @@ def _incident_labels(document: Document) -> list[str]:
     ]
 
 
-def _where(job: Job, *ranks: int) -> tuple[str, str]:
+def _where(job: JobAttempt, *ranks: int) -> tuple[str, str]:
     seats = [job.seats[rank] for rank in ranks if rank in job.seats]
     pods = (seat.identity.workload.pod for seat in seats if seat.identity.workload)
     return _a_few(seat.node.name for seat in seats), _a_few(pods)
@@ -203,7 +203,7 @@ def _worst(values: Mapping[int, float]) -> list[tuple[int, float]]:
     return sorted(values.items(), key=lambda item: (-item[1], item[0]))[:MAX_RANK_SERIES]
 
 
-def _awaited(watch: Watch, warnings: Sequence[Document], wall_now: float) -> list[int]:
+def _awaited(watch: JobMonitor, warnings: Sequence[Document], wall_now: float) -> list[int]:
     """The culprits of the incident, or else of the warning about this very wait."""
     if watch.hang:
         return [culprit["rank"] for culprit in watch.hang.document["culprits"]]

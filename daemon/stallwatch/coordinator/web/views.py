@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from stallwatch.coordinator.jobs.registry import Job, Seat
-from stallwatch.coordinator.monitor.driver import Watch
+from stallwatch.coordinator.jobs.registry import JobAttempt, RankProcess
+from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.model.collectives import Group
 from stallwatch.model.incident import Document
 from stallwatch.model.vocabulary import Phase, Presence
 
 
-def sequence_lags(job: Job) -> dict[int, int]:
+def sequence_lags(job: JobAttempt) -> dict[int, int]:
     """How many collectives each rank is behind, in the group where it is furthest behind.
 
     Groups whose counters mix in send and recv are left out. Reports are not simultaneous, so only ranks that stand
@@ -31,7 +31,7 @@ def sequence_lags(job: Job) -> dict[int, int]:
     return lags
 
 
-def rank_state(seat: Seat, now: float) -> str:
+def rank_state(seat: RankProcess, now: float) -> str:
     status, presence = seat.status, seat.presence(now)
     states = (
         (status.ended, "ended"),
@@ -47,7 +47,7 @@ def rank_state(seat: Seat, now: float) -> str:
     return next((word for applies, word in states if applies), "running")
 
 
-def job_view(watch: Watch, now: float, with_ranks: bool) -> Document:
+def job_view(watch: JobMonitor, now: float, with_ranks: bool) -> Document:
     job = watch.job
     pulse = job.pulse(now)
     view: Document = {

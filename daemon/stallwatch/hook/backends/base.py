@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from stallwatch.hook.backends.recorder import Recorder, buffer_is_off, has_recorder_for_each_backend
 from stallwatch.model.collectives import UNKNOWN, Group
-from stallwatch.model.heartbeat import Counter, Lane
+from stallwatch.model.heartbeat import RecorderStatus, SequenceCounter
 from stallwatch.model.vocabulary import BackendError
 
 _ERRORS = {
@@ -29,7 +29,7 @@ class GroupReading(NamedTuple):
 class Circumstances(NamedTuple):
     """What else the hook knows as it makes a group's counter."""
 
-    lanes: Sequence[Lane]  # of this backend
+    lanes: Sequence[RecorderStatus]  # of this backend
     transfers: int  # sends and receives seen in this group
     shares_numbers: bool  # with the group's other backend
     in_torch: bool  # the training thread is inside torch
@@ -52,8 +52,8 @@ class Backend:
         """Why its entries must never be read, if so."""
         return ""
 
-    def lanes(self) -> list[Lane]:
-        return [Lane(self.name, *numbers) for numbers in self.recorder.status()] if self.recorder else []
+    def lanes(self) -> list[RecorderStatus]:
+        return [RecorderStatus(self.name, *numbers) for numbers in self.recorder.status()] if self.recorder else []
 
     def read_group(self, implementation: Any, group: Group, with_error: bool) -> GroupReading:
         """`implementation` is torch's object for this backend of the group."""
@@ -62,8 +62,8 @@ class Backend:
         except Exception:
             return GroupReading(group, UNKNOWN)
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> Counter:
-        return Counter(reading.issued, mixed=True, transfers=known.transfers, unsure=True)
+    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+        return SequenceCounter(reading.issued, mixed=True, transfers=known.transfers, unsure=True)
 
     def forget(self) -> None:
         """Called as the process joins a new world, in which names come back."""

@@ -5,7 +5,7 @@ from typing import Any
 from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading
 from stallwatch.hook.backends.recorder import Recorder, has_recorder_for_each_backend
 from stallwatch.model.collectives import Group
-from stallwatch.model.heartbeat import Counter
+from stallwatch.model.heartbeat import SequenceCounter
 
 
 class Gloo(Backend):
@@ -15,13 +15,13 @@ class Gloo(Backend):
         super().__init__(torch, name)
         self._mixed: set[Group] = set()
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> Counter:
+    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
         # Up to torch 2.14 the status leaves transfers out, so a counter beyond it has counted some. The status was
         # read second, yet a collective that is being issued is in the counter alone, so a lead of one may not last.
         lead = reading.issued - max((lane.enqueued for lane in known.lanes), default=0)
         if lead > 1 or known.transfers:
             self._mixed.add(reading.group)
-        return Counter(
+        return SequenceCounter(
             reading.issued,
             mixed=lead > 0 or reading.group in self._mixed,
             transfers=known.transfers,

@@ -4,7 +4,7 @@ from typing import Any
 
 from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading, error_of
 from stallwatch.model.collectives import Group
-from stallwatch.model.heartbeat import Counter
+from stallwatch.model.heartbeat import SequenceCounter
 
 
 class Nccl2(Backend):
@@ -14,8 +14,8 @@ class Nccl2(Backend):
         reading = super().read_group(implementation, group, with_error)
         return reading._replace(error=error_of(implementation)) if with_error else reading
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> Counter:
-        return Counter(
+    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+        return SequenceCounter(
             reading.issued,
             transfers=known.transfers,
             # Collectives finish in order. Transfers and gloo's operations can overtake them, and each other.

@@ -6,7 +6,7 @@ from typing import Any
 from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading, error_of
 from stallwatch.hook.backends.recorder import Recorder
 from stallwatch.model.collectives import Group
-from stallwatch.model.heartbeat import Counter
+from stallwatch.model.heartbeat import SequenceCounter
 
 _YES = ("1", "y", "yes", "t", "true")
 
@@ -30,14 +30,14 @@ class LegacyNccl(Backend):
         reading = super().read_group(implementation, group, with_error)._replace(lane=implementation.uid)
         return reading._replace(error=error_of(implementation)) if with_error else reading
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> Counter:
+    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
         lane = next((lane for lane in known.lanes if lane.id == reading.lane), None)
         # A group has no status until its communicator is built, which its first collective or batch does.
         is_first = (reading.issued == 1 and known.in_torch) or (reading.issued == 0 and known.opens_batch)
         untracked = self._blocks or not self.is_recorded
         # A status that differs from the counter is a transfer's, or the host is blocked in a collective's launch.
         differs = lane is not None and lane.enqueued != reading.issued
-        return Counter(
+        return SequenceCounter(
             reading.issued,
             connecting=is_first and lane is None and self.is_recorded,
             transfers=known.transfers,

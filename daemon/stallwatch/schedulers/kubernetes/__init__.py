@@ -11,10 +11,10 @@ from stallwatch.schedulers.kubernetes.events import EventWriter
 from stallwatch.schedulers.kubernetes.pods import PodDirectory
 from stallwatch.settings.kubernetes import KubernetesSettings
 
-__all__ = ["equip_agent", "equip_coordinator"]
+__all__ = ["add_kubernetes_to_agent", "add_kubernetes_to_coordinator"]
 
 
-def equip_agent(agent: Agent, settings: KubernetesSettings) -> None:
+def add_kubernetes_to_agent(agent: Agent, settings: KubernetesSettings) -> None:
     if settings.own_pod:
         namespace, pod, uid = settings.own_pod.split("/")
 
@@ -30,7 +30,7 @@ def equip_agent(agent: Agent, settings: KubernetesSettings) -> None:
         agent.extensions.append(NodeCondition(Api(settings), agent.name, agent.extensions))
 
 
-def equip_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
+def add_kubernetes_to_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
     def first_pod(job_id: str) -> Workload | None:
         seats = (seat for watch in coordinator.find(job_id) for _, seat in sorted(watch.job.seats.items()))
         return next((seat.identity.workload for seat in seats), None)
