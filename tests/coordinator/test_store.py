@@ -12,7 +12,7 @@ from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.verdict import Culprit, Verdict
 from stallwatch.model.vocabulary import Cause, WarningKind
-from stallwatch.service.clock import MAX_GAP_S, AwakeClock
+from stallwatch.runtime.clock import MAX_GAP_S, AwakeClock
 
 DAY = 86400
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from stallwatch.service.assembly import open_coordinator, prepare_grpcio
+from stallwatch.service.coordinator import open_coordinator
+from stallwatch.service.process import prepare_grpcio
 
 prepare_grpcio()
 

@@ -14,7 +14,7 @@ from stallwatch.model.collectives import COALESCED, UNKNOWN, Call, Entry, Group,
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence
-from stallwatch.model.verdict import NO_ENTRY, Quote, Side, Verdict, WaitsFor
+from stallwatch.model.verdict import Quote, Side, Verdict, WaitsFor
 from stallwatch.model.vocabulary import Cause, WaitKind
 
 _position_and_call = itemgetter(1, 2)
@@ -286,7 +286,7 @@ def _sides(split: _Split, origins: Mapping[int, Origin]) -> tuple[Side, ...]:
         for rank, entry in split.entries.items()
     )
     absent = tuple(rank for rank in split.group.members if rank not in split.entries)
-    return (*sides, Side(absent, NO_ENTRY)) if absent else sides
+    return (*sides, Side(absent, "no entry", has_no_entry=True)) if absent else sides
 
 
 def _waits(split: _Split) -> tuple[WaitsFor, ...]:

@@ -109,9 +109,9 @@ class Store:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def prune(self, now: float, keep: frozenset[str] = frozenset()) -> list[str]:
+    def prune(self, now: float, keep: frozenset[str] = frozenset(), kinds: tuple[str, ...] = _KINDS) -> list[str]:
         """Removes folders past the age cap, then the oldest past the size cap. Returns their names."""
-        folders = sorted((x for kind in _KINDS for x in self._folders(kind)), key=lambda x: x.name)
+        folders = sorted((x for kind in kinds for x in self._folders(kind)), key=lambda x: x.name)
         sizes = {folder: _size(folder) for folder in folders}
         total, removed = sum(sizes.values()), []
         for folder in folders:

@@ -144,6 +144,7 @@ class Command:
     save_dumps: SaveDumps | None = None
     abort: Abort | None = None
     find_dumps: str = ""  # which ranks have dumps on the node under this name
+    resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +157,7 @@ class Answer:
     dumps: tuple[Dump, ...] = ()
     kept_dumps: tuple[int, ...] = ()
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
+    not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,6 @@ from stallwatch.model.evidence import Failure
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import Cause, Reason
 
-NO_ENTRY = "no entry"  # the action of members that have not shown what they issue at a position
-
 
 @dataclass(frozen=True, slots=True)
 class Culprit:
@@ -27,6 +25,7 @@ class Side:
     action: str  # such as 'all_reduce' or 'has not issued it'
     arguments: str = ""
     place: Frame | None = None
+    has_no_entry: bool = False  # in a mismatch: what these ranks call at that position is not known
 
 
 @dataclass(frozen=True, slots=True)

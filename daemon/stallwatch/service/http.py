@@ -17,6 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.service.sockets import cannot_listen, private_folder
 from stallwatch.settings.schema import Settings, is_loopback, join_address, split_address
 from stallwatch.wire.credentials import TokenCheck, bearer
@@ -24,7 +25,7 @@ from stallwatch.wire.endpoints import CannotListen
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/metrics", "/healthz")
+OPEN_PATHS = ("/metrics", "/healthz", "/livez")
 MAX_REQUEST_BYTES = 64 << 10
 MetricSource = Callable[[], Iterable[Metric]]
 _NEEDS_TOKEN = "off loopback, pages and API need a token: set http_token_file on the server, or start it --insecure"
@@ -65,7 +66,8 @@ class HttpServer:
         if settings.http and "://" in settings.http:
             raise CannotListen(f"cannot listen on {settings.http}: a server takes HOST:PORT, not a URL")
         self.routes: list[web.RouteDef] = []
-        self.sources: list[MetricSource] = []
+        self.supervisor = Supervisor()
+        self.sources: list[MetricSource] = [self.supervisor.collect]
         self.on_serving: list[Callable[[], None]] = []
         self.url = (settings.external_url or "").rstrip("/")  # for links; else known once it is served
         self._settings, self._address = settings, settings.http or default
@@ -110,7 +112,7 @@ class HttpServer:
             name = socket.gethostname() if host in ("0.0.0.0", "::") else host
             self.url = self.url or f"http://{join_address(name, port)}"
         else:
-            log.info("only /metrics and /healthz answer there: %s", _NEEDS_TOKEN)
+            log.info("only /metrics, /healthz and /livez answer there: %s", _NEEDS_TOKEN)
 
     def _application(self, host: str | None) -> web.Application:
         """`host` is None for the private socket."""
@@ -122,6 +124,11 @@ class HttpServer:
             return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         async def health(request: web.Request) -> web.Response:
+            problems = "".join(f"{name}: {why}\n" for name, why in self.supervisor.problems().items())
+            return web.Response(text=problems or "ok\n", status=503 if problems else 200)
+
+        async def liveness(request: web.Request) -> web.Response:
+            """For Kubernetes probes. A restart does not mend a hung disk, and interrupts the watching."""
             return web.Response(text="ok\n")
 
         @web.middleware
@@ -135,7 +142,8 @@ class HttpServer:
 
         application = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
         application.on_response_prepare.append(add_headers)
-        application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health), *self.routes])
+        application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health), web.get("/livez", liveness)])
+        application.add_routes(self.routes)
         return application
 
     def _admit(self, request: web.Request, host: str) -> None:

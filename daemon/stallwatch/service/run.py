@@ -73,7 +73,7 @@ def _forward_signals(child: subprocess.Popen[bytes]) -> None:
 
 async def _watch(settings: Settings, path: Path, child: subprocess.Popen[bytes]) -> bool:
     # Imported only now, so that the command does not wait for it.
-    from stallwatch.service.assembly import open_agent
+    from stallwatch.service.agent import open_agent
 
     loop = asyncio.get_running_loop()
     ended = asyncio.Event()

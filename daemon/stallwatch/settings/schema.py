@@ -127,6 +127,11 @@ class Settings(BaseModel):
         default="json", description="`json`, or `slack` for an incoming webhook."
     )
     external_url: Url | None = Field(default=None, description="Where people reach the pages, for links.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, BeforeValidator(_word)] = Field(
+        default=None,
+        description="How much stallwatch logs. `debug` says why each suspected hang did or did not become an incident. "
+        "If unset, `info` for an agent or a coordinator, and `warning` under `stallwatch run`.",
+    )
     gpu: GpuSettings = GpuSettings()
     checks: CheckSettings = CheckSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()

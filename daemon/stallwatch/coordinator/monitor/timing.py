@@ -7,7 +7,7 @@ from stallwatch.coordinator.jobs.registry import JobSummary
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.evidence import Evidence, RankEvidence
-from stallwatch.model.verdict import NO_ENTRY, Verdict
+from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence, Reason, WaitKind
 from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
 
@@ -111,9 +111,7 @@ def is_settled(earlier: Evidence, later: Evidence, interval_s: float) -> bool:
 
 def shows_position(evidence: Evidence, verdict: Verdict) -> bool:
     """Whether a second reading still has the entries that a verdict compared, and so may overturn it."""
-    compared = (
-        evidence.ranks.get(rank) for side in verdict.sides if side.action != NO_ENTRY for rank in side.ranks[:2]
-    )
+    compared = (evidence.ranks.get(rank) for side in verdict.sides if not side.has_no_entry for rank in side.ranks[:2])
     return all(
         rank is not None
         and rank.exit is None
@@ -146,7 +144,7 @@ def seconds_until_due(
         return threshold_s
     if verdict.proven:
         due = ROLL_CALL_S - known_s if len(evidence.ranks) < evidence.world_size else 0.0
-        has_absentees = any(side.action == NO_ENTRY for side in verdict.sides)
+        has_absentees = any(side.has_no_entry for side in verdict.sides)
         if verdict.undecided and has_absentees and pulse.waiting and not pulse.failed:
             due = max(due, min(threshold_s, MAX_VOTE_S) - pulse.still_s)
         return due

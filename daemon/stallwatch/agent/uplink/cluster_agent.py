@@ -6,22 +6,23 @@ from dataclasses import replace
 from stallwatch.agent.core import Agent
 from stallwatch.agent.uplink.node_dumps import NodeDumps
 from stallwatch.agent.uplink.remote import RemoteUplink
-from stallwatch.coordinator.core import PRUNE_EVERY_S
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Answer, Command, NodeReport, RankStatus
 from stallwatch.model.vocabulary import OnIncident
-from stallwatch.service.security import agent_credentials
 from stallwatch.settings.schema import Settings, join_address, split_address
+from stallwatch.wire.credentials import Credentials
+
+PRUNE_EVERY_S = 600.0
 
 
 class ClusterAgent:
     """Stands between the agent and its link, and adds what only a node of a cluster needs."""
 
-    def __init__(self, agent: Agent, settings: Settings, address: str, store: Store) -> None:
+    def __init__(self, agent: Agent, settings: Settings, address: str, credentials: Credentials, store: Store) -> None:
         self.name = agent.name
         self._agent, self._settings = agent, settings
         self._dumps = agent.keeper = NodeDumps(store)
-        self.link = RemoteUplink(self, join_address(*split_address(address)), agent_credentials(settings, address))
+        self.link = RemoteUplink(self, join_address(*split_address(address)), credentials)
         self.report_every_s, self.report_gap_s = self.link.report_every_s, self.link.report_gap_s
 
     @property
