@@ -1,5 +1,5 @@
 # For namespaces whose Pod Security level forbids host folders: the agent runs in the pod. This passes `restricted`.
-# It needs the Secret stallwatch-agent in its namespace; docs/kubernetes.md says how to make it.
+# It needs the Secret stallwatch-agent in its namespace; docs/how-to/kubernetes.md says how to make it.
 # Replace the images, the command and, if the release or its namespace is not `stallwatch`, the coordinator's address.
 apiVersion: batch/v1
 kind: Job

@@ -189,7 +189,7 @@ def test_the_time_lost_is_that_of_both_ranks(story):
 
 
 def test_every_metric_is_well_named_and_documented(story):
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("metrics", "checks", "gpus"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     for text in story.scrapes:
         output("promtool", "check", "metrics", input=text)
         for name in re.findall(r"^# TYPE (\w+)", text, re.MULTILINE):

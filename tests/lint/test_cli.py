@@ -123,5 +123,5 @@ def test_the_pre_commit_hook_runs_lint_on_python_files():
 
 
 def test_the_manual_lists_every_rule():
-    manual = (ROOT / "docs" / "lint.md").read_text()
+    manual = (ROOT / "docs/reference/lint-rules.md").read_text()
     assert [rule.id for rule in RULES if f"`{rule.id}`" not in manual] == []

@@ -68,5 +68,5 @@ def test_the_variables_that_kubernetes_adds_are_no_mistake():
 
 
 def test_every_setting_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").rglob("*.md"))
     assert [key for key in keys() if f"{key[-1]}`" not in manual] == []

@@ -182,7 +182,7 @@ def test_the_daemonset_sees_into_another_users_frozen_rank_and_finds_it_again_af
 
 def test_a_sidecar_does_it_under_the_restricted_level(node):
     node.add_namespace("tenant", pod_security="restricted")
-    commands = re.search(r"^key\(\).*?(?=^```)", (ROOT / "docs/kubernetes.md").read_text(), re.M | re.S)[0]
+    commands = re.search(r"^key\(\).*?(?=^```)", (ROOT / "docs/how-to/kubernetes.md").read_text(), re.M | re.S)[0]
     commands = commands.replace("NAMESPACE", "tenant").replace("kubectl", program("kubectl"))
     output("bash", "-ec", commands, env=node.env)
     event, incident = node.train("tenant", "sidecar", "mismatch")
