@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from stallwatch.checks import BatchContract, Expect, Probe, watch_numerics
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 
 IDLE_TARGET_S, SHARE_TARGET = 2e-6, 0.01
 STEPS, PROBE_EVERY, NEW_TOKENS = 400, 200, 16
@@ -66,7 +66,7 @@ def step_costs() -> dict[str, float]:
     rules = Expect(shape=(None, LENGTH + 1), dtype=torch.int64, divisible_by=ROWS, min=0, max=VOCABULARY - 1)
     contract = BatchContract("train", {"tokens": rules})
     totals = dict.fromkeys(("training", "contract", "numerics", "probe"), 0.0)
-    notes.outbox.clear()
+    mailbox.outbox.clear()
     for _ in range(STEPS):
         tokens = torch.randint(VOCABULARY, (ROWS, LENGTH + 1))
         marks = [time.perf_counter()]
@@ -81,7 +81,7 @@ def step_costs() -> dict[str, float]:
         for index, name in enumerate(totals):
             totals[name] += marks[index + 1] - marks[index]
     # A check that failed early would look cheap.
-    assert [json.loads(note.payload)["failure"] for note in notes.outbox] == [None] * (STEPS // PROBE_EVERY)
+    assert [json.loads(note.payload)["failure"] for note in mailbox.outbox] == [None] * (STEPS // PROBE_EVERY)
     return {name: total / STEPS for name, total in totals.items()}
 
 

@@ -3,7 +3,7 @@ import torch  # noqa: F401 - before STALLWATCH is set, so that the real hook sta
 
 from stallwatch.agent.health.records import read_records
 from stallwatch.checks import readback
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 
 
 @pytest.fixture
@@ -11,12 +11,12 @@ def sent(monkeypatch):
     """Turns the checks on. Calling it takes the records that they have sent since the last call."""
 
     def take(kind=object):
-        records = [record for note in notes.outbox for record in read_records(note.payload)]
-        notes.outbox.clear()
+        records = [record for note in mailbox.outbox for record in read_records(note.payload)]
+        mailbox.outbox.clear()
         return [record for record in records if isinstance(record, kind)]
 
     monkeypatch.setenv("STALLWATCH", "1")
-    notes.outbox.clear()
+    mailbox.outbox.clear()
     yield take
-    notes.outbox.clear()
+    mailbox.outbox.clear()
     readback._pending.clear()

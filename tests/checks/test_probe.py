@@ -11,7 +11,7 @@ from torch import nn
 
 from stallwatch.checks import Probe, traffic
 from stallwatch.checks import probe as probe_module
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, TOPIC, ProbeRefusal, ProbeRun, ProbeState, Result
 from stallwatch.model.heartbeat import ExtensionMessage
 
@@ -24,7 +24,7 @@ def steps(probe, count):
 
 
 def ask(name, request=7):
-    notes.deliver(ExtensionMessage(TOPIC, json.dumps({"probe": name, "id": request}).encode()))
+    mailbox.deliver(ExtensionMessage(TOPIC, json.dumps({"probe": name, "id": request}).encode()))
 
 
 @pytest.fixture
@@ -62,9 +62,9 @@ def test_importing_the_checks_is_light():
 
 
 def test_a_burst_between_two_heartbeats_loses_nothing(sent):
-    notes.post("other", b"kept")
+    mailbox.post("other", b"kept")
     steps(Probe("answer", lambda: "{}", SCHEMA, every_steps=1), 2000)
-    assert notes.outbox[0] == ExtensionMessage("other", b"kept")
+    assert mailbox.outbox[0] == ExtensionMessage("other", b"kept")
     assert [run.step for run in sent(ProbeRun)] == list(range(1, 2001))
 
 

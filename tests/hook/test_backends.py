@@ -10,7 +10,7 @@ import pytest
 from stallwatch.hook.backends import KNOWN, name_of
 from stallwatch.hook.backends.base import Circumstances, GroupReading
 from stallwatch.hook.backends.gloo import Gloo
-from stallwatch.hook.stillness import Stillness
+from stallwatch.hook.read_safety import Stillness
 from stallwatch.model.backends import CAUTIOUS, TRAITS, traits_of
 from stallwatch.model.heartbeat import Heartbeat, RecorderStatus, SequenceCounter
 from stallwatch.model.vocabulary import Phase

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server
 
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 from stallwatch.hook.link import Link
 from stallwatch.model.heartbeat import ExtensionMessage, FromHook, Heartbeat, Hello, Inspection, InspectRank, ToHook
 from stallwatch.wire import codec
@@ -33,7 +33,7 @@ async def questioned(monkeypatch, inspect):
     link = Link(SimpleNamespace(heartbeat=Heartbeat, inspect=inspect), Hello(os.getpid(), 0, 2, "job", "here", "1"))
     with socket_path() as path:
         monkeypatch.setenv(SOCKET_VARIABLE, str(path))
-        monkeypatch.setattr(notes, "outbox", deque())
+        monkeypatch.setattr(mailbox, "outbox", deque())
         await agent.start(path=str(path))
         link.start()
         try:
@@ -50,7 +50,7 @@ async def test_a_request_and_its_notes_survive_a_change_of_torchs_tables(monkeyp
     def inspect(request):
         tries.append(request)
         if len(tries) == 1:
-            notes.post("checks", b"result")
+            mailbox.post("checks", b"result")
             raise RuntimeError("dictionary changed size during iteration")
         return Inspection(request.id, Heartbeat())
 

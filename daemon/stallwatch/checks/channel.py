@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 from stallwatch.model.checks import MAX_RECORDS_PER_NOTE, TOPIC, Record, Request, is_name
 
 REPEAT_S = 5.0
@@ -26,21 +26,21 @@ def checked_name(name: str) -> str:
 def send(record: Record) -> bool:
     """Queue a record for the next heartbeat. False if it is too large."""
     line = json.dumps(asdict(record), ensure_ascii=False).encode(errors="replace") + b"\n"
-    return _join_last_note(line) or notes.post(TOPIC, line)
+    return _join_last_note(line) or mailbox.post(TOPIC, line)
 
 
 def _join_last_note(line: bytes) -> bool:
     """With a note each, the runs of a probe on every step of a fast job would overflow the mailbox."""
-    if len(notes.outbox) < _BACKLOG:
+    if len(mailbox.outbox) < _BACKLOG:
         return False
     try:
-        last = notes.outbox.pop()  # atomic: the hook's thread either has this note already, or cannot get it
+        last = mailbox.outbox.pop()  # atomic: the hook's thread either has this note already, or cannot get it
     except IndexError:
         return False
     has_room = last.topic == TOPIC and last.payload.count(b"\n") < MAX_RECORDS_PER_NOTE
-    if has_room and notes.post(TOPIC, last.payload + line):
+    if has_room and mailbox.post(TOPIC, last.payload + line):
         return True
-    notes.outbox.append(last)
+    mailbox.outbox.append(last)
     return False
 
 
@@ -51,7 +51,7 @@ def listen(listener: Callable[[Request], None]) -> None:
         fields = json.loads(payload)
         listener(Request(str(fields.get("probe", "")), int(fields.get("id", 0))))
 
-    notes.subscribe(TOPIC, on_note)
+    mailbox.subscribe(TOPIC, on_note)
 
 
 class Throttle:

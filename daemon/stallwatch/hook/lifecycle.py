@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import identity, loaders, notes, problems, server
+from stallwatch.hook import identity, loaders, mailbox, problems, server
 from stallwatch.hook.backends.recorder import turn_buffer_on
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.link import Link
@@ -128,7 +128,7 @@ class _Hook:
             self._observer.signals.detach()
             _inherited.append(self._link)
         self._observer = self._link = self._launched = self._server_fd = None
-        notes.outbox.clear()
+        mailbox.outbox.clear()
 
     def _on_shutdown(self) -> None:
         with problems.reported("reporting the exit"):
@@ -140,7 +140,7 @@ class _Hook:
         with problems.reported("reporting the exit"):
             if self._observer and self._link:
                 try:
-                    if notes.outbox or self._observer.counts() != self._last_counts:
+                    if mailbox.outbox or self._observer.counts() != self._last_counts:
                         self._send_exit_report(self._observer, self._link)
                 finally:
                     self._link.stop()

@@ -12,7 +12,7 @@ from typing import Any
 from grpclib.client import Channel
 from grpclib.const import Cardinality
 
-from stallwatch.hook import notes, problems
+from stallwatch.hook import mailbox, problems
 from stallwatch.hook.observer import Observer
 from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, ToHook
 from stallwatch.wire import codec, versions
@@ -145,14 +145,14 @@ class Link:
     def _compose(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
         if request is not None:
             inspection = self._observer.inspect(request)
-            return self._encode(FromHook(inspection=inspection, notes=notes.take())), inspection.heartbeat
+            return self._encode(FromHook(inspection=inspection, notes=mailbox.take())), inspection.heartbeat
         beat = news = self._observer.heartbeat()
         is_same = len(beat.groups) == len(sent.groups) and all(
             a is b for a, b in zip(beat.groups, sent.groups, strict=True)
         )
         if is_same:
             news = replace(beat, groups_changed=False, groups=())
-        return self._encode(FromHook(heartbeat=news, notes=notes.take())), beat
+        return self._encode(FromHook(heartbeat=news, notes=mailbox.take())), beat
 
     async def _listen(self, stream: Any) -> None:
         with contextlib.suppress(Exception):
@@ -163,7 +163,7 @@ class Link:
                     self._ask(message.inspect)
                 if message.note:
                     with problems.reported("taking a note from the agent"):
-                        notes.deliver(message.note)
+                        mailbox.deliver(message.note)
                 if message.heard_last_words:
                     self._heard.set()
 

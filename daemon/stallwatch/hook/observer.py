@@ -18,8 +18,8 @@ from stallwatch.hook.backends.base import Circumstances, GroupReading
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
+from stallwatch.hook.read_safety import Stillness
 from stallwatch.hook.signals import SignalWatch
-from stallwatch.hook.stillness import Stillness
 from stallwatch.hook.threads import ThreadFinder, Training
 from stallwatch.hook.waits import WaitReader, is_at_device_sync
 from stallwatch.model.collectives import Group, shared_numbers

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
 
-from stallwatch.agent.inspection.outside import Unavailable, read_stack
+from stallwatch.agent.inspection.pyspy import Unavailable, read_stack
 from stallwatch.settings.schema import Settings
 from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, find_socket
 

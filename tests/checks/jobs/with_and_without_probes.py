@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 from stallwatch.agent.health.records import read_records
 from stallwatch.checks import Probe, watch_numerics
-from stallwatch.hook import notes
+from stallwatch.hook import mailbox
 from stallwatch.model.checks import ProbeRun, ProbeState
 
 os.environ["STALLWATCH"] = "1"  # after torch's import: the checks are on, and their notes stay in the mailbox
@@ -76,8 +76,8 @@ def train(wrapper, probe_at):
 
 
 def take_records():
-    records = [record for note in notes.outbox for record in read_records(note.payload)]
-    notes.outbox.clear()
+    records = [record for note in mailbox.outbox for record in read_records(note.payload)]
+    mailbox.outbox.clear()
     return records
 
 

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from stallwatch.agent.inspection import outside
+from stallwatch.agent.inspection import pyspy
 from stallwatch.agent.inspection.evidence import assemble
-from stallwatch.agent.inspection.outside import Unavailable
+from stallwatch.agent.inspection.pyspy import Unavailable
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.diagnosis.reasons import LOADER_WORKER
@@ -83,7 +83,7 @@ class Inspector:
         try:
             async with self._spies:
                 if rank.process.is_alive():
-                    rank.outside = await outside.read_stack(rank.process.pid)
+                    rank.outside = await pyspy.read_stack(rank.process.pid)
         except (Unavailable, OSError) as error:
             return f"no stack from outside: {error}"
         return ""
@@ -132,7 +132,7 @@ class Inspector:
                     return f"its interpreter does not answer, and {backend} cannot be read without it"
                 if not (traits.safe_to_read_moving or force or await self._is_at_rest(rank, traits.status_request)):
                     return f"its interpreter does not answer, and reading {backend} now could harm the job"
-                dumps.append(RawDump(backend, await outside.ask_worker_server(rank.process, rank.server_fd, handler)))
+                dumps.append(RawDump(backend, await pyspy.ask_worker_server(rank.process, rank.server_fd, handler)))
         except (Unavailable, BadDump) as error:
             return str(error)
         rank.reading = Reading(rank.beat, tuple(dumps), False, (), now, is_frozen=True)
@@ -140,7 +140,7 @@ class Inspector:
 
     async def _is_at_rest(self, rank: Rank, status_request: str) -> bool:
         """Whether the same operation was outstanding at the last look too."""
-        data = await outside.ask_worker_server(rank.process, rank.server_fd, status_request)
+        data = await pyspy.ask_worker_server(rank.process, rank.server_fd, status_request)
         status = (await asyncio.to_thread(self._reader.tabulate, [data]))[0]["status"]
         earlier, rank.frozen_status = rank.frozen_status, status
         return bool(status == earlier and any(enqueued != completed for enqueued, completed in status.values()))
@@ -178,7 +178,7 @@ class Inspector:
         async def read(pid: int) -> Thread | None:
             with contextlib.suppress(Unavailable, OSError):
                 async with self._spies:
-                    return Thread(f"{LOADER_WORKER} {pid}", (await outside.read_stack(pid)).frames)
+                    return Thread(f"{LOADER_WORKER} {pid}", (await pyspy.read_stack(pid)).frames)
             return None
 
         workers = rank.process.descendants(loaders_only=True)[:MAX_WORKER_STACKS]

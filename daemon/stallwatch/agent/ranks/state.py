@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
-from stallwatch.agent.inspection.outside import OutsideStack
+from stallwatch.agent.inspection.pyspy import OutsideStack
 from stallwatch.agent.ranks.error_log import ErrorLog
 from stallwatch.agent.ranks.outstanding import Outstanding
 from stallwatch.agent.ranks.process import Process

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from stallwatch.agent.inspection.outside import peer_of
+from stallwatch.agent.inspection.pyspy import peer_of
 from stallwatch.agent.ranks.process import Process
 from stallwatch.wire.throttle import Throttle
 
