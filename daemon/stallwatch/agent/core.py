@@ -94,7 +94,7 @@ class Agent:
         self._warnings = [*self._warnings[1 - MAX_QUEUED_WARNINGS :], warning]
         self._news.set()
 
-    def send_note(self, process: str, topic: str, payload: bytes) -> None:
+    def send_to_hook(self, process: str, topic: str, payload: bytes) -> None:
         if (rank := self.ranks.get(process)) and rank.send:
             rank.send(ToHook(note=ExtensionMessage(topic, payload)))
 
@@ -149,7 +149,7 @@ class Agent:
         for note in message.notes:
             for extension in self.extensions:
                 with self.isolating(extension):
-                    extension.on_note(rank.info, note.topic, note.payload)
+                    extension.on_hook_message(rank.info, note.topic, note.payload)
         if self._has_news(rank):
             self._news.set()
 

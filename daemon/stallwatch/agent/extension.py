@@ -36,7 +36,7 @@ class ExtensionHost(Protocol):
     def warn(self, kind: WarningKind, message: str, rank: RankInfo | None = None) -> None:
         """Record a warning. Folding repeats is the caller's job."""
 
-    def send_note(self, process: str, topic: str, payload: bytes) -> None:
+    def send_to_hook(self, process: str, topic: str, payload: bytes) -> None:
         """Pass a message to a rank's hook, if it is connected."""
 
 
@@ -59,7 +59,7 @@ class Extension:
         """Further routes on the agent's HTTP address."""
         return ()
 
-    def on_note(self, rank: RankInfo, topic: str, payload: bytes) -> None:
+    def on_hook_message(self, rank: RankInfo, topic: str, payload: bytes) -> None:
         """An untrusted message from a rank's hook. Every extension sees every topic."""
 
     def hardware(self, rank: RankInfo, history: bool) -> Hardware | None:

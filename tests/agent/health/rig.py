@@ -45,11 +45,13 @@ class Rig:
     def warn(self, kind, message, rank=None):
         self.warnings.append((kind.value, rank.rank, message))
 
-    def send_note(self, process, topic, payload):
+    def send_to_hook(self, process, topic, payload):
         self.requests.append((process, json.loads(payload)))
 
     def send(self, rank, *records):
-        self.checks.on_note(self.ranks[rank], TOPIC, "".join(json.dumps(asdict(r)) + "\n" for r in records).encode())
+        self.checks.on_hook_message(
+            self.ranks[rank], TOPIC, "".join(json.dumps(asdict(r)) + "\n" for r in records).encode()
+        )
 
     def metric(self, name, **labels):
         samples = [sample for family in self.checks.collect() for sample in family.samples]

@@ -224,7 +224,7 @@ def test_a_damaged_record_spoils_no_other(record, data):
     fields[data.draw(st.sampled_from(sorted(fields)))] = data.draw(junk)
     lines = [json.dumps(fields).encode(), data.draw(st.binary()), b"[" * 5000, json.dumps(asdict(RECORDS[2])).encode()]
     rig = Rig()
-    rig.checks.on_note(rig.ranks[0], TOPIC, b"\n".join(lines))
+    rig.checks.on_hook_message(rig.ranks[0], TOPIC, b"\n".join(lines))
     assert "data_contract" in [kind for kind, _, _ in settled(rig)]
     assert all(message.isprintable() for _, _, message in rig.warnings)
     assert rig.metric("stallwatch_checks_healthy") == [0]

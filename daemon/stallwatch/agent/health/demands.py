@@ -26,7 +26,7 @@ class _Demand:
 
 
 def send_request(node: ExtensionHost, rank: RankInfo, request: Request) -> None:
-    node.send_note(rank.process, TOPIC, json.dumps(asdict(request)).encode())
+    node.send_to_hook(rank.process, TOPIC, json.dumps(asdict(request)).encode())
 
 
 class Demands:

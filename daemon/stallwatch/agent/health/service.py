@@ -70,7 +70,7 @@ class HealthChecks(Extension):
     def routes(self) -> Iterable[web.RouteDef]:
         return [web.get("/checks/health/{job:.+}", self._serve_health), web.post("/checks/probe", self._serve_probe)]
 
-    def on_note(self, rank: RankInfo, topic: str, payload: bytes) -> None:
+    def on_hook_message(self, rank: RankInfo, topic: str, payload: bytes) -> None:
         if topic != TOPIC:
             return
         for record in read_records(payload):
