@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 from tests.support.dumps import dump, entry, write
+from tests.support.incidents import mismatch
+from tests.support.saved import save
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from stallwatch.cli import main; main()"
 
@@ -42,6 +44,15 @@ def test_bad_paths_are_explained(tmp_path):
     for path, message in ((tmp_path, "no Flight Recorder dump in"), (tmp_path / "none", "does not exist")):
         done = analyze(path)
         assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_a_damaged_record_is_skipped_and_a_newer_one_is_refused(tmp_path):
+    found = json.loads(analyze(save(tmp_path, *mismatch(), culprits=3), "--json").stdout)
+    (skipped,) = found["skipped_files"]
+    assert (found["cause"], skipped["file"]) == ("mismatch", "incident.json")
+    assert "is damaged: culprits" in skipped["reason"]
+    done = analyze(save(tmp_path, *mismatch(), format=2))
+    assert (done.returncode, "incident.json has format 2, from a newer stallwatch" in done.stderr) == (2, True)
 
 
 def test_agent_and_coordinator_load_without_torch():

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from stallwatch.cli.incidents import incidents
 from tests.support.incidents import everything, mismatch
-from tests.support.saved import FIRST, SECOND, save
+from tests.support.saved import FIRST, HISTORY, SECOND, save
 
 
 @pytest.fixture
@@ -46,12 +46,21 @@ def test_json_is_the_document_as_written(cli, file):
     assert json.loads(cli("--json").stdout)["incidents"][-1] == written
 
 
+@pytest.mark.parametrize("flags", [(), ("--markdown",)])
+def test_show_has_earlier_verdicts_and_actions(cli, tmp_path, flags):
+    save(tmp_path, *mismatch(), **HISTORY)
+    shown = cli("show", "last", *flags).stdout
+    assert '05:13:03 UTC  diagnosed again, replacing the verdict "Rank 1 is waiting for its data loader."' in shown
+    assert "05:13:04 UTC  could not yet end every rank of job" in shown
+    assert "The agent on node-b did not answer." in shown
+
+
 def test_markdown_has_the_evidence_or_says_why_not(cli, file):
     assert ">    8 |     if rank == 0" in cli("show", "last", "--markdown").stdout
     (file.parent / "evidence.binpb").write_bytes(b"\xff" * 9)
     brief = cli("show", "last", "--markdown").stdout
     assert "Culprit: rank 3" in brief
-    assert "the verdict alone" in brief
+    assert "Only the verdict is shown" in brief
     assert "evidence.binpb" in brief
     assert cli("show", "last", "--markdown", "--json").exit_code == 2
 

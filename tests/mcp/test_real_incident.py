@@ -63,4 +63,4 @@ def test_an_agent_gets_from_a_real_incident_to_the_guarding_line(tmp_path):
         assert f">{guard:5} | " in brief("--state-dir", run.state)
         remote = brief("--http", run.http)
         assert f"train.py:{guard}" in remote
-        assert "the verdict alone" in remote
+        assert "Only the verdict is shown" in remote

@@ -13,7 +13,7 @@ from stallwatch.mcp.replies import MAX_REPLY_BYTES, paged
 from tests.mcp.agent import in_process
 from tests.scenarios.harness import STALLWATCH, environment
 from tests.support.incidents import TRAIN, everything, mismatch
-from tests.support.saved import FIRST, SECOND, save
+from tests.support.saved import FIRST, HISTORY, SECOND, save
 
 SHARED_DUMPS = Path(__file__).parents[3] / "shared" / "dumps" / "nvrx_gpu_error_1st"
 ABOUT_AN_INCIDENT = ("get_verdict", "compare_ranks", "get_stacks", "get_gpu_history")
@@ -45,6 +45,16 @@ def test_incidents_are_found_by_id_part_or_last(agent, tmp_path):
     for name in ("last", SECOND, "C3D4", str(folder), str(folder / "incident.json")):
         assert agent.ask("get_verdict", incident=name)["id"] == SECOND
     assert "2 incidents match" in agent.refusal("get_verdict", incident="2026")
+
+
+def test_a_verdict_has_its_revisions_and_actions(agent, tmp_path):
+    save(tmp_path, *mismatch())
+    save(tmp_path, *mismatch(), SECOND, **HISTORY)
+    plain, revised = (agent.ask("get_verdict", incident=name) for name in (FIRST, SECOND))
+    assert (plain["revisions"], plain["actions"]) == ([], [])
+    assert revised["actions"] == HISTORY["actions"]
+    (old,) = revised["revisions"]
+    assert (old["cause"], old["replaced_at"], old["culprits"][0]["rank"]) == ("stalled", "2026-12-25T05:13:03.000Z", 1)
 
 
 def test_a_verdict_needs_no_evidence_and_damage_is_named(agent, tmp_path):

@@ -3,7 +3,8 @@ import random
 import pytest
 from markdown_it import MarkdownIt
 
-from stallwatch.report.markdown import MAX_BRIEF_CHARACTERS, render_brief
+from stallwatch.incidents.record import IncidentRecord
+from stallwatch.report.markdown import MAX_CHARACTERS, render_markdown
 from tests.support.incidents import everything, evidence_of, incident_of, mismatch
 
 MARKUP = [
@@ -25,7 +26,7 @@ MARKUP = [
 
 
 def brief_of(incident, evidence, folder="folder"):
-    return render_brief(incident.document(), folder, (incident, evidence))
+    return render_markdown(IncidentRecord.of(incident), folder, (incident, evidence))
 
 
 def sections(brief):
@@ -64,7 +65,7 @@ def test_every_kind_of_evidence_is_there():
 
 def test_candidates_are_not_called_culprits():
     incident, evidence = mismatch(2)
-    brief = render_brief(incident.document() | {"undecided": True}, "folder", (incident, evidence))
+    brief = render_markdown(IncidentRecord.of(incident).with_changes(undecided=True), "folder", (incident, evidence))
     assert "rank 0 (candidate)" in brief
     assert "culprit" not in brief.lower()
 
@@ -83,13 +84,13 @@ def test_a_jobs_text_never_leaves_its_code_block(seed):
 
 
 def test_an_edited_cause_stays_out_of_the_title():
-    document = mismatch()[0].document() | {"cause": "[x](y)"}
-    assert render_brief(document, "folder").startswith("# stallwatch incident\n")
+    record = IncidentRecord.of(mismatch()[0]).with_changes(cause="[x](y)")
+    assert render_markdown(record, "folder").startswith("# stallwatch incident\n")
 
 
 @pytest.mark.parametrize("text", ["x" * 5000, "\0" * 300, "```" * 100], ids=["long", "control", "fences"])
 def test_its_size_does_not_depend_on_the_job(text):
     brief = brief_of(*everything(text, world_size=100))
-    assert len(brief) <= MAX_BRIEF_CHARACTERS
+    assert len(brief) <= MAX_CHARACTERS
     assert "(cut here" in brief
     assert outline(brief) == outline(brief_of(*everything()))

@@ -11,7 +11,6 @@ import typer
 from stallwatch.cli.options import Json, fail
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import printable
-from stallwatch.report.terminal import verdict_text
 
 PROGRESS_EVERY_S = 2.0
 
@@ -23,6 +22,7 @@ def analyze(
 ) -> None:
     """Diagnose saved dumps from any job. Needs no torch."""
     from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
+    from stallwatch.report.terminal import verdict_text
 
     shown_at = time.monotonic()
 
@@ -39,9 +39,9 @@ def analyze(
     for file, why in analysis.skipped.items():
         print(printable(f"stallwatch: skipped {file}: {why}"), file=sys.stderr)
     if as_json:
-        print(json.dumps(analysis.document, indent=1))
+        print(json.dumps({**analysis.record.to_json(), "skipped_files": analysis.skipped_files}, indent=1))
     else:
-        print(verdict_text(analysis.document))
+        print(verdict_text(analysis.record))
         if analysis.incident.missing_dumps:
             print(f"  No dump from {name_ranks(analysis.incident.missing_dumps)}.")
     if report:

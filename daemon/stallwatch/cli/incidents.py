@@ -1,4 +1,4 @@
-"""stallwatch incidents"""
+"""`stallwatch incidents` lists past incidents, and `stallwatch incidents show` prints one."""
 
 import json
 import sys
@@ -11,51 +11,11 @@ from stallwatch.cli.api import call_all
 from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, StateDir, fail, settings_from
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.text import printable
-from stallwatch.report.terminal import evidence_text, place, table, verdict_text
 
 if TYPE_CHECKING:
-    from stallwatch.mcp.documents import Saved
+    from stallwatch.incidents.saved import FoundIncident, SavedIncident
 
-incidents = typer.Typer(help="List past incidents, or show one.")
-
-
-def _load(state_dir: Path | None, http: str | None, config: Path | None) -> tuple[list["Saved"], bool]:
-    """From a running stallwatch if one is named, or if there is no state folder here.
-
-    Also says whether their folders are on this node. A path from another node means nothing here, so it is not opened.
-    """
-    from stallwatch.mcp.documents import saved_incidents
-    from stallwatch.mcp.folders import Refused
-    from stallwatch.service.sockets import api_sockets
-
-    settings = settings_from(config, state_dir=state_dir, http=http)
-    if state_dir and not http and not state_dir.is_dir():
-        fail(f"{state_dir} is not a folder")
-    if http or (not state_dir and not settings.state_dir.is_dir() and (settings.http or api_sockets())):
-        answers = call_all("GET", "/api/incidents", http=http, config=config)
-        known = [saved for answer in answers for saved in _answered(answer)]
-        return sorted(known, key=lambda saved: saved.order), not settings.http
-    try:
-        return saved_incidents([settings.state_dir]), True
-    except Refused as error:
-        fail(str(error))
-
-
-def _answered(answer: Any) -> list["Saved"]:
-    from stallwatch.mcp.documents import Saved, checked
-    from stallwatch.mcp.folders import Refused
-
-    try:
-        found = [(each["id"], Path(answer["folder"], each["id"]), each) for each in answer["incidents"]]
-    except (KeyError, TypeError):
-        fail("what answered is not stallwatch", 1)
-    known = []
-    for name, folder, written in found:
-        try:
-            known.append(Saved(name, folder, written, checked(written, f"incident {name}")))
-        except Refused as error:
-            known.append(Saved(name, folder, problem=str(error)))
-    return known
+incidents = typer.Typer(help="List past incidents, or show one. An incident is a fault that stallwatch found in a job.")
 
 
 @incidents.callback(invoke_without_command=True)
@@ -66,27 +26,22 @@ def list_incidents(
     if context.invoked_subcommand:
         context.obj = IncidentsOptions(state_dir, http, config, as_json)
         return
-    known, _ = _load(state_dir, http, config)
-    for saved in known:
-        if saved.problem:
-            print(printable(f"stallwatch: {saved.problem}"), file=sys.stderr)
-    sound = [saved for saved in known if not saved.problem]
+    from stallwatch.incidents.saved import SavedIncident
+    from stallwatch.report.terminal import table
+
+    found, _ = _load(state_dir, http, config)
+    readable = []
+    for incident in found:
+        if isinstance(incident, SavedIncident):
+            readable.append(incident)
+        else:
+            print(printable(f"stallwatch: {incident.problem}"), file=sys.stderr)
     if as_json:
-        print(json.dumps({"incidents": [saved.written for saved in sound]}, indent=1))
-        return
-    rows = [
-        [
-            saved.id,
-            *(saved.document[key] or "" for key in ("job", "status", "cause", "reason")),
-            rank_ranges(culprit["rank"] for culprit in saved.document["culprits"]),
-            place(next(iter(saved.document["culprits"]), {})),
-        ]
-        for saved in sound
-    ]
-    if rows:
-        print("\n".join(table([["ID", "JOB", "STATUS", "CAUSE", "REASON", "RANKS", "PLACE"], *rows])))
+        print(json.dumps({"incidents": [saved.written for saved in readable]}, indent=1))
+    elif readable:
+        print("\n".join(table([["ID", "JOB", "STATUS", "CAUSE", "REASON", "RANKS", "PLACE"], *map(_row, readable)])))
     else:
-        print("No readable incidents." if known else "No incidents.")
+        print("No readable incidents." if found else "No incidents.")
 
 
 @incidents.command()
@@ -94,46 +49,98 @@ def show(
     context: typer.Context,
     incident: IncidentId,
     as_json: Json = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print a brief for a ticket or a chat.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the verdict and its evidence as Markdown, for a ticket or a chat.")
+    ] = False,
     state_dir: StateDir = None,
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Show one incident's verdict."""
-    from stallwatch.mcp.documents import matching
+    """Show one incident: its verdict, where its evidence is, and what has happened since."""
+    from stallwatch.incidents.saved import UnreadableIncident, matching
+    from stallwatch.report.terminal import evidence_text, history_text, verdict_text
 
     outer: IncidentsOptions = context.obj
     as_json = as_json or outer.as_json
     if as_json and markdown:
-        fail("--json and --markdown ask for different outputs")
-    known, is_local = _load(state_dir or outer.state_dir, http or outer.http, config or outer.config)
-    found = matching(known, incident)
-    if len(found) != 1:
-        fail(f"{len(found) or 'no'} incidents match {incident!r}; `stallwatch incidents` lists them", 1)
-    saved = found[0]
-    if saved.problem:
+        fail("give either --json or --markdown, not both")
+    found, is_local = _load(state_dir or outer.state_dir, http or outer.http, config or outer.config)
+    matches = matching(found, incident)
+    if len(matches) != 1:
+        fail(f"{len(matches) or 'no'} incidents match {incident!r}; `stallwatch incidents` lists them", 1)
+    saved = matches[0]
+    if isinstance(saved, UnreadableIncident):
         fail(saved.problem)
     if as_json:
         print(json.dumps(saved.written, indent=1))
     elif markdown:
-        print(_brief(saved, is_local), end="")
+        print(_markdown(saved, is_local), end="")
     else:
-        print(f"{verdict_text(saved.document)}\n{evidence_text(saved.document, str(saved.folder))}")
+        record = saved.record
+        print(verdict_text(record), evidence_text(record, str(saved.folder)), history_text(record), sep="\n")
 
 
-def _brief(saved: "Saved", is_local: bool) -> str:
-    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
-    from stallwatch.report.markdown import render_brief
+def _load(state_dir: Path | None, http: str | None, config: Path | None) -> tuple[list["FoundIncident"], bool]:
+    """The incidents, oldest first, and whether their folders are on this node.
 
-    found, problems = (
-        None,
-        ["This is the verdict alone. For the evidence too, use --state-dir on the node that has it."],
-    )
-    if is_local:
+    They come from a running stallwatch if --http names one, or if there is no state folder here. Otherwise they come
+    from the state folder.
+    """
+    from stallwatch.incidents.saved import CannotRead, find_incidents, oldest_first
+    from stallwatch.service.sockets import api_sockets
+
+    settings = settings_from(config, state_dir=state_dir, http=http)
+    if state_dir and not http and not state_dir.is_dir():
+        fail(f"{state_dir} is not a folder")
+    if http or (not state_dir and not settings.state_dir.is_dir() and (settings.http or api_sockets())):
+        answers = call_all("GET", "/api/incidents", http=http, config=config)
+        return oldest_first(incident for answer in answers for incident in _in_answer(answer)), not settings.http
+    try:
+        return find_incidents([settings.state_dir]), True
+    except CannotRead as error:
+        fail(str(error))
+
+
+def _in_answer(answer: Any) -> list["FoundIncident"]:
+    """The incidents in an answer to GET /api/incidents."""
+    from stallwatch.incidents.saved import CannotRead, SavedIncident, UnreadableIncident, parse_record
+    from stallwatch.service.client import NOT_STALLWATCH
+
+    try:
+        listed = [(each["id"], Path(answer["folder"], each["id"]), each) for each in answer["incidents"]]
+    except (KeyError, TypeError):
+        fail(NOT_STALLWATCH, 1)
+    found: list[FoundIncident] = []
+    for name, folder, written in listed:
         try:
-            analysis = analyze_folder(saved.folder)
-            found = analysis.incident, analysis.evidence
-            problems = [f"Skipped {file}: {why}" for file, why in analysis.skipped.items()]
-        except CannotAnalyze as error:
-            problems = f"This is the verdict alone: {error}".splitlines()
-    return render_brief(saved.document, str(saved.folder), found, problems)
+            found.append(SavedIncident(name, folder, parse_record(written, f"incident {name}"), written))
+        except CannotRead as error:
+            found.append(UnreadableIncident(name, folder, str(error)))
+    return found
+
+
+def _row(saved: "SavedIncident") -> list[str]:
+    from stallwatch.report.terminal import short_place
+
+    record = saved.record
+    words = [str(word or "") for word in (record.status, record.cause, record.reason)]
+    place = short_place(record.culprits[0]) if record.culprits else ""
+    return [saved.id, record.job, *words, rank_ranges(record.culprit_ranks), place]
+
+
+def _markdown(saved: "SavedIncident", is_local: bool) -> str:
+    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
+    from stallwatch.report.markdown import render_markdown
+
+    folder = str(saved.folder)
+    # The folder of an incident from another node is not opened: the same path here would hold something else.
+    if not is_local:
+        advice = "Only the verdict is shown. For the evidence too, run this with --state-dir on the node that has it."
+        return render_markdown(saved.record, folder, problems=[advice])
+    try:
+        analysis = analyze_folder(saved.folder)
+    except CannotAnalyze as error:
+        problems = f"Only the verdict is shown, because the evidence cannot be read:\n{error}".splitlines()
+        return render_markdown(saved.record, folder, problems=problems)
+    problems = [f"Skipped {file}: {why}" for file, why in analysis.skipped.items()]
+    return render_markdown(saved.record, folder, (analysis.incident, analysis.evidence), problems)

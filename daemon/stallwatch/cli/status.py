@@ -12,7 +12,6 @@ from stallwatch.cli.api import call_all
 from stallwatch.cli.options import Config, Http, Json
 from stallwatch.model.incident import Document
 from stallwatch.model.text import duration, printable
-from stallwatch.report.terminal import table
 
 MAX_RANKS = 32
 WATCH_EVERY_S = 1.0
@@ -41,6 +40,8 @@ def status(
 
 
 def _job_text(job: Document) -> str:
+    from stallwatch.report.terminal import table
+
     facts = [job["state"], f"{job['watched_ranks']} of {job['world_size']} ranks watched"]
     if job["still_s"] >= 1:
         facts.append(f"still for {duration(job['still_s'])}")

@@ -24,6 +24,10 @@ class BadRecord(ValueError):
     """JSON that is not an incident. The message continues a sentence that starts with the file's name."""
 
 
+class NewerRecord(BadRecord):
+    """A record in a format that only a later release can read."""
+
+
 class Status(Word):
     """The `status` of a record."""
 
@@ -246,7 +250,7 @@ class IncidentRecord(Part):
         if not isinstance(written, dict):
             raise BadRecord("is damaged: it is not a JSON object")
         if isinstance(version := written.get("format"), int) and version > FORMAT:
-            raise BadRecord(f"has format {version}, from a newer stallwatch; this one reads {FORMAT}")
+            raise NewerRecord(f"has format {version}, from a newer stallwatch; this one reads {FORMAT}")
         try:
             return cls.model_validate(written)
         except ValidationError as error:

@@ -4,11 +4,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from stallwatch.incidents.saved import CannotRead
 from stallwatch.settings.schema import Settings
 
 
 class Refused(Exception):
-    """A request cannot be answered; the message says why."""
+    """A tool call cannot be answered. The message says why, and is shown to the coding agent."""
+
+
+class ForbiddenPath(Refused, CannotRead):
+    """A path is not valid, or leads outside the readable folders."""
 
 
 class Folders:
@@ -37,9 +42,9 @@ class Folders:
             # At a loop of links realpath gives up and merely tidies the rest, which may hold further links.
             is_plain = not any(map(os.path.islink, (real, *real.parents)))
         except (ValueError, OSError, RecursionError):
-            raise Refused(f"{str(path)[:200]!r} is not a valid path") from None
+            raise ForbiddenPath(f"{str(path)[:200]!r} is not a valid path") from None
         if not is_plain or not any(real.is_relative_to(root) for root in self.roots):
-            raise Refused(
+            raise ForbiddenPath(
                 f"{str(path)[:200]} does not lead into the folders that this server may read "
                 f"({', '.join(map(str, self.roots))}); the user can add one to the `stallwatch mcp` command"
             )

@@ -10,6 +10,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from stallwatch import __version__
+from stallwatch.incidents.saved import CannotRead
 from stallwatch.mcp.folders import Folders, Refused
 from stallwatch.mcp.tools import Tools
 from stallwatch.model.text import printable
@@ -55,7 +56,7 @@ def _explaining(tool: Callable[..., str]) -> Callable[..., str]:
     def call(**arguments: Any) -> str:
         try:
             return tool(**arguments)
-        except Refused as error:
+        except (Refused, CannotRead) as error:
             problem = str(error)
         except OSError as error:
             problem = f"cannot read {error.filename or 'a file'}: {error.strerror}"

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.saved import FoundIncident, UnreadableIncident
 from stallwatch.mcp import code
 from stallwatch.mcp.cases import Cases
 from stallwatch.mcp.comparison import compare
-from stallwatch.mcp.documents import Saved
 from stallwatch.mcp.folders import Folders, Refused
 from stallwatch.mcp.jobs import live_jobs
 from stallwatch.mcp.ranks import gpu_rows, stack_rows
@@ -23,8 +24,9 @@ from stallwatch.settings.schema import Settings
 PAGE, MAX_PAGE = 50, 500
 MAX_ARGUMENT = 4096
 _INCIDENT = "An incident's id, a unique part of one, 'last', or the path of an incident's folder or a folder of dumps."
-_LISTED = ("job", "status", "cause", "reason", "proven", "summary", "detected_at")
-_VERDICT_LISTS = ("culprits", "sides", "waits", "quotes", "notes", "missing_dumps")
+_LISTED_FIELDS = {"job", "status", "cause", "reason", "proven", "summary", "detected_at"}
+_VERDICT_FIELDS = set(IncidentRecord.model_fields) - {"progress_markers"}
+_VERDICT_LISTS = ("culprits", "sides", "waits", "quotes", "notes", "missing_dumps", "revisions", "actions")
 
 Incident = Annotated[str, Field(min_length=1, max_length=MAX_ARGUMENT, description=_INCIDENT)]
 Place = Annotated[
@@ -47,9 +49,9 @@ class Tools:
     def list_incidents(self, job: Name = None, offset: Offset = 0, limit: Limit = PAGE) -> str:
         """List saved incidents, newest first, of every job or of the one with this name or id. Start here."""
         rows = [
-            _listed(saved)
-            for saved in reversed(self._cases.incidents())
-            if not job or saved.problem or job in (saved.document["job"], saved.document["job_id"])
+            _listed(found)
+            for found in reversed(self._cases.incidents())
+            if not job or isinstance(found, UnreadableIncident) or job in (found.record.job, found.record.job_id)
         ]
         return paged({"folders": list(map(str, self._folders.roots))}, {"incidents": rows}, offset, limit)
 
@@ -57,7 +59,8 @@ class Tools:
         """Get the cause, the culprits with file and line, what each side did, and advice.
 
         `quotes` holds the lines that bear on it, such as the condition that only some ranks passed. With `undecided`,
-        the culprits are only candidates. Unless `proven`, the job may have been merely slow.
+        the culprits are only candidates. Unless `proven`, the job may have been merely slow. `revisions` holds earlier
+        verdicts that this one replaced, and `actions` what stallwatch did to the job, such as an abort.
         """
         folder = self._cases.locate(incident)
         return _verdict(self._cases.verdict(folder), folder, {}, offset, limit)
@@ -136,10 +139,8 @@ class Tools:
         `cause` is null for healthy dumps. The other tools take the same path as their `incident`.
         """
         folder = self._cases.folder(path)
-        case = self._cases.diagnosed(folder)
-        return _verdict(
-            case.document, folder, {"skipped_files": case.analysis.document["skipped_files"]}, offset, limit
-        )
+        analysis = self._cases.analyze(folder)
+        return _verdict(analysis.record, folder, {"skipped_files": analysis.skipped_files}, offset, limit)
 
     def lint(self, path: Place, offset: Offset = 0, limit: Limit = PAGE) -> str:
         """Search a Python file or a folder for collectives that only some ranks will reach, without running it.
@@ -152,22 +153,24 @@ class Tools:
         return paged(report, lists, offset, limit)
 
 
-def _listed(saved: Saved) -> Document:
-    if saved.problem:
-        return {"id": saved.id, "problem": saved.problem}
-    ranks = rank_ranges(culprit["rank"] for culprit in saved.document["culprits"])
-    role = "candidate_ranks" if saved.document["undecided"] else "culprit_ranks"
-    return {"id": saved.id, **{key: saved.document[key] for key in _LISTED}, role: ranks}
+def _listed(found: FoundIncident) -> Document:
+    if isinstance(found, UnreadableIncident):
+        return {"id": found.id, "problem": found.problem}
+    record = found.record
+    role = "candidate_ranks" if record.undecided else "culprit_ranks"
+    return {"id": found.id, **record.model_dump(include=_LISTED_FIELDS), role: rank_ranges(record.culprit_ranks)}
 
 
-def _verdict(document: Document, folder: Path, more: dict[str, Sequence[Any]], offset: int, limit: int) -> str:
-    head = {key: value for key, value in document.items() if key not in _VERDICT_LISTS}
-    return paged({**head, "folder": str(folder)}, {key: document[key] for key in _VERDICT_LISTS} | more, offset, limit)
+def _verdict(record: IncidentRecord, folder: Path, more: dict[str, Sequence[Any]], offset: int, limit: int) -> str:
+    # Unlike to_json, this gives every field, so a reply has the same keys whichever release stored the record.
+    head = record.model_dump(include=_VERDICT_FIELDS)
+    lists = {name: head.pop(name) for name in _VERDICT_LISTS}
+    return paged({**head, "folder": str(folder)}, lists | more, offset, limit)
 
 
 def _gaps(analysis: Analysis) -> Document:
     gaps = {
         "no_evidence_from": rank_ranges(analysis.incident.missing_dumps),
-        "skipped_files": analysis.document["skipped_files"],
+        "skipped_files": analysis.skipped_files,
     }
     return {name: gap for name, gap in gaps.items() if gap}

@@ -4,11 +4,13 @@ Whatever came from a job stands inside a code block, where it cannot become a li
 """
 
 import re
+import textwrap
 from collections.abc import Collection, Iterable, Iterator
 
+from stallwatch.incidents.record import IncidentRecord, Place, QuoteRecord
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.frames import Frame
-from stallwatch.model.incident import Document, Incident
+from stallwatch.model.incident import Incident
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, printable
 from stallwatch.model.vocabulary import Cause
@@ -16,9 +18,9 @@ from stallwatch.report.html import activity, grid, hardware, stacks, states
 from stallwatch.report.html.folding import Ranks
 from stallwatch.report.html.source import Sources
 from stallwatch.report.html.words import message_lines, path
-from stallwatch.report.terminal import evidence_text, ranks_label, table, verdict_text
+from stallwatch.report.terminal import evidence_text, history_text, ranks_label, table, verdict_text
 
-MAX_BRIEF_CHARACTERS = 30_000  # some trackers take no more than 32,767
+MAX_CHARACTERS = 30_000  # some trackers take no more than 32,767
 MAX_LINE = 600
 MAX_PLACES, MAX_GROUPS, MAX_SERIES = 6, 3, 8
 CONTEXT_LINES = 5
@@ -34,26 +36,26 @@ _ROOM = {  # characters, which add up to less than the whole
     "Who waits for whom": 1500,
     "Collectives": 4000,
     "Ranks": 2500,
-    "Stacks": 7000,
+    "Stacks": 6000,
     "Data loaders": 1000,
     "GPUs": 2500,
     "Evidence": 2000,
+    "History": 1000,
 }
 
 
-def render_brief(
-    document: Document, folder: str, found: tuple[Incident, Evidence] | None = None, problems: Iterable[str] = ()
+def render_markdown(
+    record: IncidentRecord, folder: str, found: tuple[Incident, Evidence] | None = None, problems: Iterable[str] = ()
 ) -> str:
     """`found` is what the folder holds; `problems` say what of it could not be read."""
     sections = {
-        "Verdict": _verdict(document),
-        "Who waits for whom": [
-            f"{ranks_label(x['ranks'])} -> {ranks_label(x['peers'])}: {x['what']}" for x in document.get("waits", ())
-        ],
-        "Evidence": [*problems, *evidence_text(document, folder).removeprefix("  ").split("\n")],
+        "Verdict": _verdict(record),
+        "History": textwrap.dedent(history_text(record)).split("\n"),
+        "Who waits for whom": [f"{ranks_label(x.ranks)} -> {ranks_label(x.peers)}: {x.what}" for x in record.waits],
+        "Evidence": [*problems, *textwrap.dedent(evidence_text(record, folder)).split("\n")],
     }
     if found:
-        brief = _Brief(document, *found)
+        brief = _Brief(record, *found)
         sections["Source"] = list(brief.source())
         sections["Collectives"] = list(brief.collectives())
         sections["Ranks"] = list(brief.ranks())
@@ -61,7 +63,7 @@ def render_brief(
         sections["Data loaders"] = list(brief.loaders())
         sections["GPUs"] = list(brief.gpus())
         sections["Evidence"] += brief.gaps()
-    cause = next((f": {cause}" for cause in Cause if cause == document["cause"]), "")
+    cause = f": {record.cause}" if isinstance(record.cause, Cause) else ""  # any other word is untrusted text
     blocks = [f"## {title}\n\n{_block(sections[title], room)}" for title, room in _ROOM.items() if sections.get(title)]
     return "\n\n".join([f"# stallwatch incident{cause}", _PREFACE, *blocks]) + "\n"
 
@@ -80,11 +82,11 @@ def _block(lines: list[str], room: int) -> str:
     return "```\n" + "\n".join(kept).strip("\n") + "\n```"
 
 
-def _verdict(document: Document) -> list[str]:
-    facts = [f"incident {document['id']}", document["status"], f"world size {document['world_size']:,}"]
-    if document.get("detected_at"):
-        facts.append(f"detected {document['detected_at']}")
-    return [", ".join(facts), *verdict_text(document).split("\n")]
+def _verdict(record: IncidentRecord) -> list[str]:
+    return [
+        f"incident {record.id}, {record.status}, world size {record.world_size:,}",
+        *verdict_text(record).split("\n"),
+    ]
 
 
 def _more(hidden: int) -> list[str]:
@@ -94,19 +96,19 @@ def _more(hidden: int) -> list[str]:
 class _Brief:
     """The sections that need the evidence, as lines of plain text."""
 
-    def __init__(self, document: Document, incident: Incident, evidence: Evidence) -> None:
-        self._document, self._incident, self._evidence = document, incident, evidence
-        self._culprits: Collection[int] = frozenset(culprit["rank"] for culprit in document["culprits"])
+    def __init__(self, record: IncidentRecord, incident: Incident, evidence: Evidence) -> None:
+        self._record, self._incident, self._evidence = record, incident, evidence
+        self._culprits: Collection[int] = frozenset(record.culprit_ranks)
         self._sources = Sources(evidence.sources)
 
     def _who(self, ranks: Ranks) -> str:
-        role = "candidate" if self._document.get("undecided") else "culprit"
+        role = "candidate" if self._record.undecided else "culprit"
         return name_ranks(ranks.numbers) + (f" ({role})" if ranks.blamed else "")
 
     def source(self) -> Iterator[str]:
         """Places that lie close together share one excerpt."""
-        named = (item for key in ("quotes", "culprits", "sides") for item in self._document.get(key, ()))
-        places = list(dict.fromkeys((x["file"], x["line"]) for x in named if x.get("file") and x.get("line")))
+        named: list[QuoteRecord | Place] = [*self._record.quotes, *self._record.culprits, *self._record.sides]
+        places = list(dict.fromkeys((x.file, x.line) for x in named if x.file and x.line))
         places = places[:MAX_PLACES]
         for file in dict.fromkeys(file for file, _ in places):
             marked = sorted(line for other, line in places if other == file)
@@ -188,7 +190,7 @@ class _Brief:
         yield from _more(found.hidden)
 
     def gaps(self) -> list[str]:
-        # The document lists the missing dumps, with their real reasons.
+        # The record lists the missing dumps, with their real reasons.
         bare = Incident(self._incident.id, self._incident.job, self._incident.world_size, None)
         found = states.missing_evidence(bare, self._evidence, self._culprits)
         return [*(f"{self._who(ranks)}: {gap}" for ranks, gap in found.shown), *_more(found.hidden)]

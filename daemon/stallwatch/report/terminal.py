@@ -1,23 +1,106 @@
-"""Incident documents -> text for a terminal. Whatever came from a job has its control characters spelt out."""
+"""The text that stallwatch prints about an incident or a warning, in a terminal or in a job's log.
 
-from stallwatch.model.incident import Document, parse_timestamp
-from stallwatch.model.text import duration, printable
+Text that came from a job is untrusted, so every line has its control characters escaped.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from stallwatch.incidents.record import (
+    ActionKind,
+    ActionRecord,
+    CulpritRecord,
+    IncidentRecord,
+    Outcome,
+    Place,
+    Revision,
+    Status,
+)
+from stallwatch.model.text import counted, duration, printable
+from stallwatch.model.vocabulary import Reason
 
 MAX_ROWS = 8
-MAX_TRACEBACK = 8
+MAX_TRACEBACK_FRAMES = 8
+
+_ABORT_MESSAGES: dict[str, str] = {
+    Outcome.STARTED: "ending job {job}, because on_incident is abort",
+    Outcome.DONE: "ended job {job}",
+    Outcome.INCOMPLETE: "could not yet end every rank of job {job}",
+    Outcome.FAILED: "could not end job {job}",
+}
 
 
-def place(item: Document) -> str:
-    if not item.get("file"):
-        return ""
-    return f"{item['file'].rpartition('/')[2]}:{item['line']} in {item['function']}"
+def verdict_text(record: IncidentRecord) -> str:
+    """The verdict: what went wrong, who is to blame, and what to do next."""
+    return _joined([_headline(record), *_verdict_lines(record)])
+
+
+def revision_text(record: IncidentRecord) -> str:
+    """The verdict of an incident that was diagnosed again, with the verdict that it replaces."""
+    replaced = f"  This replaces the earlier verdict on incident {record.id}, {_earlier(record.revisions[-1])}"
+    return _joined([_headline(record), *_verdict_lines(record), replaced])
+
+
+def evidence_text(record: IncidentRecord, folder: str, problem: str = "") -> str:
+    """Where the evidence was saved, and what is missing from it. `problem` says why saving failed, if it did."""
+    lines = [
+        f"  Evidence: {folder}/" + ("" if problem else " (start with report.html)"),
+        f"    Flight Recorder dumps from {record.dumps:,} of {counted(record.world_size, 'rank')}. "
+        "A dump is PyTorch's log of a rank's recent collectives.",
+        *(f"    no dump from rank {missing.rank}: {missing.reason}" for missing in record.missing_dumps[:MAX_ROWS]),
+    ]
+    if len(record.missing_dumps) > MAX_ROWS:
+        lines.append(f"    no dump from {counted(len(record.missing_dumps) - MAX_ROWS, 'more rank')}")
+    if record.dumps_on_nodes:
+        how = "" if record.status is Status.SNAPSHOT else f" To collect them: stallwatch incidents fetch {record.id}"
+        lines.append(f"    The other ranks' dumps are on their nodes.{how}")
+    if problem:
+        lines.append(f"    The evidence is incomplete: {problem}")
+    return _joined(lines)
+
+
+def resolved_text(record: IncidentRecord) -> str:
+    """Says that the job has recovered."""
+    return printable(f"stallwatch: job {record.job} is moving again; incident {record.id} is resolved")
+
+
+def action_text(record: IncidentRecord, action: ActionRecord) -> str:
+    """Says what stallwatch is about to do to the job, or how that turned out."""
+    return printable(f"stallwatch: {_action(record, action)} (incident {record.id}){_detail(action)}")
+
+
+def warning_text(kind: str, job: str, message: str) -> str:
+    """A warning. `job` is empty if it concerns no single job."""
+    return printable(f"stallwatch: warning ({kind}){f' in job {job}' if job else ''}: {message}")
+
+
+def history_text(record: IncidentRecord) -> str:
+    """What happened to an incident and when: its detection, new verdicts, actions, and its end."""
+    events: list[tuple[datetime | None, str]] = [
+        (record.detected_at, "detected"),
+        *((old.replaced_at, f"diagnosed again, replacing the verdict {_earlier(old)}") for old in record.revisions),
+        *((action.time, _action(record, action) + _detail(action)) for action in record.actions),
+        (record.resolved_at, "resolved: the job is moving again"),
+        (record.moved_on_at, "the job is moving again, but the mismatch may have corrupted its data"),
+        (record.ended_at, "the job ended"),
+    ]
+    dated = sorted(((time, what) for time, what in events if time), key=lambda event: event[0])
+    lines = [f"    {time:%Y-%m-%d %H:%M:%S %Z}  {what}" for time, what in dated]
+    return _joined([f"  History of incident {record.id} ({record.status}):", *lines])
+
+
+def short_place(place: Place) -> str:
+    """Such as 'train.py:12 in main'. Empty if the place is not known."""
+    return f"{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
 
 
 def ranks_label(ranges: str) -> str:
+    """'rank 3' for '3', and 'ranks 0-2' for '0-2'."""
     return f"rank {ranges}" if ranges.isdecimal() else f"ranks {ranges}"
 
 
 def table(rows: list[list[str]], indent: str = "") -> list[str]:
+    """The rows as lines with aligned columns. A column that is empty in every row is left out."""
     rows = [[printable(cell, 300) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -26,74 +109,82 @@ def table(rows: list[list[str]], indent: str = "") -> list[str]:
     ]
 
 
-def headline(document: Document) -> str:
-    if document["cause"] is None:
-        return f"job {document['job']}: no fault was found"
-    facts = document["cause"] + (f", {document['reason']}" if document["reason"] != "unknown" else "")
-    began, detected = document.get("began_at"), document.get("detected_at")
-    seconds = (parse_timestamp(detected) - parse_timestamp(began)).total_seconds() if began and detected else 0.0
-    if document["proven"]:
-        facts += f", proven {duration(seconds)} after it stopped" if seconds >= 0.1 else ", proven"
-    elif seconds:
-        facts += f", for {duration(seconds)} so far"
-    if document.get("timeout_left_s") is not None:
-        facts += f"; the timeout was {duration(document['timeout_left_s'])} away"
-    return f"job {document['job']} {'cannot continue' if document['proven'] else 'is not moving'} ({facts})"
-
-
-def verdict_text(document: Document) -> str:
-    lines = [f"stallwatch: {headline(document)}"]
-    if document["cause"] is None:
-        return printable(lines[0])
-    lines.append(f"  {document['summary']}")
-    if error := document.get("exception"):
-        lines.append("  Its traceback, most recent call last:")
-        lines += [f"    {x['file']}:{x['line']} in {x['function']}" for x in reversed(error["frames"][:MAX_TRACEBACK])]
-        lines.append(f"    {error['type']}: {error['message'][:500]}")
-    if document.get("group") and document.get("collective"):
-        lines.append(f"  group {document['group']}, collective {document['collective']:,}")
-    sides = document.get("sides", [])
-    lines += table([[ranks_label(x["ranks"]), x["action"], x["arguments"], place(x)] for x in sides[:MAX_ROWS]], "    ")
-    if len(sides) > MAX_ROWS:
-        lines.append(f"    and {len(sides) - MAX_ROWS:,} more, in the report")
-    for quote in document.get("quotes", ()):
-        lines.append(
-            f"  {quote['claim']}:  {quote['file'].rpartition('/')[2]}:{quote['line']}   {quote['text']}".rstrip()
-        )
-    lines += [f"  {note}" for note in document.get("notes", ())]
-    for culprit in document["culprits"][:MAX_ROWS]:
-        lines.append(f"  {'Candidate' if document.get('undecided') else 'Culprit'}: {_culprit(culprit)}")
-    if len(document["culprits"]) > MAX_ROWS:
-        lines.append(f"  and {len(document['culprits']) - MAX_ROWS:,} more")
-    if document.get("advice"):
-        lines.append(f"  Next: {document['advice']}")
+def _joined(lines: Iterable[str]) -> str:
     return "\n".join(printable(line) for line in lines)
 
 
-def _culprit(culprit: Document) -> str:
-    text = f"rank {culprit['rank']}"
-    if where := culprit.get("pod") or culprit.get("host"):
+def _headline(record: IncidentRecord) -> str:
+    if record.cause is None:
+        return f"stallwatch: job {record.job}: no fault was found"
+    state = "cannot continue" if record.proven else "is not moving"
+    facts = "; ".join([_cause(record), *_timing(record)])
+    return f"stallwatch: job {record.job} {state} ({facts})"
+
+
+def _cause(verdict: IncidentRecord | Revision) -> str:
+    has_reason = verdict.reason not in (None, Reason.UNKNOWN)
+    return f"{verdict.cause}, reason: {verdict.reason}" if has_reason else str(verdict.cause)
+
+
+def _timing(record: IncidentRecord) -> Iterator[str]:
+    diagnosed_at = record.revisions[-1].replaced_at if record.revisions else record.detected_at
+    seconds = (diagnosed_at - record.began_at).total_seconds() if diagnosed_at and record.began_at else 0.0
+    if record.proven:
+        yield f"proven {duration(seconds)} after progress stopped" if seconds >= 0.1 else "proven"
+    elif seconds:
+        yield f"no progress for {duration(seconds)}"
+    # The time left was measured at the first verdict, so it would be wrong beside a later one.
+    if record.timeout_left_s is not None and not record.revisions:
+        yield f"PyTorch would time out in {duration(record.timeout_left_s)}"
+
+
+def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
+    if record.cause is None:
+        return
+    yield f"  {record.summary}"
+    if error := record.exception:
+        yield "  Traceback (most recent call last):"
+        for frame in reversed(error.frames[:MAX_TRACEBACK_FRAMES]):
+            yield f"    {frame.file}:{frame.line} in {frame.function}"
+        yield f"    {error.type}: {error.message[:500]}"
+    if record.group and record.collective:
+        yield f"  At collective #{record.collective} of process group {record.group}:"
+    sides = record.sides[:MAX_ROWS]
+    yield from table([[ranks_label(x.ranks), x.action, x.arguments, short_place(x)] for x in sides], "    ")
+    if len(record.sides) > MAX_ROWS:
+        yield f"    and {len(record.sides) - MAX_ROWS:,} more, in the report"
+    for quote in record.quotes:
+        yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
+    yield from (f"  {note}" for note in record.notes)
+    role = "Candidate" if record.undecided else "Culprit"
+    yield from (f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_ROWS])
+    if len(record.culprits) > MAX_ROWS:
+        yield f"  and {counted(len(record.culprits) - MAX_ROWS, f'more {role.lower()}')}"
+    if record.advice:
+        yield f"  Next: {record.advice}"
+
+
+def _culprit(culprit: CulpritRecord) -> str:
+    text = f"rank {culprit.rank}"
+    if where := culprit.pod or culprit.host:
         text += f" on {where}"
-    if culprit.get("file"):
-        text += f", {'near' if culprit.get('approximate') else 'at'} {culprit['file']}:{culprit['line']}"
-    if (library := culprit.get("library")) and library.get("file"):
-        text += f", inside {library['file'].rpartition('-packages/')[2]}:{library['line']} in {library['function']}"
+    if culprit.file:
+        text += f", {'near' if culprit.approximate else 'at'} {culprit.file}:{culprit.line}"
+    if (library := culprit.library) and library.file:
+        text += f", inside {library.file.rpartition('-packages/')[2]}:{library.line} in {library.function}"
     return text
 
 
-def evidence_text(document: Document, folder: str, problem: str = "") -> str:
-    lines = [
-        f"  Flight Recorder dumps from {document.get('dumps', 0)} of {document['world_size']} ranks, stacks and "
-        f"report: {folder}/"
-    ]
-    lines += [f"    no dump from rank {x['rank']}: {x['reason']}" for x in document.get("missing_dumps", ())[:MAX_ROWS]]
-    if document.get("dumps_on_nodes"):
-        lines.append("    The other ranks' dumps are on their nodes.")
-    if problem:
-        lines.append(f"    The evidence is incomplete: {problem}")
-    return "\n".join(printable(line) for line in lines)
+def _earlier(revision: Revision) -> str:
+    return f'"{revision.summary}" ({_cause(revision)})'
 
 
-def warning_text(warning: Document) -> str:
-    about = f" in job {warning['job']}" if warning.get("job") else ""
-    return printable(f"stallwatch: warning ({warning['kind']}){about}: {warning['message']}")
+def _action(record: IncidentRecord, action: ActionRecord) -> str:
+    if action.action is ActionKind.ABORT and action.outcome in _ABORT_MESSAGES:
+        return _ABORT_MESSAGES[action.outcome].format(job=record.job)
+    # A later release wrote words that this one does not know.
+    return f"action {action.action} on job {record.job}: {action.outcome}"
+
+
+def _detail(action: ActionRecord) -> str:
+    return f". {action.detail}" if action.detail else ""

@@ -16,6 +16,7 @@ from stallwatch.wire.credentials import BadCredentials, Credentials, read_tokens
 TIMEOUT_S = 90.0
 CONNECT_S = 5.0
 MAX_ANSWER_BYTES = 256 << 20
+NOT_STALLWATCH = "the server that answered is not stallwatch; check the address in --http"
 
 
 class Unreachable(Exception):

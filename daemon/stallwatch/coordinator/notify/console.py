@@ -6,9 +6,9 @@ import queue
 import threading
 
 from stallwatch.coordinator.incidents import Listener
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.incident import Document
-from stallwatch.model.text import printable
-from stallwatch.report.terminal import evidence_text, verdict_text, warning_text
+from stallwatch.report.terminal import evidence_text, resolved_text, verdict_text, warning_text
 
 
 class Console(Listener):
@@ -28,16 +28,16 @@ class Console(Listener):
         self._writer.join(2)
 
     def on_incident(self, document: Document) -> None:
-        self.say(verdict_text(document))
+        self.say(verdict_text(IncidentRecord.from_json(document)))
 
     def on_saved(self, document: Document, folder: str, problem: str) -> None:
-        self.say(evidence_text(document, folder, problem))
+        self.say(evidence_text(IncidentRecord.from_json(document), folder, problem))
 
     def on_resolved(self, document: Document) -> None:
-        self.say(printable(f"stallwatch: job {document['job']} is moving again; incident {document['id']} is resolved"))
+        self.say(resolved_text(IncidentRecord.from_json(document)))
 
     def on_warning(self, warning: Document) -> None:
-        self.say(warning_text(warning))
+        self.say(warning_text(warning["kind"], warning["job"] or "", warning["message"]))
 
     def _write(self) -> None:
         while (text := self._lines.get()) is not None:
