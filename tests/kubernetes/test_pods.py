@@ -141,8 +141,8 @@ def test_by_default_nothing_is_added_and_a_sidecar_overrules_the_jobs_word():
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
-        ({"enabled": True}, "this is not a pod"),
-        ({"node_condition": True}, "needs enabled"),
+        ({"enabled": True}, "set api_server, because this process is not in a pod"),
+        ({"node_condition": True}, "node_condition needs `enabled: true`"),
         ({"api_server": "http://127.0.0.1:1"}, "https"),
         ({"own_pod": "$(NAMESPACE)/a/b"}, "NAMESPACE/NAME/UID"),
     ],

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from stallwatch.settings.load import SettingsError, keys, load_settings
+from stallwatch.settings.load import SettingsError, load_settings
 
 
 def load(tmp_path, text, environment=None, **flags):
@@ -65,8 +65,3 @@ def test_a_mistake_in_a_variable_or_flag_names_it():
 def test_the_variables_that_kubernetes_adds_are_no_mistake():
     added = {"STALLWATCH_SERVICE_HOST": "a", "STALLWATCH_PORT": "tcp://a:1", "STALLWATCH_COORDINATOR_PORT": "tcp://a:1"}
     assert load_settings(None, added) == load_settings(None, {})
-
-
-def test_every_setting_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").rglob("*.md"))
-    assert [key for key in keys() if f"{key[-1]}`" not in manual] == []

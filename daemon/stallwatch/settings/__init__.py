@@ -1,1 +1,1 @@
-"""Settings, from flags, STALLWATCH_* variables and one YAML file, in that order of precedence."""
+"""The settings: their schema, and how they are loaded from flags, STALLWATCH_* variables and a YAML file."""

@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
 
 
 class Chat(BaseModel):
-    """One request to an OpenAI-compatible server. The text of its first choice is what is validated."""
+    """A request to an OpenAI-compatible chat completions route."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     model: str = Field(description="The model's name on the server.")
-    prompt: str = Field(description="The user message.")
-    max_tokens: int = Field(default=256, gt=0, description="The longest answer.")
+    prompt: str = Field(description="The user message to send.")
+    max_tokens: int = Field(default=256, gt=0, description="The maximum length of the answer, in tokens.")
 
 
 class Endpoint(BaseModel):
@@ -21,37 +21,77 @@ class Endpoint(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    name: str = Field(pattern=r"^[^\x00-\x1f\x7f]{1,64}$", description="The probe's name in warnings and metrics.")
-    url: HttpUrl = Field(description="Asked with GET, or with POST where `body` or `openai` is set.")
-    json_schema: dict[str, Any] | Path = Field(alias="schema", description="A JSON Schema, or the path of one.")
-    every_seconds: float = Field(default=60.0, gt=0, description="The pause between two requests.")
-    timeout_seconds: float = Field(default=30.0, gt=0, description="The time that one request may take.")
-    startup_seconds: float = Field(
-        default=300.0, ge=0, description="How long a server that has never answered may take to start."
+    name: str = Field(
+        pattern=r"^[^\x00-\x1f\x7f]{1,64}$",
+        description="The probe's name in warnings and metrics: 1 to 64 characters, different for each endpoint.",
     )
-    body: dict[str, Any] | None = Field(default=None, description="JSON to send; with `openai`, further fields.")
-    openai: Chat | None = Field(default=None, description="Treat `url` as a chat completions route.")
-    token_env: str | None = Field(default=None, description="The environment variable that holds a bearer token.")
+    url: HttpUrl = Field(
+        description="The URL to request. The request is a POST if `body` or `openai` is set, and otherwise a GET. "
+        "Redirects are not followed."
+    )
+    json_schema: dict[str, Any] | Path = Field(
+        alias="schema",
+        description="The JSON Schema that the answer must match, written as a mapping or given as the path of a file.",
+    )
+    every_seconds: float = Field(default=60.0, gt=0, description="Seconds to wait between two requests.")
+    timeout_seconds: float = Field(default=30.0, gt=0, description="Seconds that one request may take.")
+    startup_seconds: float = Field(
+        default=300.0,
+        ge=0,
+        description="Seconds that the server may take to start. Until it first answers, a refused connection, a "
+        "timeout or status 502 or 503 within this time is not a failure.",
+    )
+    body: dict[str, Any] | None = Field(
+        default=None, description="The JSON to send. With `openai`, these fields are added to the chat request."
+    )
+    openai: Chat | None = Field(
+        default=None,
+        description="Treat `url` as an OpenAI-compatible chat completions route, and validate the text of the first "
+        "choice.",
+    )
+    token_env: str | None = Field(
+        default=None,
+        description="The name of a variable in the agent's environment that holds a bearer token for the request.",
+    )
     job: str | None = Field(
-        default=None, description="Probe only while this job has a rank on the node, and count results as its own."
+        default=None,
+        description="A job's name or id. The endpoint is then probed only while that job has a rank on the node, and "
+        "the results count for that job. If unset, the endpoint is shown as a job with the probe's name.",
     )
 
 
 class CheckSettings(BaseModel):
+    """How the agent validates and reports the health checks of the jobs on its node."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    excerpts: bool = Field(default=True, description="Quote a little of the output when a probe fails.")
+    excerpts: bool = Field(
+        default=True,
+        description="When a probe fails, quote a short part of its output, or of the exception's message. The JSON "
+        "path of the failure, including its keys, is shown either way.",
+    )
     tolerated_failure_rate: float = Field(
-        default=0.0, ge=0, le=1, description="The share of a probe's latest 100 results that may fail unreported."
+        default=0.0,
+        ge=0,
+        le=1,
+        description="The share of a probe's latest 100 results on the node that may fail without a warning. A `Probe` "
+        "can override it with its argument of the same name.",
     )
     repeat_after_seconds: float = Field(
-        default=300.0, gt=0, description="Repeats of a warning are counted, and reported together after this long."
+        default=300.0,
+        gt=0,
+        description="Seconds for which repeats of a warning, from any rank of the job, are only counted. The next "
+        "repeat after that is reported with the count. A job also counts as unhealthy for this long after "
+        "a non-finite number or a bad batch.",
     )
     validation_seconds: float = Field(
-        default=5.0, gt=0, le=60, description="The CPU time that validating one output may take."
+        default=5.0, gt=0, le=60, description="Seconds of CPU time that validating one output may take."
     )
     endpoints: tuple[Endpoint, ...] = Field(
-        default=(), max_length=32, description="HTTP endpoints to probe on a schedule."
+        default=(),
+        max_length=32,
+        description="HTTP endpoints that the agent probes on a schedule, such as an inference server. A job cannot "
+        "add one.",
     )
 
     @model_validator(mode="after")

@@ -4,25 +4,45 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class GpuSettings(BaseModel):
+    """How the agent monitors the node's GPUs and InfiniBand ports."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    enabled: bool = Field(default=True, description="Watch the node's GPUs and InfiniBand ports.")
-    interval: float = Field(default=2.0, ge=0.05, le=300, description="Seconds between readings of each GPU.")
+    enabled: bool = Field(default=True, description="Monitor the node's NVIDIA GPUs and InfiniBand ports.")
+    interval: float = Field(
+        default=2.0,
+        ge=0.05,
+        le=300,
+        description="Seconds between two readings of each GPU and port. NVLinks and port counters are read at every "
+        "tenth reading.",
+    )
     stale_after: float = Field(
-        default=15.0, gt=0, le=3600, description="Seconds without an answer from the driver before its data is stale."
+        default=15.0,
+        gt=0,
+        le=3600,
+        description="Seconds without an answer from the driver after which its readings are left out of the metrics. "
+        "After three times as long there is a warning. It must be at least twice `interval`.",
     )
     fault_window: float = Field(
-        default=600.0, gt=0, le=86400, description="Seconds for which a passing event, such as an Xid, counts."
+        default=600.0,
+        gt=0,
+        le=86400,
+        description="Seconds for which a one-time error, such as an Xid (an error code of the NVIDIA driver), still "
+        "counts as a fault.",
     )
     kernel_log: str = Field(
-        default="/dev/kmsg", description="The device or text file to read Xid lines from. Empty turns that off."
+        default="/dev/kmsg",
+        description="The device or text file in which to look for Xid lines. Reading `/dev/kmsg` usually needs "
+        "`CAP_SYSLOG`. Set it to an empty string in the file to read no log.",
     )
     infiniband: str = Field(
-        default="/sys/class/infiniband", description="The sysfs folder of InfiniBand devices. Empty turns that off."
+        default="/sys/class/infiniband",
+        description="The sysfs folder of the InfiniBand devices. Set it to an empty string in the file to read no "
+        "ports.",
     )
 
     @model_validator(mode="after")
-    def _leave_time_for_a_reading(self) -> "GpuSettings":
+    def _check_stale_after(self) -> "GpuSettings":
         if self.stale_after < 2 * self.interval:
             raise ValueError(f"stale_after ({self.stale_after:g}) must be at least twice interval ({self.interval:g})")
         return self

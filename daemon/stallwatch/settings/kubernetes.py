@@ -10,26 +10,42 @@ _NAME = r"[a-z0-9][a-z0-9.-]{0,252}"
 
 
 class KubernetesSettings(BaseModel):
+    """How the agent and the coordinator use the Kubernetes API server."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     enabled: bool = Field(
-        default=False, description="Ask the API server for each rank's pod, and write incidents as Events."
+        default=False,
+        description="Use the Kubernetes API server. An agent then looks up each rank's pod, and a coordinator writes "
+        "each incident as an Event. The Helm chart turns it on.",
     )
-    node_condition: bool = Field(default=False, description="Show a GPU fault as a condition of the Node.")
-    api_server: str | None = Field(default=None, description="The API server's URL; that of the pod if unset.")
+    node_condition: bool = Field(
+        default=False,
+        description="Have the agent keep the condition `StallwatchGpuFault` on its Node. Needs `enabled`.",
+    )
+    api_server: str | None = Field(
+        default=None,
+        description="The `https://` URL of the API server. If unset, that of the cluster in which the pod runs.",
+    )
     credentials: Path = Field(
         default=Path("/var/run/secrets/kubernetes.io/serviceaccount"),
-        description="The folder that holds `token` and `ca.crt`.",
+        description="The folder with the files `token` and `ca.crt` for the API server. The default is that of the "
+        "pod's ServiceAccount.",
     )
     own_pod: str | None = Field(
-        default=None, description="For a sidecar: NAMESPACE/NAME/UID of its pod, to which all its ranks belong."
+        default=None,
+        description="For an agent that runs as a sidecar: its pod, as `NAMESPACE/NAME/UID`. All its ranks then belong "
+        "to that pod, and no pod is looked up.",
     )
     own_workload: str = Field(
-        default="", max_length=320, description="For a sidecar: the pod's workload, such as `Job/train`."
+        default="",
+        max_length=320,
+        description="For an agent that runs as a sidecar: the workload that owns its pod, such as `Job/train`.",
     )
 
     @property
     def server(self) -> str:
+        """The API server's URL, or an empty string if it is not known."""
         if self.api_server:
             return self.api_server.rstrip("/")
         host, port = os.environ.get("KUBERNETES_SERVICE_HOST", ""), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
@@ -37,22 +53,23 @@ class KubernetesSettings(BaseModel):
 
     @field_validator("api_server")
     @classmethod
-    def _protect_the_token(cls, url: str | None) -> str | None:
+    def _require_https(cls, url: str | None) -> str | None:
+        """Every request carries the token, so it must be encrypted."""
         if url is not None and not re.fullmatch(r"https://[^/\s]+(/\S*)?", url):
             raise ValueError("expected an https:// URL")
         return url
 
     @field_validator("own_pod")
     @classmethod
-    def _name_a_pod(cls, pod: str | None) -> str | None:
+    def _check_own_pod(cls, pod: str | None) -> str | None:
         if pod is not None and not re.fullmatch(f"{_NAME}/{_NAME}/{_NAME}", pod):
             raise ValueError("expected NAMESPACE/NAME/UID")
         return pod
 
     @model_validator(mode="after")
-    def _need_a_server(self) -> "KubernetesSettings":
+    def _check_combination(self) -> "KubernetesSettings":
         if self.node_condition and not self.enabled:
-            raise ValueError("node_condition needs enabled")
+            raise ValueError("node_condition needs `enabled: true` in the same section")
         if self.enabled and not self.server:
-            raise ValueError("this is not a pod (KUBERNETES_SERVICE_HOST is unset), so api_server is needed")
+            raise ValueError("set api_server, because this process is not in a pod (KUBERNETES_SERVICE_HOST is unset)")
         return self

@@ -94,14 +94,7 @@ class GpuMonitor(Extension):
         now, read_at = self._node.now(), self._fabric.read_at
         ports_fresh = read_at is not None and now - read_at <= self._settings.stale_after
         sources = {"nvml": self._nvml.up, "kernel_log": self._kernel_log_up, "infiniband": ports_fresh}
-        yield from metrics.family(
-            "gpu_source_up",
-            "1 if this source of hardware data is present and answering.",
-            (({"source": source}, up) for source, up in sources.items()),
-        )
-        yield from metrics.family(
-            "gpu_driver_hung", "1 if calls to the NVIDIA driver do not return.", [({}, self._nvml.stale)]
-        )
+        yield from metrics.source_metrics(sources, driver_hung=self._nvml.stale)
         yield from metrics.gpu_metrics(self._inventory.gpus, self._placed(self._node.live_ranks()), now)
         yield from metrics.port_metrics(list(self._fabric.ports.values()) if ports_fresh else [])
 

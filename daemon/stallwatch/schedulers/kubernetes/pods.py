@@ -84,7 +84,7 @@ class PodDirectory(Extension):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
             "stallwatch_agent_pod_lookup_success",
-            "0 while ranks are turned away because the API server does not tell which pod they are in.",
+            "On Kubernetes: 0 while ranks are not watched because the agent cannot look up their pod, otherwise 1.",
             self._clock() - self._refused_at > REFUSAL_SHOWS_S,
         )
 
