@@ -26,9 +26,10 @@ def test_the_message_gives_the_cost_the_place_and_the_gpu():
     job.slowdown[2] = "thermal slowdown"
     job.run(60, slow(2, by_s=0.1))
     ((_, _, message),) = job.warnings
-    assert 35 <= int(re.match(r"rank 2 is a straggler and costs about (\d+)% of the job's time", message)[1]) <= 60
+    cost = re.match(r"rank 2 is slower than the other ranks and costs about (\d+)% of the job's time", message)[1]
+    assert 35 <= int(cost) <= 60
     assert "data.py:20 in augment" in message and "train.py" not in message
-    assert message.endswith("Its GPU is held back: thermal slowdown.")
+    assert message.endswith("Its GPU is throttled: thermal slowdown.")
 
 
 def test_on_nccl_the_cost_is_an_upper_bound():
@@ -143,4 +144,4 @@ def test_a_users_file_name_stays_text():
         rank: replace(each, pace=replace(each.pace, place=place)) for rank, each in measured().items()
     }
     assert job.run(60, slow(1, by_s=0.1)) == [1]
-    assert job.warnings[0][2].isprintable() and "most time at a\\x1b" in job.warnings[0][2]
+    assert job.warnings[0][2].isprintable() and "most of its time at a\\x1b" in job.warnings[0][2]

@@ -96,7 +96,7 @@ def test_verdict(name):
 @pytest.mark.parametrize(("stack", "undecided"), [(DISPATCH, True), (at(5), False)])
 def test_late_ranks_that_all_sit_in_unrecorded_communication_are_not_accused(stack, undecided):
     verdict = diagnose(live(waiting(0), rank(1, GPUS, 5, stack=stack), rank(2, GPUS, 5, stack=stack)))
-    assert (verdict.undecided, "no recorder sees" in verdict.summary) == (undecided, undecided)
+    assert (verdict.undecided, "PyTorch does not record" in verdict.summary) == (undecided, undecided)
 
 
 def in_two_groups(number, order):

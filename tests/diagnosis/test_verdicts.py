@@ -8,8 +8,8 @@ from stallwatch.diagnosis import diagnose
 from stallwatch.diagnosis.branches import separating_quotes
 from stallwatch.diagnosis.digests import digest, disputed_blocks
 from stallwatch.diagnosis.graph import sink_components
-from stallwatch.model.collectives import GroupState
-from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Wait
+from stallwatch.model.collectives import GroupState, Shape
+from stallwatch.model.evidence import Exit, LoaderPass, RankEvidence, Thread, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.vocabulary import Phase, Presence, Reason, WaitKind
@@ -154,7 +154,7 @@ def test_a_gpu_fault_becomes_the_reason():
     verdict = diagnose(live(*HANGS["a GPU fault picks the culprit"][0]))
     assert verdict.reason == "gpu_fault"
     assert (
-        "Rank 1's GPU (node, GPU 4) fell off the bus, Xid 79, 3.0 s before the stall; reboot the node."
+        "Rank 1's GPU (node, GPU 4) fell off the bus, Xid 79, 3.0 s before the stall. Reboot the node."
         in verdict.summary
     )
 
@@ -163,7 +163,7 @@ def test_gloos_abort_is_explained_even_when_the_survivors_agree():
     verdict = diagnose(
         live(rank(0, THREE, 5, **VICTIM), rank(1, THREE, **killed(SIGABRT)), rank(2, THREE, 5, **VICTIM))
     )
-    assert "size mismatch, so the aborted rank may be innocent" in verdict.summary
+    assert "when tensor sizes differ, so another rank may be at fault" in verdict.summary
 
 
 def test_a_rank_that_got_through_a_misnamed_group_is_blamed_at_its_new_group():
@@ -194,7 +194,8 @@ def test_the_point_where_the_ranks_drifted_apart_is_quoted():
     odd = with_frames(rank(0, GPUS, 3, ["broadcast"]), at(1), at(7), at(7), at(8))
     usual = [with_frames(rank(number, GPUS, 3, REDUCE), at(1), at(2), at(2), at(3)) for number in (1, 2)]
     assert any(
-        "drifted apart at collective 2" in x.claim and x.place.line == 7 for x in diagnose(live(odd, *usual)).quotes
+        "on different lines since collective #2" in x.claim and x.place.line == 7
+        for x in diagnose(live(odd, *usual)).quotes
     )
 
 
@@ -225,17 +226,17 @@ finish()
 @pytest.mark.parametrize(
     ("ours", "theirs", "lines", "claim"),
     [
-        (9, 5, [8], "We alone took this branch"),
-        (11, 9, [8], "We alone took this branch"),
-        (12, 9, [8], "We did not take this branch, as they did"),
-        (7, 12, [6], "We alone entered this handler"),
-        (13, 5, [1, 2], "We left this loop before they"),
-        (5, 13, [1, 2], "We stayed in this loop after they left"),
-        (5, 12, [2], "This jump can separate the ranks"),
+        (9, 5, [8], "Only we took this branch"),
+        (11, 9, [8], "Only we took this branch"),
+        (12, 9, [8], "They took this branch, but we did not"),
+        (7, 12, [6], "Only we entered this except block"),
+        (13, 5, [1, 2], "We left this loop before they did"),
+        (5, 13, [1, 2], "We stayed in this loop after they left it"),
+        (5, 12, [2], "This line can make some ranks skip code that others run"),
     ],
 )
 def test_the_separating_line_is_quoted(ours, theirs, lines, claim):
-    quotes = separating_quotes({"t.py": SOURCE}, Frame("t.py", ours, "f"), Frame("t.py", theirs, "f"), "We", "they")
+    quotes = separating_quotes({"t.py": SOURCE}, Frame("t.py", ours, "f"), Frame("t.py", theirs, "f"), "we", "they")
     assert ([x.place.line for x in quotes], quotes[0].claim) == (lines, claim)
     assert quotes[0].text == SOURCE.lstrip("\ufeff").splitlines()[lines[0] - 1].strip()
 
@@ -263,9 +264,50 @@ def test_sinks_match_brute_force():
         assert set(map(frozenset, sink_components(edges, edges.get))) == expected
 
 
+@pytest.mark.parametrize(
+    ("late", "summary"),
+    [
+        ([1], "Ranks 0, 2 are waiting for rank 1 in all_reduce #51. Rank 1 has not called it."),
+        ([1, 2], "Rank 0 is waiting for ranks 1-2 in all_reduce #51. Ranks 1-2 have not called it."),
+    ],
+)
+def test_the_summary_of_a_stall_agrees_in_number(late, summary):
+    world = replace(THREE, description="default_pg")
+    assert diagnose(live(*(rank(n, world, 50, [] if n in late else REDUCE) for n in range(3)))).summary == summary
+
+
+def test_a_mismatch_in_a_later_tensor_shows_in_the_summary():
+    def reducing(number, second):
+        whole = rank(number, GPUS, 0, REDUCE)
+        call = replace(whole.entries[0].call, inputs=(Shape((8,)), Shape((second,))))
+        return replace(whole, entries=(whole.entries[0]._replace(call=call),))
+
+    summary = diagnose(live(reducing(0, 4), reducing(1, 5), reducing(2, 4))).summary
+    assert "(13 elements in all), but ranks 0, 2" in summary
+    assert summary.endswith("(12 elements in all).")
+
+
+WORKER_LOOP = Frame("/site-packages/torch/utils/data/_utils/worker.py", 349, "_worker_loop")
+QUEUE = Frame("/usr/lib/python3.12/multiprocessing/queues.py", 113, "get")
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "is_quoted"),
+    [
+        pytest.param("any name", (*at(40), WORKER_LOOP, *at(9)), True, id="a worker in the dataset's code"),
+        pytest.param("DataLoader worker 7", (QUEUE, WORKER_LOOP, *at(9)), False, id="an idle worker"),
+        pytest.param("DataLoader worker 7", at(40), False, id="a thread that only has a worker's name"),
+    ],
+)
+def test_a_stuck_loader_worker_is_known_by_its_stack(name, frames, is_quoted):
+    loading = (Frame("/site-packages/torch/utils/data/dataloader.py", 1, "__next__"), *at(9))
+    verdict = diagnose(live(rank(0, TWO, 1, REDUCE), rank(1, TWO, 1, stack=loading, threads=(Thread(name, frames),))))
+    assert (verdict.reason, [x.place.line for x in verdict.quotes]) == ("dataloader", [40] if is_quoted else [])
+
+
 def test_an_elif_is_quoted_rather_than_the_if_that_nobody_took():
     sources = {"t.py": "if a:\n    x()\nelif b:\n    y()\nz()\n"}
-    assert separating_quotes(sources, Frame("t.py", 4, "f"), Frame("t.py", 5, "f"), "We", "they")[0].text == "elif b:"
+    assert separating_quotes(sources, Frame("t.py", 4, "f"), Frame("t.py", 5, "f"), "we", "they")[0].text == "elif b:"
 
 
 def test_a_fault_that_the_job_outlived_is_not_blamed():

@@ -80,7 +80,9 @@ def test_two_runs_in_one_folder_are_not_mixed(tmp_path):
     write(tmp_path, with_odd_rank(), "new_{}")
     write(tmp_path, [dump([entry(2, "nccl:reduce")], WORLD)], "old_{}")
     assert judge(tmp_path) == ("mismatch", (1,))
-    assert load_folder(tmp_path).skipped == {"old_0": "it belongs to another set of dumps"}
+    assert load_folder(tmp_path).skipped == {
+        "old_0": "it seems to be from another run, because other files cover the same ranks"
+    }
 
 
 def test_sequence_numbers_past_32_bits(tmp_path):
@@ -136,10 +138,10 @@ def tuple_bomb():
         (lambda folder: pickle.dumps({"weights": [1]}), "not a Flight Recorder dump"),
         (lambda folder: pickle.dumps({"version": "2.10", "entries": [1]}), "not a Flight Recorder dump"),
         (lambda folder: pickle.dumps(dump([], {"0": [10**9]})), "rank outside"),
-        (lambda folder: pickle.dumps(Hostile(folder / "ran")), "refers to the global"),
+        (lambda folder: pickle.dumps(Hostile(folder / "ran")), "would load the Python object"),
         (lambda folder: b"\x80\x02Nr\xff\xff\xff\x7f.", "memory|not a Flight Recorder dump"),
         (lambda folder: b'{"a":' * 200_000, "nested too deeply"),
-        (lambda folder: tuple_bomb(), "far more time"),
+        (lambda folder: tuple_bomb(), "took far longer"),
     ],
 )
 def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, content, why):

@@ -32,7 +32,7 @@ def structure(page):
 
 def test_the_verdict_comes_first_in_plain_words():
     verdict = page_of(*mismatch()).one("section")
-    assert verdict.one("h1").text == "Rank 0 issued something different"
+    assert verdict.one("h1").text == "Rank 0 made a different call"
     assert verdict.one(".tags").texts(".tag") == ["cause: mismatch", "reason: branch", "proven"]
     assert verdict.one(".sides").rows() == [
         ["rank 0 culprit", "all_gather", "float32[2]", "train.py:3 in compute"],
@@ -70,7 +70,7 @@ def test_without_any_evidence_there_is_still_a_page():
     evidence = Evidence(0, {})
     verdict = Verdict(Cause.LOST, False, "Gone.", (Culprit(3),))
     page = page_of(incident_of(evidence, verdict, began_at=1e300, detected_at=float("nan")), evidence)
-    assert page.texts("h1") == ["No word from rank 3"]
+    assert page.texts("h1") == ["Lost contact with rank 3"]
     assert not page.all("h2")
 
 

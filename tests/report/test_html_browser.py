@@ -60,7 +60,7 @@ def show(browser, tmp_path):
 
 def test_at_1024_ranks_the_verdict_and_the_odd_cell_are_on_the_first_screen(show):
     page = show(*mismatch(1024, entries=200, culprit=517))
-    assert page.inner_text("h1") == "Rank 517 issued something different"
+    assert page.inner_text("h1") == "Rank 517 made a different call"
     odd = page.locator(".grid .odd")
     assert odd.count() == 1
     box = odd.bounding_box()

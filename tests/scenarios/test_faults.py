@@ -73,7 +73,7 @@ def test_torchfrtrace_and_analyze_find_the_same_mismatch(tmp_path):
 def test_two_opinions_are_both_shown_and_abort_ends_ranks_that_ignore_sigterm(tmp_path):
     watcher, incident = run_fault(tmp_path, "ignores_sigterm", 2)
     assert incident["undecided"]
-    assert "does not decide" in incident["summary"]
+    assert "does not show which side is wrong" in incident["summary"]
     assert sorted(side["action"] for side in incident["sides"]) == ["all_reduce", "barrier"]
     assert watcher.process.returncode == 86
 

@@ -27,7 +27,7 @@ def test_a_fault_on_the_ranks_gpu_is_the_reason(tmp_path, cause):
         assert (incident["cause"], incident["reason"]) == (cause, "gpu_fault"), incident
         assert [culprit["rank"] for culprit in incident["culprits"]] == [1]
         assert "GPU 3) fell off the bus, Xid 79" in incident["summary"]
-        assert "reboot the node" in incident["summary"]
+        assert "Reboot the node" in incident["summary"]
         report = run.folder_of(incident) / "report.html"
         run.until(lambda: report.exists() and "SM clock" in report.read_text())
         assert [warning["rank"] for warning in run.warnings("gpu")] == [1]

@@ -38,5 +38,5 @@ def _doubting_untested(job: JobView, verdict: Verdict) -> Verdict:
     is_untested = any(group.untested_torch for group in job.tracks) or not all(x.traits.tested for x in groups)
     if verdict.cause is Cause.EXITED or not is_untested:
         return verdict
-    note = "stallwatch has not been tested with this backend or this torch, so it calls nothing proven."
+    note = "This verdict is not proven, because stallwatch has not been tested with this backend or torch version."
     return replace(verdict, proven=False, notes=(*verdict.notes, note))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from stallwatch.model.frames import Frame, Stack, is_user_file
-from stallwatch.model.text import source_lines
+from stallwatch.model.text import sentence, source_lines
 from stallwatch.model.verdict import Quote
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -62,7 +62,7 @@ def unvisited_guard(sources: Mapping[str, str], ours: Stack, visited: Collection
         if not any(other.file == frame.file and other.line in arm for other in visited)
     ]
     places.sort(key=lambda place: not _ABOUT_RANK.search(source_line(sources, place)))
-    return [Quote(f"{us} came here under this condition", x, source_line(sources, x)) for x in places[:1]]
+    return [Quote(f"{sentence(us)} made the call under this condition", x, source_line(sources, x)) for x in places[:1]]
 
 
 def _def_line(sources: Mapping[str, str], frame: Frame) -> int:
@@ -86,29 +86,29 @@ def separating_quotes(sources: Mapping[str, str], mine: Frame, other: Frame, us:
     only_theirs = [arm for arm in arms if other.line in arm and mine.line not in arm]
     for arm in only_ours:
         if not isinstance(arm.node, _LOOPS):
-            deed = "entered this handler" if isinstance(arm.node, ast.ExceptHandler) else "took this branch"
-            return [quote(f"{us} alone {deed}", arm.line)]
+            deed = "entered this except block" if isinstance(arm.node, ast.ExceptHandler) else "took this branch"
+            return [quote(f"Only {us} {deed}", arm.line)]
     for loops, claim in (
-        (only_ours, f"{us} stayed in this loop after {them} left"),
-        (only_theirs, f"{us} left this loop before {them}"),
+        (only_ours, f"{sentence(us)} stayed in this loop after {them} left it"),
+        (only_theirs, f"{sentence(us)} left this loop before {them} did"),
     ):
         if loops and isinstance(loops[0].node, _LOOPS):
             exits = [
-                quote("This can cut an iteration short", arm.line)
+                quote("This line can end an iteration early", arm.line)
                 for arm in arms
                 if _jumps(arm) and arm.line in loops[0]
             ]
             return [quote(claim, loops[0].line), *exits[:2]]
     if only_theirs:
-        return [quote(f"{us} did not take this branch, as {them} did", only_theirs[0].line)]
+        return [quote(f"{sentence(them)} took this branch, but {us} did not", only_theirs[0].line)]
     # Both are in the same block, so one of them has jumped over a part of it.
     shared = [arm for arm in arms if mine.line in arm and isinstance(arm.node, _LOOPS)]
     low, high = (shared[-1].first, shared[-1].last) if shared else sorted((mine.line, other.line))
     jumps = [arm for arm in arms if low <= arm.line <= high and _jumps(arm)]
     if jumps:
-        return [quote("This jump can separate the ranks", arm.line) for arm in jumps[:2]]
+        return [quote("This line can make some ranks skip code that others run", arm.line) for arm in jumps[:2]]
     between = [arm for arm in arms if low <= arm.line <= high and not isinstance(arm.node, _LOOPS)]
-    return [quote("This branch can separate the ranks", between[0].line)] if len(between) == 1 else []
+    return [quote("The ranks may have taken different branches here", between[0].line)] if len(between) == 1 else []
 
 
 def _jumps(arm: _Arm) -> bool:

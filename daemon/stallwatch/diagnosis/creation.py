@@ -1,16 +1,31 @@
 """Ranks that disagree about which groups to create. Torch names groups by counting, so all must create them all."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
+from stallwatch.diagnosis.wording import UNDECIDED
 from stallwatch.model.collectives import Group
-from stallwatch.model.ranks import name_ranks, rank_ranges
-from stallwatch.model.text import sentence
+from stallwatch.model.ranks import Members, name_ranks
+from stallwatch.model.text import counted, sentence
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, WaitKind
 
 ADVICE = "Call new_group on every rank, in the same order and with the same members, even on ranks outside the group."
 _MAX_COUNTER_DIGITS = 9  # a longer name is a hash
+
+
+class _Created(NamedTuple):
+    """What a rank did with new_group: the group that it is forming, or else how many it has created."""
+
+    name: str = ""
+    members: Members | None = None
+    count: int = 0
+
+    def __str__(self) -> str:
+        if self.members is None:
+            return f"{counted(self.count, 'group')} so far, but not this one"
+        return f"group {self.name} with {name_ranks(self.members)}"
 
 
 def find_creation_mismatch(job: JobView) -> Finding | None:
@@ -76,10 +91,10 @@ def _went_past(job: JobView, rank: int, group: Group, forming: dict[int, Group])
 
 
 def _finding(job: JobView, group: Group, members: list[int], forming: dict[int, Group]) -> Finding:
-    def deed(rank: int) -> str:
+    def deed(rank: int) -> _Created:
         if rank in forming:
-            return f"group number {forming[rank].name} of ranks {rank_ranges(forming[rank].members)}"
-        return f"{job.ranks[rank].groups_created} groups so far, without this one"
+            return _Created(forming[rank].name, forming[rank].members)
+        return _Created(count=job.ranks[rank].groups_created)
 
     camps = defaultdict(list)
     for rank in members:
@@ -97,15 +112,15 @@ def _finding(job: JobView, group: Group, members: list[int], forming: dict[int, 
         rank: Origin((rank in forming and job.ranks[rank].created_from) or job.ranks[rank].stack) for rank in members
     }
     ordered = sorted(camps.items(), key=lambda item: len(item[1]))
-    story = "; ".join(f"{name_ranks(ranks)} created {what}" for what, ranks in ordered[-3:])
-    doubt = "" if odd else " The evidence does not decide which side is wrong."
+    story = " ".join(f"{sentence(name_ranks(ranks))} created {what}." for what, ranks in ordered[-3:])
+    doubt = "" if odd else f" {UNDECIDED}"
     verdict = Verdict(
         Cause.MISMATCH,
         proven=job.evidence.settled and all(_is_observed(job, rank) for rank in members),
-        summary=f"{sentence(story)}. Their calls to new_group differ, so the group can never form.{doubt}",
+        summary=f"The ranks made different calls to new_group, so the group can never form. {story}{doubt}",
         undecided=odd is None,
         group=group,
-        sides=fold_sides((rank, "new_group", deed(rank), origins[rank].stack) for rank in members),
+        sides=fold_sides((rank, "new_group", str(deed(rank)), origins[rank].stack) for rank in members),
         advice=ADVICE,
     )
     culprits = {rank: origins.pop(rank) for rank in odd or members}

@@ -7,6 +7,7 @@ from stallwatch.diagnosis import creation
 from stallwatch.diagnosis.activity import just_ran_out, raised
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, WaitGraph
+from stallwatch.diagnosis.wording import ranks_are
 from stallwatch.model.collectives import Entry
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
@@ -15,8 +16,8 @@ from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, WaitKind
 
 _NOT_PROVEN = (
-    "The cycle is not proven: a wait in it is inferred from a line or from the order of operations, or another thread "
-    "could still end it."
+    "This is not proven. stallwatch could not confirm that each of these ranks is blocked, or one of them has another "
+    "thread that could still end the wait."
 )
 _HISTORY = 2000
 _CONTEXT = 8
@@ -35,21 +36,24 @@ def blame_cycles(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) ->
         blame = f"{sentence(name_ranks(chosen))} {why}."
     elif not proven and all(_departs(job, graph, rank) is False for rank in inside):
         # The order is the one that has always worked, so one of them is not really blocked.
-        blame = "All keep their usual order, so one of them may have stopped on the host; compare their stacks."
+        blame = (
+            "All of them called their operations in the usual order, so one is probably held up by something else. "
+            "Compare their stacks."
+        )
         inside_waits = Verdict(
             Cause.STALLED,
             False,
-            f"{sentence(name_ranks(inside))} have work outstanding with each other. {blame}",
+            f"{ranks_are(inside)} apparently waiting for each other. {blame}",
             undecided=True,
             waits=graph.listing(inside),
         )
         return Finding(inside_waits, {})
     else:
-        blame = "Nothing singles out one of them."
+        blame = "The evidence does not point to one rank."
     verdict = Verdict(
         Cause.MISMATCH if creating else Cause.DEADLOCK,
         proven,
-        summary=(f"{sentence(name_ranks(inside))} wait for each other in a cycle. {blame}"),
+        summary=f"{ranks_are(inside)} waiting for each other, so none of them can continue. {blame}",
         undecided=not chosen,
         sides=fold_sides((rank, _blocked_in(graph, rank), "", origins[rank].stack) for rank in inside),
         waits=graph.listing(chosen or inside),
@@ -123,9 +127,9 @@ def _single_out(job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[
     if (is_guess and len(departers) > 1) or not all(_is_out_of_line(job, graph, rank) for rank in departers):
         departers = []
     tests = (
-        ([rank for rank in cycle if raised(job.ranks[rank])], "came there through an exception"),
+        ([rank for rank in cycle if raised(job.ranks[rank])], "got there after an exception"),
         ([rank for rank in cycle if just_ran_out(job.ranks[rank])], "left the data loop early"),
-        (departers, "departed from the order of earlier steps"),
+        (departers, "called operations in a different order than in earlier steps"),
     )
     for ranks, why in tests:
         if 0 < len(ranks) < len(cycle):
@@ -138,7 +142,7 @@ def _single_out(job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[
         operation = graph.waits[rank][0]
         camps[operation.name, operation.group and operation.group.description, user_frame(origin.stack)].append(rank)
     odd = set(outvoted(camps.values()) or ()) if len(camps) == 2 else set()
-    return (sorted(odd), "did not do what the others did") if odd < set(cycle) and odd else ([], "")
+    return (sorted(odd), "made a different call from most other ranks") if odd < set(cycle) and odd else ([], "")
 
 
 def _is_out_of_line(job: JobView, graph: WaitGraph, rank: int) -> bool:

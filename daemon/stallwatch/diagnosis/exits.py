@@ -5,8 +5,9 @@ from enum import Enum, auto
 
 from stallwatch.diagnosis.activity import has_error
 from stallwatch.diagnosis.mismatch import abort_note
-from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides
+from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides
 from stallwatch.diagnosis.waits import WaitGraph
+from stallwatch.diagnosis.wording import agree
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import RankEvidence
 from stallwatch.model.ranks import name_ranks
@@ -166,19 +167,31 @@ def _last_seen(rank: RankEvidence) -> Origin:
 
 
 def _how(rank: RankEvidence) -> str:
+    """How a rank ended, for a row of a table."""
     assert rank.exit is not None
     if rank.failure:
         return f"raised {rank.failure.type}"
     if was_killed(rank):
-        return f"died of {signal_name(rank.exit.signal)}"
+        return f"killed by {signal_name(rank.exit.signal)}"
     return "exited" if rank.exit.code == UNKNOWN or rank.exit.signal > 0 else f"exited with status {rank.exit.code}"
+
+
+def _summary(job: JobView, culprits: list[int]) -> str:
+    first = job.ranks[culprits[0]]
+    if first.failure:
+        ended = "crashed"  # `explain` adds the exception
+    elif was_killed(first):
+        ended = f"{agree(culprits, 'was', 'were')} {_how(first)}"
+    else:
+        ended = _how(first)
+    return f"{sentence(name_ranks(culprits))} {ended} while other ranks still needed {agree(culprits, 'it', 'them')}."
 
 
 def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[int], proven: bool) -> Finding:
     origins = {rank: _last_seen(job.ranks[rank]) for rank in culprits}
     rows = [(rank, _how(job.ranks[rank]), "", origin.stack) for rank, origin in origins.items()]
     victim_rows = [
-        (rank, "failed on a peer's error", "", x.frames) for rank in victims if (x := job.ranks[rank].failure)
+        (rank, "failed because of another rank", "", x.frames) for rank in victims if (x := job.ranks[rank].failure)
     ]
     notes = []
     aborted = [
@@ -191,15 +204,14 @@ def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[
         notes.append(abort_note(aborted))
     if victims:
         notes.append(
-            f"{sentence(name_ranks(victims))} failed only because of that, whatever the launcher names as the root "
-            "cause."
+            f"{sentence(name_ranks(victims))} failed only as a result, even if the launcher names "
+            f"{agree(victims, 'it', 'one of them')} as the root cause."
         )
     verdict = Verdict(
         Cause.EXITED,
         proven=proven,
-        summary=f"{sentence(name_ranks(culprits))} {_how(job.ranks[culprits[0]])} while "
-        f"{agree(culprits, 'its peers still needed it', 'their peers still needed them')}."
-        + (" Gloo does that over a size mismatch, so the aborted rank may be innocent." if may_be_gloo else ""),
+        summary=_summary(job, culprits)
+        + (" Gloo does this when tensor sizes differ, so another rank may be at fault." if may_be_gloo else ""),
         sides=fold_sides(rows) + fold_sides(victim_rows),
         waits=graph.listing(culprits),
         notes=tuple(notes),

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from stallwatch.diagnosis import creation
 from stallwatch.diagnosis.activity import raised
-from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides, outvoted
+from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.waits import Operation, WaitGraph
+from stallwatch.diagnosis.wording import UNDECIDED, ranks_are
 from stallwatch.model.evidence import Wait
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
@@ -17,8 +18,7 @@ from stallwatch.model.text import sentence
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, WaitKind
 
-_DESTROY_ADVICE = "Make every rank issue the same collectives before destroy_process_group, also after an error."
-_UNDECIDED = " The evidence does not decide which side is wrong."
+_DESTROY_ADVICE = "Make every rank call the same collectives before destroy_process_group, even after an error."
 
 
 def blame_group_call(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) -> Finding | None:
@@ -45,8 +45,8 @@ def _against_destroy(job: JobView, graph: WaitGraph, operation: Operation) -> Fi
     if odd is None and all(_is_new_line(job, rank, origins[rank]) for rank in issuers):
         odd = issuers
     summary = (
-        f"{sentence(name_ranks(leavers))} {agree(leavers, 'is', 'are')} in destroy_process_group without having issued "
-        f"{operation.what}, in which {name_ranks(issuers)} {agree(issuers, 'waits', 'wait')}."
+        f"{ranks_are(issuers)} waiting for {name_ranks(leavers)} in {operation.in_sentence}. "
+        f"{sentence(name_ranks(leavers))} called destroy_process_group instead."
     )
     verdict = Verdict(Cause.DEADLOCK, False, summary, advice=_DESTROY_ADVICE)
     return _finding(graph, operation, verdict, "destroy_process_group", origins, odd)
@@ -61,8 +61,9 @@ def _against_split(job: JobView, graph: WaitGraph, operation: Operation, wait: W
     if odd is None and wait.group and not any(rank in wait.group.members for rank in issuers):
         odd = issuers  # the usual mistake: ranks outside the new group skip the call
     summary = (
-        f"{sentence(name_ranks(splitters))} called new_group where {name_ranks(issuers)} issued {operation.what}. With "
-        "a device bound, new_group splits the whole group, so it needs the ranks outside the new one too."
+        f"{sentence(name_ranks(splitters))} called new_group, but {name_ranks(issuers)} called "
+        f"{operation.in_sentence}. When init_process_group is given a device_id, new_group waits for every rank, "
+        "even those outside the new group."
     )
     # A host that runs on could still make the call, so the issuers must be seen to wait.
     is_seen = all(job.ranks[rank].wait or job.ranks[rank].at_device_sync for rank in issuers)
@@ -93,7 +94,7 @@ def _finding(
 ) -> Finding:
     verdict = replace(
         verdict,
-        summary=verdict.summary + ("" if odd else _UNDECIDED),
+        summary=verdict.summary if odd else f"{verdict.summary} {UNDECIDED}",
         undecided=not odd,
         group=operation.group,
         sides=fold_sides((r, call if r in operation.late else operation.what, "", x.stack) for r, x in origins.items()),

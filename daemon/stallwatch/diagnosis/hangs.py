@@ -8,8 +8,9 @@ from stallwatch.diagnosis.cycles import blame_cycles
 from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
 from stallwatch.diagnosis.stuck import find_stuck
-from stallwatch.diagnosis.view import Finding, JobView, Origin, agree, fold_sides, outvoted
-from stallwatch.diagnosis.waits import NEEDS_EVERYONE, Operation, WaitGraph
+from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
+from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, Operation, WaitGraph
+from stallwatch.diagnosis.wording import agree, ranks_are, ranks_have
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence
@@ -17,6 +18,7 @@ from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence
 
 _Node = int | Operation
+_MAX_HOSTS = 5
 
 
 def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
@@ -139,20 +141,19 @@ def _least_excused(job: JobView, late: list[int]) -> tuple[list[int], bool]:
 
 def _unseen_finding(graph: WaitGraph, operations: Sequence[Operation]) -> Finding:
     main = operations[0]
-    who = f"{sentence(name_ranks(main.waiters))} {agree(main.waiters, 'waits', 'wait')}"
     verdict = Verdict(
         Cause.STALLED,
         proven=False,
-        summary=f"{who} for processes outside the job, in group {main.group.label}."
+        summary=f"{ranks_are(main.waiters)} waiting for processes outside the job, in group {main.group.label}."
         if main.group
-        else f"{who} in {main.name}.",
+        else f"{ranks_are(main.waiters)} waiting in {main.name}.",
         undecided=True,
         group=main.group,
         sides=graph.waiting_sides(operations),
         waits=graph.listing(main.waiters),
-        advice="Look at the other members of that group, such as the inference engines that receive the weights."
+        advice="Check the other members of that group, such as inference engines that receive the model's weights."
         if main.group
-        else "Upgrade the agents and the coordinator to the version of the hook.",
+        else "Upgrade the agents and the coordinator to the version of stallwatch that the job has installed.",
     )
     return Finding(verdict, {})
 
@@ -165,27 +166,26 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
     needs = _needs(graph, named or late)
     main = needs[0]
     waiters = sorted(set(main.waiters).difference(late)) or main.waiters
-    waiting = f"{name_ranks(waiters)} {agree(waiters, 'waits', 'wait')} in {main.what}"
-    who = sentence(name_ranks(named or late))
+    waiting = f"{ranks_are(waiters)} waiting in {main.in_sentence}."
     notes = []
     if lost:
-        hosts = ", ".join(sorted({job.evidence.ranks[rank].host for rank in lost})[:5])
-        summary = f"No word from {hosts} ({name_ranks(lost)}), while {waiting}."
+        summary = f"{_lost_nodes(job, lost)} {waiting}"
     elif not watched:
         summary = (
-            f"{sentence(waiting)}. Every watched rank is waiting; {name_ranks(late)} cannot be seen, having no "
-            "hook, or no agent that answers."
+            f"{waiting} All the ranks that stallwatch can see are waiting. It cannot see {name_ranks(late)}: "
+            f"stallwatch is not loaded there, or the agent on {agree(late, 'its node', 'their nodes')} does not answer."
         )
     else:
-        summary = f"{who} {agree(named, 'has', 'have')} not come while {waiting}."
+        summary = _who_waits_for_whom(job, main, waiters, named)
         if is_in_doubt:
             summary += (
-                f" {agree(named, 'It', 'They')} may be waiting too, in communication that no recorder sees, so the "
-                "fault may lie elsewhere."
+                f" {sentence(name_ranks(named))} may be waiting too, in communication that PyTorch does not record, "
+                "so the fault may be elsewhere."
             )
         if absent := [rank for rank in watched if rank not in job.ranks]:
             notes.append(
-                f"{sentence(name_ranks(absent))} left no dump. Everyone else is there, so the absence is the evidence."
+                f"There is no dump from {name_ranks(absent)}. {agree(absent, 'It is', 'They are')} blamed because "
+                "the dumps of the other ranks show no other cause for the wait."
             )
     origins = {rank: Origin(job.ranks[rank].stack if rank in job.ranks else ()) for rank in named}
     verdict = Verdict(
@@ -195,12 +195,40 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
         undecided=is_in_doubt,
         group=main.group,
         position=main.position,
-        sides=fold_sides((rank, "has not issued it", "", x.stack) for rank, x in origins.items())
+        sides=fold_sides((rank, "has not called it", "", x.stack) for rank, x in origins.items())
         + graph.waiting_sides(needs, late),
         waits=graph.listing(late),
         notes=tuple(notes),
     )
     return Finding(verdict, origins, graph.waiting_origins(main, late))
+
+
+def _lost_nodes(job: JobView, lost: list[int]) -> str:
+    hosts = sorted({job.evidence.ranks[rank].host for rank in lost})
+    more = f" and {len(hosts) - _MAX_HOSTS:,} more" if len(hosts) > _MAX_HOSTS else ""
+    nodes, have = ("Node", "has") if len(hosts) == 1 else ("Nodes", "have")
+    return f"{nodes} {', '.join(hosts[:_MAX_HOSTS])}{more} ({name_ranks(lost)}) {have} stopped reporting."
+
+
+def _who_waits_for_whom(job: JobView, main: Operation, waiters: list[int], culprits: list[int]) -> str:
+    """The summary of a stall. It says "has not called it" only of the culprits that `main` itself is waiting for."""
+    awaited = sorted(set(culprits).intersection(main.late))
+    if main.any_peer:
+        text = f"{ranks_are(waiters)} waiting in {main.in_sentence}, probably for {name_ranks(awaited)}."
+    else:
+        missing = f"the matching {OPPOSITE[main.name]}" if main.name in OPPOSITE else "it"
+        text = f"{ranks_are(waiters)} waiting for {name_ranks(awaited)} in {main.in_sentence}."
+        if not any(_has_queued(job, rank, main) for rank in awaited):
+            text += f" {ranks_have(awaited)} not called {missing}."
+    if rest := set(culprits).difference(awaited):
+        text += f" Other operations are waiting for {name_ranks(rest)}."
+    return text
+
+
+def _has_queued(job: JobView, rank: int, operation: Operation) -> bool:
+    """Whether a late rank has called the collective after all, and only its GPU has not reached it."""
+    track = job.tracks_of.get(rank, {}).get(operation.group) if operation.group else None
+    return track is not None and 0 < operation.position <= track.issued
 
 
 def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list[int]) -> Finding:
@@ -218,12 +246,12 @@ def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list
     verdict = Verdict(
         Cause.STUCK,
         proven=False,
-        summary=f"{sentence(name_ranks(frozen))} issued {agree(frozen, 'its', 'their')} operations, but "
-        f"{agree(frozen, 'its GPU has', 'their GPUs have')} stopped finishing them.",
+        summary=f"{agree(frozen, 'The GPU', 'The GPUs')} of {name_ranks(frozen)} {agree(frozen, 'has', 'have')} "
+        f"stopped finishing the operations that {agree(frozen, 'the rank', 'these ranks')} called.",
         group=group,
         position=position,
         sides=sides + graph.waiting_sides(_needs(graph, list(origins)), list(origins)),
         waits=graph.listing(origins),
-        notes=(f"Also, {name_ranks(late)} never issued what the others wait for.",) if late else (),
+        notes=(f"{ranks_have(late)} not called an operation that other ranks are waiting in.",) if late else (),
     )
     return Finding(verdict, origins)

@@ -6,19 +6,32 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import itemgetter
+from typing import NamedTuple
 
 from stallwatch.diagnosis.activity import raised
 from stallwatch.diagnosis.branches import source_line
 from stallwatch.diagnosis.view import Finding, JobView, Origin, Track, fold_sides, outvoted
+from stallwatch.diagnosis.wording import UNDECIDED, operation_in_sentence, operation_in_table
 from stallwatch.model.collectives import COALESCED, UNKNOWN, Call, Entry, Group, Signature
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import sentence
+from stallwatch.model.text import counted, sentence
 from stallwatch.model.verdict import Quote, Side, Verdict, WaitsFor
 from stallwatch.model.vocabulary import Cause, WaitKind
 
 _position_and_call = itemgetter(1, 2)
 _HABIT = 3  # earlier calls from one line that make its size a habit
+_CORRUPT_NOTE = "The collective finished, so nothing hung. But its result is wrong, and so is all that depends on it."
+
+
+class _Options(NamedTuple):
+    """The arguments of a collective that the Flight Recorder does not keep."""
+
+    root: int = UNKNOWN
+    reduce_op: str = ""
+
+    def __str__(self) -> str:
+        return f"{'' if self.root == UNKNOWN else f'root {self.root}'} {self.reduce_op}".strip()
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,7 @@ class _Split:
     position: int
     entries: Mapping[int, Entry]
     camps: tuple[list[int], ...]
-    extras: Mapping[int, str]  # root or reduce op, where these differ
+    extras: Mapping[int, _Options]  # only where these are what differs
     roots: Mapping[int, int] = field(default_factory=dict)
 
 
@@ -61,13 +74,13 @@ def _finding(job: JobView, splits: list[_Split], proven: bool) -> Finding:
             culprits[rank] = job.origin(rank, splits[index].entries[rank])
     origins = {rank: job.origin(rank, entry) for rank, entry in main.entries.items()}
     notes = [
-        f"Group {splits[i].group.label} also has a mismatch, at collective {splits[i].position:,}." for i in order[1:6]
+        f"Group {splits[i].group.label} also has a mismatch, at collective #{splits[i].position:,}." for i in order[1:6]
     ]
     finished = all(entry.done for entry in main.entries.values())
     if aborted := _aborted(job, main.group):
         notes.insert(0, abort_note(aborted))
     elif finished and not any(r.failure for r in job.ranks.values()):
-        notes.insert(0, "The operation finished, so nothing hung, but its result and all that follows are corrupt.")
+        notes.insert(0, _CORRUPT_NOTE)
     verdict = Verdict(
         Cause.MISMATCH,
         proven=proven,
@@ -86,8 +99,8 @@ def _finding(job: JobView, splits: list[_Split], proven: bool) -> Finding:
 
 def abort_note(aborted: list[int]) -> str:
     return (
-        f"{sentence(name_ranks(aborted))} died of SIGABRT. Gloo aborts a rank that receives more data than it "
-        "expects, which is how a size mismatch ends, so the aborted rank may be innocent."
+        f"SIGABRT killed {name_ranks(aborted)}. Gloo aborts a rank that receives more data than it expects, so the "
+        "mistake may be on the rank that sent the data."
     )
 
 
@@ -148,7 +161,7 @@ def _split_over_roots(group: Group, cohort: Mapping[int, Track]) -> _Split | Non
         if len(set(given.values())) > 1:
             recorded = ((rank, entry) for rank in given for entry in cohort[rank].collectives)
             entries = {rank: x for rank, x in recorded if (x.position, x.call.operation) == (position, operation)}
-            extras = {rank: f"root {given[rank]}" for rank in entries}
+            extras = {rank: _Options(given[rank]) for rank in entries}
             if len(camps := _camps(extras)) > 1 and any(track.open_collectives for track in cohort.values()):
                 return _Split(group, position, entries, camps, extras, given)
     return None
@@ -156,15 +169,15 @@ def _split_over_roots(group: Group, cohort: Mapping[int, Track]) -> _Split | Non
 
 def _split_over_arguments(job: JobView, group: Group, cohort: Mapping[int, Track]) -> _Split | None:
     """A rank that is blocked in a call shows its root and its reduce op in the variables of torch's frame."""
-    by_position: dict[int, dict[int, str]] = defaultdict(dict)
+    by_position: dict[int, dict[int, _Options]] = defaultdict(dict)
     for rank, track in cohort.items():
         wait = job.ranks[rank].wait
         if wait and wait.kind is WaitKind.COLLECTIVE and wait.group == group and track.open_collectives:
-            root = f"root {wait.root}" if wait.root != UNKNOWN else ""
-            by_position[track.collectives[-1].position][rank] = f"{root} {wait.reduce_op}".strip()
+            by_position[track.collectives[-1].position][rank] = _Options(wait.root, wait.reduce_op)
     for position, extras in by_position.items():
         # Frames and entries are read one after the other, so they belong together only on a rank at rest.
-        if job.evidence.settled and group.on_host and all(extras.values()) and len(camps := _camps(extras)) > 1:
+        are_known = _Options() not in extras.values()
+        if job.evidence.settled and group.on_host and are_known and len(camps := _camps(extras)) > 1:
             return _Split(group, position, {rank: cohort[rank].collectives[-1] for rank in extras}, camps, extras)
     return None
 
@@ -248,8 +261,8 @@ def _size_behind_abort(job: JobView) -> Finding | None:
                 Cause.MISMATCH,
                 proven=True,
                 summary=(
-                    f"{sentence(name_ranks(last))} issued {entry.call.operation} with {entry.call.arguments}, unlike "
-                    f"every earlier call from that line, and gloo aborted {name_ranks(aborted)}."
+                    f"{sentence(name_ranks(last))} called {entry.call.operation} with {entry.call.arguments}. Every "
+                    f"earlier call from that line had another size or dtype. Gloo then aborted {name_ranks(aborted)}."
                 ),
                 group=group,
                 position=entry.position,
@@ -260,19 +273,22 @@ def _size_behind_abort(job: JobView) -> Finding | None:
     return None
 
 
-def _deed(split: _Split, rank: int, with_arguments: bool) -> str:
+def _describe_call(split: _Split, rank: int, with_arguments: bool) -> str:
     call = split.entries[rank].call
-    return f"{call.operation} {split.extras.get(rank) or (call.arguments if with_arguments else '')}".strip()
+    arguments = str(split.extras.get(rank) or (call.arguments if with_arguments else ""))
+    elements = signature_of(call, split.group.on_host).elements
+    if with_arguments and not split.extras and len(call.inputs) > 1 and elements != UNKNOWN:
+        # Only the first tensor is printed, and it may be the same on both sides.
+        arguments += f" ({counted(elements, 'element')} in all)"
+    return f"{call.operation} with {arguments}" if arguments else call.operation
 
 
 def _summary(split: _Split, decided: bool) -> str:
     same_operation = len({entry.call.operation for entry in split.entries.values()}) < len(split.camps)
-    deeds = [f"{name_ranks(camp)} issued {_deed(split, camp[0], same_operation)}" for camp in split.camps[-4:]]
-    text = (
-        f"{sentence(', '.join(deeds[:-1]))} where {deeds[-1]}, at collective {split.position:,} of group "
-        f"{split.group.label}."
-    )
-    return text if decided else f"{text} The evidence does not decide which side is wrong."
+    deeds = [f"{name_ranks(camp)} called {_describe_call(split, camp[0], same_operation)}" for camp in split.camps[-4:]]
+    where = operation_in_sentence("collective", split.position, split.group)
+    text = f"The ranks disagree at {where}. {sentence(', '.join(deeds[:-1]))}, but {deeds[-1]}."
+    return text if decided else f"{text} {UNDECIDED}"
 
 
 def _sides(split: _Split, origins: Mapping[int, Origin]) -> tuple[Side, ...]:
@@ -286,7 +302,7 @@ def _sides(split: _Split, origins: Mapping[int, Origin]) -> tuple[Side, ...]:
         for rank, entry in split.entries.items()
     )
     absent = tuple(rank for rank in split.group.members if rank not in split.entries)
-    return (*sides, Side(absent, "no entry", has_no_entry=True)) if absent else sides
+    return (*sides, Side(absent, "no call recorded", has_no_entry=True)) if absent else sides
 
 
 def _waits(split: _Split) -> tuple[WaitsFor, ...]:
@@ -294,7 +310,7 @@ def _waits(split: _Split) -> tuple[WaitsFor, ...]:
         WaitsFor(
             tuple(camp),
             tuple(sorted(split.entries.keys() - camp)),
-            f"{split.entries[camp[0]].call.operation} {split.position:,} in group {split.group.label}",
+            operation_in_table(split.entries[camp[0]].call.operation, split.position, split.group),
         )
         for camp in split.camps[-4:]
     )
@@ -313,8 +329,8 @@ def _drift(job: JobView, split: _Split, odd: list[int] | None) -> tuple[Quote, .
         if place is None or other is None or place == other:
             break
         claim = (
-            f"The ranks drifted apart at collective {entry.position:,}: rank {usual} issued it at {other}, rank "
-            f"{odd[0]} here"
+            f"The ranks have been on different lines since collective #{entry.position:,}. Rank {usual} called it at "
+            f"{other}, and rank {odd[0]} called it here"
         )
         first = Quote(claim, place, source_line(job.evidence.sources, place))
     return (first,) if first else ()

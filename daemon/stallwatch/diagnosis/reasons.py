@@ -2,40 +2,42 @@
 
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stallwatch.diagnosis.activity import faults_of, has_error, in_compiler, in_loader, just_ran_out, raised, same_pass
 from stallwatch.diagnosis.branches import parting, separating_quotes, source_line, unvisited_guard
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.diagnosis.view import Finding, JobView, Origin
+from stallwatch.diagnosis.wording import batches, ranks_are
 from stallwatch.model.evidence import Failure, RankEvidence
-from stallwatch.model.frames import Frame, library_frame, user_frame
+from stallwatch.model.frames import Frame, Stack, is_user_file, library_frame, user_frame
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import duration, printable, sentence
+from stallwatch.model.text import counted, duration, printable, sentence
 from stallwatch.model.verdict import Culprit, Quote, Verdict
 from stallwatch.model.vocabulary import BackendError, Cause, Reason, WaitKind
 
-LOADER_WORKER = "DataLoader worker"
 _MAX_EXAMINED = 16
 # CUDA's words for faults of the hardware. An illegal address or a failed assertion is the code's own.
 _BROKEN_GPU = re.compile(
     r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus", re.I
 )
-_NO_LINE_ADVICE = "Read the late ranks' logs, or `py-spy dump` them if they still live."
+_NO_LINE_ADVICE = "Read the logs of the late ranks. If they are still running, `py-spy dump --pid PID` shows where."
 _ADVICE = {
-    Cause.MISMATCH: "Make every member of the group issue the same operation, with the same element count and dtype.",
+    Cause.MISMATCH: "Make every rank of the group call the same collective, with the same tensor size and dtype.",
     Cause.DEADLOCK: (
-        "Use one order of groups on all ranks, and pair each send with a recv that can run at the same time."
+        "Call collectives in the same order on every rank, also across groups. Give each send a matching recv that "
+        "can run at the same time."
     ),
-    Cause.EXITED: "Read the culprit's own log. A decision to stop early must be agreed by all ranks.",
+    Cause.EXITED: "Read the culprit's own log. If it stopped early on purpose, make all ranks stop at the same step.",
     Cause.STALLED: (
-        "Look at what the culprit's line waits for. If it is meant to take long, wrap it in stallwatch.pause()."
+        "Find out why the culprit's line is taking so long. If that is expected, wrap it in `with stallwatch.pause():`."
     ),
     Cause.STUCK: (
-        "Check the GPUs and links of these ranks (Xid lines in dmesg, ibstat), then restart from a checkpoint."
+        "Check the GPUs of these ranks (look for Xid errors in dmesg) and their network links (ibstat). Then restart "
+        "from a checkpoint."
     ),
-    Cause.LOST: "Check that the node is up and reachable, and that its agent runs.",
+    Cause.LOST: "Check that the node is up and reachable, and that its stallwatch agent is running.",
 }
 
 
@@ -64,8 +66,8 @@ def explain(job: JobView, finding: Finding) -> Verdict:
     notes = verdict.notes
     if borrowed := [rank for rank, origin in {**finding.others, **finding.culprits}.items() if origin.borrowed]:
         notes += (
-            f"On {name_ranks(borrowed)} the operation has none of the job's own frames, as when backward issues it. "
-            "The line shown is that of the nearest operation that has them.",
+            f"The line shown for {name_ranks(borrowed)} is that of a nearby operation. PyTorch recorded no line of "
+            "your code for this one, which is usual when backward() calls it.",
         )
     return replace(
         verdict,
@@ -106,34 +108,33 @@ def _hardware(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None
     where = f"node ({rank.host})" if fault.node_wide else f"GPU ({rank.host}, GPU {rank.hardware.gpu_index})"
     lead = fault.age_s - rank.still_s
     when = f"{duration(abs(lead))} {'before' if lead >= 0 else 'after'} the stall"
-    return _Why(
-        fault.reason, f"Rank {rank.rank}'s {where} {fault.what}, {when}; {fault.action}.", f"{sentence(fault.action)}."
-    )
+    told = f"Rank {rank.rank}'s {where} {fault.what}, {when}. {sentence(fault.action)}."
+    return _Why(fault.reason, told, f"{sentence(fault.action)}.")
 
 
 def _device(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
     """What CUDA and NCCL told the rank itself, which needs no NVML."""
     if finding.verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
         return None
-    node = rank.host or "its node"
+    node = rank.host or f"rank {rank.rank}'s node"
     if rank.failure and (words := _BROKEN_GPU.search(rank.failure.message)):
         return _Why(
             Reason.GPU_FAULT,
-            f"CUDA reported a fault of rank {rank.rank}'s GPU: {words[0]}.",
+            f"CUDA reported a hardware fault on rank {rank.rank}'s GPU: {words[0]}.",
             f"The code is not at fault. Take {node} out of service, check its GPU, and restart from a checkpoint.",
             failure=rank.failure,
         )
     if rank.driver_hung:
         return _Why(
             Reason.GPU_FAULT,
-            f"Calls to the GPU's driver do not return on rank {rank.rank}.",
-            f"Look for Xid lines in the kernel log of {node}, and reboot it if nvidia-smi hangs too.",
+            f"The GPU driver is not responding on rank {rank.rank}.",
+            f"Look for Xid errors in the kernel log (dmesg) of {node}. Reboot the node if nvidia-smi hangs too.",
         )
     if has_error(rank, BackendError.NETWORK):
         return _Why(
             Reason.NETWORK,
-            f"NCCL reported a network error to rank {rank.rank}, which may lie at either end of one of its links.",
-            f"Read that rank's log (NCCL_DEBUG=WARN names the remote end), and check the links of {node}.",
+            f"NCCL reported a network error to rank {rank.rank}. The fault may be at either end of the connection.",
+            f"Read that rank's log (NCCL_DEBUG=WARN names the remote end), and check the network links of {node}.",
         )
     return None
 
@@ -145,12 +146,12 @@ def _exception(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | Non
     if not rank.failure.uncaught and any(x and x.frames == rank.failure.frames for x in others):
         return None  # everyone is in this handler
     message = printable(rank.failure.message.strip().partition("\n")[0], 200)
-    alive = ", and its process has not ended" if rank.failure.uncaught and rank.exit is None else ""
+    alive = ". Its process is still running" if rank.failure.uncaught and rank.exit is None else ""
     return _Why(
         Reason.EXCEPTION,
         f"Rank {rank.rank} raised {rank.failure.type}{': ' if message else ''}{message.rstrip('.')}{alive}.",
-        "Fix that exception. Clean-up and error handling must not wait for other ranks.",
-        _quote(job, f"Rank {rank.rank} raised it at", user_frame(rank.failure.frames)),
+        "Fix that exception. Also make sure that error handling and clean-up code do not wait for other ranks.",
+        _quote(job, f"Rank {rank.rank} raised the exception at", user_frame(rank.failure.frames)),
         rank.failure,
     )
 
@@ -159,22 +160,22 @@ def _signal(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
     if rank.stopped:
         return _Why(
             Reason.SIGNAL,
-            f"Rank {rank.rank} is stopped, by SIGSTOP or a debugger.",
+            f"Rank {rank.rank} has been stopped by SIGSTOP or by a debugger.",
             "Send it SIGCONT, or detach the debugger.",
         )
     if not (rank.exit and was_killed(rank) and finding.verdict.cause is Cause.EXITED):
         return None
     if rank.exit.signal == signal.SIGKILL:
-        return _Why(
-            Reason.SIGNAL, advice=f"Look for the out-of-memory killer in the kernel log of {rank.host or 'its node'}."
-        )
+        node = rank.host or "its node"
+        return _Why(Reason.SIGNAL, advice=f"Look for the out-of-memory killer in the kernel log (dmesg) of {node}.")
     return _Why(
-        Reason.SIGNAL, advice="Read the end of the culprit's own log; PYTHONFAULTHANDLER=1 adds the stack of a crash."
+        Reason.SIGNAL,
+        advice="Read the end of the culprit's own log. Set PYTHONFAULTHANDLER=1 to get a stack if it crashes again.",
     )
 
 
 def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
-    advice = "Give all ranks the same number of batches, or agree on the end of the epoch (DDP's join does)."
+    advice = "Give all ranks the same number of batches, or end the epoch on all ranks together, as DDP's join() does."
     others = [
         job.ranks[other] for other in (finding.others or finding.culprits) if other != rank.rank and other in job.ranks
     ]
@@ -192,10 +193,10 @@ def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why 
             ):
                 dry = [r for r, each in passes.items() if each.exhausted and each.batches == ended.batches]
                 still = [r for r, each in passes.items() if not each.exhausted and each.batches == going.batches]
-                skipped = f", having skipped {ended.skipped:,} samples" if ended.skipped else ""
+                skipped = f" ({counted(ended.skipped, 'sample')} skipped)" if ended.skipped else ""
                 told = (
-                    f"{sentence(name_ranks(dry))} ran out after {ended.batches:,} batches{skipped}; "
-                    f"{name_ranks(still)} {'is' if len(still) == 1 else 'are'} on batch {going.batches:,}."
+                    f"{sentence(name_ranks(dry))} ran out of data after {batches(ended.batches)}{skipped}. "
+                    f"{ranks_are(still)} on batch {going.batches:,}."
                 )
                 return _Why(Reason.DATA_IMBALANCE, told, advice, _separation(job, finding, rank))
     last = just_ran_out(rank)
@@ -207,8 +208,8 @@ def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why 
     ):
         return None
     if any(_expects_transfer(job, each) for each in others) and finding.verdict.cause is not Cause.STALLED:
-        advice = "Make the number of batches a multiple of the micro-batches in a global batch."
-        told = f"Rank {rank.rank} ran out after {last.batches:,} batches, while its peers expect more from it."
+        advice = "Make the number of batches a multiple of the number of micro-batches in one step."
+        told = f"Rank {rank.rank} ran out of data after {batches(last.batches)}, but other ranks expect more from it."
         return _Why(Reason.DATA_IMBALANCE, told, advice, _separation(job, finding, rank))
     return None
 
@@ -226,15 +227,15 @@ def _doing(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
     if rank.gil_held:
         return _Why(
             Reason.GIL_HELD,
-            f"Native code on rank {rank.rank} holds the GIL and does not return.",
-            "Bound the input of that call, or move it to a process that can be timed out.",
+            f"Rank {rank.rank} is in a call to native code that holds Python's GIL and has not returned.",
+            "Limit the size of that call's input, or run it in a separate process with a timeout.",
         )
     if in_loader(rank):
-        places = [
-            user_frame(x.frames) for x in rank.threads if x.name.startswith(LOADER_WORKER) and _is_fetching(x.frames)
-        ]
+        places = [user_frame(x.frames) for x in rank.threads if _is_fetching_worker(x.frames)]
         quotes = tuple(
-            q for place in list(dict.fromkeys(places))[:3] for q in _quote(job, "A worker is stuck at", place)
+            q
+            for place in list(dict.fromkeys(places))[:3]
+            for q in _quote(job, "A DataLoader worker is stuck at", place)
         )
         return _Why(
             Reason.DATALOADER,
@@ -246,18 +247,17 @@ def _doing(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
         return _Why(
             Reason.COMPILE,
             f"Rank {rank.rank} is compiling.",
-            "Look for a stale lock in the compiler's cache, or a recompile on this rank alone (TORCH_LOGS=recompiles).",
+            "Look for a stale lock file in the compiler's cache. Set TORCH_LOGS=recompiles to see whether only this "
+            "rank recompiles.",
         )
     return None
 
 
-def _is_fetching(frames: Sequence[Frame]) -> bool:
-    """An idle worker waits on its queue straight from the worker loop."""
-    for frame in frames:
-        if frame.function == "_worker_loop":
-            return False
-        if user_frame((frame,)):
-            return True
+def _is_fetching_worker(frames: Stack) -> bool:
+    """Whether this is the stack of a DataLoader worker that is in the user's code, and not idle in torch's loop."""
+    for depth, frame in enumerate(frames):
+        if frame.function == "_worker_loop" and not is_user_file(frame.file):
+            return user_frame(frames[:depth]) is not None
     return False
 
 
@@ -267,7 +267,7 @@ def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quo
     theirs = next(iter(others.values()), None)
     if theirs is None or mine.approximate:
         return ()
-    us = sentence(name_ranks(r for r, origin in finding.culprits.items() if origin.stack == mine.stack))
+    us = name_ranks(r for r, origin in finding.culprits.items() if origin.stack == mine.stack)
     parted = None if theirs.approximate else parting(mine.stack, theirs.stack)
     if parted is None:
         visited = set(theirs.stack)
@@ -276,7 +276,8 @@ def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quo
         return tuple(unvisited_guard(job.evidence.sources, mine.stack, visited, us) if theirs.stack else ())
     them = name_ranks(r for r, origin in others.items() if origin.stack == theirs.stack)
     quotes = separating_quotes(job.evidence.sources, *parted, us, them)
-    return tuple(quotes) or _quote(job, f"{us} parted from {them} (line {parted[1].line}) at", parted[0])
+    claim = f"{sentence(them)} reached line {parted[1].line}, but {us} reached this line"
+    return tuple(quotes) or _quote(job, claim, parted[0])
 
 
 def _branch(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:

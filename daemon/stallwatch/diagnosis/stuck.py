@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from stallwatch.diagnosis.activity import faults_of, has_error
 from stallwatch.diagnosis.view import Finding, JobView, Origin
 from stallwatch.diagnosis.waits import Operation, WaitGraph
+from stallwatch.diagnosis.wording import ranks_are
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import sentence
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import BackendError, Cause, WaitKind
 
@@ -15,11 +15,12 @@ def find_stuck(job: JobView, graph: WaitGraph, operations: Sequence[Operation]) 
     main = max(operations, key=lambda operation: len(operation.waiters))
     culprits, why = _single_out(job, main, operations)
     origins = graph.waiting_origins(main)
+    called = "It" if main.late else "Every rank that takes part has called it, but it"
     verdict = Verdict(
         Cause.STUCK,
         proven=False,
-        summary=f"Every member has issued {main.what}, and it does not finish on {name_ranks(main.waiters)}."
-        + (why if culprits else " Nothing singles out one rank."),
+        summary=f"{ranks_are(main.waiters)} waiting in {main.in_sentence}. {called} does not finish."
+        + (why if culprits else " The evidence does not point to one rank."),
         undecided=not culprits,
         group=main.group,
         position=main.position,
@@ -41,16 +42,21 @@ def _single_out(job: JobView, main: Operation, operations: Sequence[Operation]) 
     parties = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
     not_started, in_launch = _not_started(job, main), _alone_in_launch(job, main)
     unpolled = _if_few([x.rank for x in parties if x.watchdog_silent], len(parties))
+    left_behind = [x.waiters[0] for x in operations if _has_finished_elsewhere(x)]
     signs = (
         ([x.rank for x in parties if any(not fault.node_wide for fault in faults_of(x))], ""),
         ([x.rank for x in parties if x.driver_hung], ""),
         ([x.rank for x in parties if faults_of(x)], ""),
         ([x.rank for x in parties if x.stopped], ""),
         (_if_few([x.rank for x in parties if has_error(x, BackendError.NETWORK)], len(parties)), ""),
-        (unpolled, f" Torch's watchdog has stopped on {name_ranks(unpolled)} alone, as it does inside a hung driver."),
-        (not_started, f" It runs on the others, but has not started on the GPU of {name_ranks(not_started)}."),
-        ([x.waiters[0] for x in operations if _has_finished_elsewhere(x)], ""),
-        (in_launch, f" {sentence(name_ranks(in_launch))} alone has not returned from launching it."),
+        (
+            unpolled,
+            f" PyTorch's NCCL watchdog thread has stopped only on {name_ranks(unpolled)}, which is a sign of a hung "
+            "GPU driver.",
+        ),
+        (not_started, f" It has started on the other GPUs, but not on {name_ranks(not_started)}."),
+        (left_behind, f" The rest of the group has moved on without {name_ranks(left_behind)}."),
+        (in_launch, f" Only {name_ranks(in_launch)} is still inside the call that sends it to the GPU."),
     )
     return next((sign for sign in signs if sign[0]), ([], ""))
 

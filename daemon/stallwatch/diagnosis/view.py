@@ -150,7 +150,3 @@ def outvoted(camps: Iterable[list[int]], absent: int = 0) -> list[int] | None:
     if not rest or len(largest) <= len(rest[0]) + absent:
         return None
     return sorted(rank for camp in rest for rank in camp)
-
-
-def agree(ranks: Iterable[int], singular: str, plural: str) -> str:
-    return singular if len(set(ranks)) == 1 else plural

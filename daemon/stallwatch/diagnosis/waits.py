@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from stallwatch.diagnosis.view import JobView, Origin, Track, fold_sides
+from stallwatch.diagnosis.wording import operation_in_sentence, operation_in_table
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group
 from stallwatch.model.evidence import RankEvidence, Transfer, Wait
 from stallwatch.model.verdict import Side, WaitsFor
@@ -35,8 +36,11 @@ class Operation:
 
     @property
     def what(self) -> str:
-        position = f" {self.position:,}" if self.position else ""
-        return f"{self.name}{position} in group {self.group.label}" if self.group else self.name
+        return operation_in_table(self.name, self.position, self.group)
+
+    @property
+    def in_sentence(self) -> str:
+        return operation_in_sentence(self.name, self.position, self.group)
 
 
 class WaitGraph:
@@ -109,7 +113,7 @@ class WaitGraph:
             elif track.connecting and not (wait and wait.transfers):
                 found = True
                 yield self._collective(
-                    group, max(track.issued, 1), "communicator set-up for collective", rank.generation
+                    group, max(track.issued, 1), "the connection set-up for collective", rank.generation
                 )
             if track.open_transfers:
                 found = True
@@ -134,7 +138,7 @@ class WaitGraph:
 
     def _host_waits(self, rank: RankEvidence, wait: Wait, found: bool) -> Iterator[Operation]:
         if wait.kind is WaitKind.UNKNOWN:
-            yield self._unseen("a call that this version does not know", None)
+            yield self._unseen("a call that this version of stallwatch does not know", None)
         elif wait.kind is WaitKind.DESTROY and wait.group:
             if not found:
                 yield self._destroy(wait.group)
@@ -160,7 +164,7 @@ class WaitGraph:
         elif wait.kind is WaitKind.WORK and not found:
             for group in self._job.tracks_of[rank.rank]:
                 if group.on_host and len(group.members) > 1:
-                    yield self._any_peer("send or recv", group)
+                    yield self._any_peer("a send or recv", group)
 
     def _collective(self, group: Group, position: int, name: str, generation: int) -> Operation:
         key = (group, position, generation)
@@ -243,7 +247,7 @@ class WaitGraph:
     def _transfer(self, rank: int, group: Group, operation: str, peer: int, met: bool) -> Operation:
         late = () if met or peer in (UNKNOWN, rank) else (peer,)
         pair = (rank, peer) if operation == SEND else (peer, rank)
-        name = f"send from {pair[0]} to {pair[1]}" if met else operation
+        name = f"the send from rank {pair[0]} to rank {pair[1]}" if met else operation
         return self._operations.setdefault((group, name, pair, late), Operation(name, late, group, members=pair))
 
     def _any_peer(self, name: str, group: Group) -> Operation:

@@ -12,6 +12,7 @@ from stallwatch.model.vocabulary import BackendError
 
 UNKNOWN = -1
 SEND, RECV, COALESCED = "send", "recv", "coalesced"
+DEFAULT_GROUP = "default_pg"  # torch's description of the group that init_process_group creates
 
 _SIZED_BY_INPUT = frozenset({"all_reduce", "broadcast", "reduce", "reduce_scatter"})
 _DTYPE_ONLY = frozenset({"all_to_all", "sparse_all_reduce"})
@@ -34,10 +35,14 @@ class Group:
         return hash((self.name, self.members.runs[:1]))  # groups are hashed for every rank of a large job
 
     @property
+    def is_default(self) -> bool:
+        return self.description == DEFAULT_GROUP
+
+    @property
     def label(self) -> str:
         if self.description in ("", "undefined"):
             return self.name
-        return self.description if self.description == "default_pg" else f"{self.description} ({self.name})"
+        return self.description if self.is_default else f"{self.description} ({self.name})"
 
     @property
     def traits(self) -> Traits:
@@ -47,6 +52,11 @@ class Group:
     def on_host(self) -> bool:
         """Whether operations run on the CPU, rather than queue on a device stream."""
         return traits_of(self.backend).runs_on_host
+
+
+def numbered(operation: str, position: int) -> str:
+    """An operation as messages write it: 'all_reduce #51', or only its name if it has no position."""
+    return f"{operation} #{position:,}" if position else operation
 
 
 def shared_numbers(groups: Iterable[Group]) -> frozenset[str]:

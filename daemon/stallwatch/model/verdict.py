@@ -22,7 +22,7 @@ class Side:
     """Ranks that did the same thing."""
 
     ranks: tuple[int, ...]
-    action: str  # such as 'all_reduce' or 'has not issued it'
+    action: str  # such as 'all_reduce' or 'has not called it'
     arguments: str = ""
     place: Frame | None = None
     has_no_entry: bool = False  # in a mismatch: what these ranks call at that position is not known
@@ -32,14 +32,14 @@ class Side:
 class WaitsFor:
     ranks: tuple[int, ...]
     peers: tuple[int, ...]
-    what: str  # such as 'all_reduce 12 in group default_pg'
+    what: str  # such as 'all_reduce #12 in group default_pg'
 
 
 @dataclass(frozen=True, slots=True)
 class Quote:
     """A line of the user's source that bears on the verdict."""
 
-    claim: str  # such as 'Rank 0 alone took this branch'
+    claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
     text: str
 

@@ -15,7 +15,9 @@ class BadDump(Exception):
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise BadDump(f"the pickle refers to the global {module[:80]}.{name[:80]}, which no dump does")
+        raise BadDump(
+            f"the pickle would load the Python object {module[:80]}.{name[:80]}, and a real dump has only data"
+        )
 
 
 def decode(data: bytes) -> dict[str, Any]:

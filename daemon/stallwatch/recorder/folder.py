@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
-from stallwatch.model.collectives import Group, GroupState
+from stallwatch.model.collectives import DEFAULT_GROUP, Group, GroupState
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
@@ -20,7 +20,6 @@ from stallwatch.recorder.table import Table
 
 MAX_WORKERS = 4
 _NUMBER = re.compile(r"([0-9]+)")
-_DEFAULT_GROUP = "default_pg"
 
 
 class NoDumps(Exception):
@@ -36,7 +35,9 @@ class LoadedFolder:
 def load_folder(folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> LoadedFolder:
     paths = sorted(path for path in folder.iterdir() if path.is_file())
     candidates = _name_ranks(paths)
-    skipped = {path.name: "its name has no rank in it" for path in paths if path not in candidates}
+    skipped = {
+        path.name: "its name has no rank number (trace_3 would be rank 3)" for path in paths if path not in candidates
+    }
     sets: dict[str, dict[int, tuple[Path, Table]]] = defaultdict(dict)
     for done, (path, table) in enumerate(_read_all(list(candidates)), 1):
         prefix, rank = candidates[path]
@@ -80,7 +81,12 @@ def _one_job(sets: Mapping[str, Mapping[int, tuple[Path, Table]]], skipped: dict
     tables: dict[int, Table] = {}
     for files in sorted(sets.values(), key=lambda files: (-len(files), -next(iter(files.values()))[0].stat().st_mtime)):
         if tables.keys() & files.keys():
-            skipped.update({path.name: "it belongs to another set of dumps" for path, _ in files.values()})
+            skipped.update(
+                {
+                    path.name: "it seems to be from another run, because other files cover the same ranks"
+                    for path, _ in files.values()
+                }
+            )
         else:
             tables.update({rank: table for rank, (_, table) in files.items()})
     return dict(sorted(tables.items()))
@@ -132,7 +138,7 @@ def _rank(
         description = configured or description
         members = Members(tuple(range(*run) for run in runs))
         if rank not in members:
-            is_default = description == _DEFAULT_GROUP or (name == "0" and not description)
+            is_default = description == DEFAULT_GROUP or (name == "0" and not description)
             members = everyone if is_default else inferred.get((name, backend), Members.of([rank]))
         return Group(name, backend, members, description, timeout_s)
 

@@ -69,7 +69,7 @@ class DumpReader:
                 problem, result = worker.receive(self._process.stdout)
             except (EOFError, ValueError, OSError):
                 self._stop()
-                raise BadDump("reading it took far more time or stack than a dump of its size needs") from None
+                raise BadDump("reading it crashed, or took far longer than a real dump of its size needs") from None
         if problem:
             raise BadDump(problem)
         return result

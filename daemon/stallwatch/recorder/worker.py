@@ -64,7 +64,7 @@ def main() -> None:
             except BadDump as error:
                 reply = (str(error), None)
             except MemoryError:
-                reply = ("it needs far more memory than a dump of its size", None)
+                reply = ("reading it took far more memory than a real dump of its size needs", None)
             except Exception as error:
                 reply = (f"it is not a Flight Recorder dump ({type(error).__name__})", None)
             if reply[0]:

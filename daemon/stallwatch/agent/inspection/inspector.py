@@ -10,7 +10,6 @@ from stallwatch.agent.inspection.evidence import assemble
 from stallwatch.agent.inspection.pyspy import Unavailable
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
-from stallwatch.diagnosis.reasons import LOADER_WORKER
 from stallwatch.model.cluster import CollectEvidence, Dump
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import RankEvidence, Source, Thread
@@ -178,7 +177,7 @@ class Inspector:
         async def read(pid: int) -> Thread | None:
             with contextlib.suppress(Unavailable, OSError):
                 async with self._spies:
-                    return Thread(f"{LOADER_WORKER} {pid}", (await pyspy.read_stack(pid)).frames)
+                    return Thread(f"DataLoader worker {pid}", (await pyspy.read_stack(pid)).frames)
             return None
 
         workers = rank.process.descendants(loaders_only=True)[:MAX_WORKER_STACKS]

@@ -182,15 +182,15 @@ class StragglerFinder:
         span = self._block_ends[-1] - self._block_ends[max(0, len(self._block_ends) - 1 - finding.blocks)]
         on_host = all(group.on_host for group in status.groups)
         cost = "about" if on_host else "up to"
-        state = "waited" if on_host else "had collectives outstanding"
+        state = "were waiting" if on_host else "had unfinished collectives"
         parts = [
-            f"rank {rank} is a straggler and costs {cost} {finding.cost:.0%} of the job's time: over the last "
-            f"{duration(span)} its peers {state} {finding.own_share + finding.cost:.0%} of the time, "
-            f"and it {finding.own_share:.0%}.",
+            f"rank {rank} is slower than the other ranks and costs {cost} {finding.cost:.0%} of the job's time. In "
+            f"the last {duration(span)} the others {state} {finding.own_share + finding.cost:.0%} of the time, "
+            f"compared with {finding.own_share:.0%} for rank {rank}.",
             self._places.describe(rank),
         ]
         if status.pace and status.pace.slowdown:
-            parts.append(f"Its GPU is held back: {printable(status.pace.slowdown, 200)}.")
+            parts.append(f"Its GPU is throttled: {printable(status.pace.slowdown, 200)}.")
         return " ".join(filter(None, parts))
 
 
@@ -315,5 +315,5 @@ class _Places:
 
         commonest, odd = own.most_common(1)[0][0], max(own, key=excess)
         if others and own[odd] > 1 and excess(odd) >= MIN_COST / 2:
-            return f"It spends time at {seen(odd)}, where its peers are rarely seen."
-        return f"It spends most time at {seen(commonest)}."
+            return f"It spends time at {seen(odd)}, where the other ranks rarely are."
+        return f"It spends most of its time at {seen(commonest)}."

@@ -12,20 +12,20 @@ from stallwatch.report.html.words import names
 MAX_PLACES = 6
 
 _CAUSES = {
-    Cause.MISMATCH: "The ranks issued different operations",
-    Cause.DEADLOCK: "The ranks wait for each other in a cycle",
-    Cause.EXITED: "A rank ended while its peers needed it",
-    Cause.STALLED: "A rank is keeping its peers waiting",
-    Cause.STUCK: "An operation was issued but does not finish",
-    Cause.LOST: "A node has gone silent",
+    Cause.MISMATCH: "The ranks made different calls",
+    Cause.DEADLOCK: "The ranks are waiting for each other",
+    Cause.EXITED: "A rank ended while other ranks still needed it",
+    Cause.STALLED: "The job is waiting, and no rank is clearly at fault",
+    Cause.STUCK: "An operation was called but does not finish",
+    Cause.LOST: "A node has stopped reporting",
 }
 _CULPRITS = {
-    Cause.MISMATCH: "{who} issued something different",
+    Cause.MISMATCH: "{who} made a different call",
     Cause.DEADLOCK: "{who} caused a deadlock",
-    Cause.EXITED: "{who} ended while still needed",
+    Cause.EXITED: "{who} ended too early",
     Cause.STALLED: "The job is waiting for {who}",
-    Cause.STUCK: "Work does not finish on {who}",
-    Cause.LOST: "No word from {who}",
+    Cause.STUCK: "An operation does not finish on {who}",
+    Cause.LOST: "Lost contact with {who}",
 }
 
 
