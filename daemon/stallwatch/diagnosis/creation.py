@@ -20,11 +20,11 @@ class _Created(NamedTuple):
 
     name: str = ""
     members: Members | None = None
-    count: int = 0
+    total: int = 0
 
     def __str__(self) -> str:
         if self.members is None:
-            return f"{counted(self.count, 'group')} so far, but not this one"
+            return f"{counted(self.total, 'group')} so far, but not this one"
         return f"group {self.name} with {name_ranks(self.members)}"
 
 
@@ -94,7 +94,7 @@ def _finding(job: JobView, group: Group, members: list[int], forming: dict[int, 
     def deed(rank: int) -> _Created:
         if rank in forming:
             return _Created(forming[rank].name, forming[rank].members)
-        return _Created(count=job.ranks[rank].groups_created)
+        return _Created(total=job.ranks[rank].groups_created)
 
     camps = defaultdict(list)
     for rank in members:
