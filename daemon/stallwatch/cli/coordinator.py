@@ -1,34 +1,26 @@
-"""stallwatch coordinator"""
+"""`stallwatch coordinator` runs the daemon that diagnoses the jobs of a whole cluster."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stallwatch.cli.options import Config, Insecure, OnIncident, ServeHttp, StallAfter, StateDir, settings_from
+from stallwatch.cli.options import Insecure, watches_jobs
 from stallwatch.cli.serving import serve
 
+if TYPE_CHECKING:
+    from stallwatch.settings.schema import Settings
 
-def coordinator(
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where agents join (default: 127.0.0.1:9474).")
-    ] = None,
-    http: ServeHttp = None,
-    state_dir: StateDir = None,
-    stall_after: StallAfter = None,
-    on_incident: OnIncident = None,
-    insecure: Insecure = False,
-    config: Config = None,
-) -> None:
-    """Join the nodes of each job, keep the cluster's incidents and serve its pages."""
-    settings = settings_from(
-        config,
-        listen=listen,
-        http=http,
-        state_dir=state_dir,
-        stall_after=stall_after,
-        on_incident=on_incident,
-        insecure=insecure or None,
-    )
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="The address that agents connect to (default: 127.0.0.1:9474).")
+]
+
+
+@watches_jobs(listen=Listen, insecure=Insecure)
+def coordinator(settings: "Settings") -> None:
+    """Diagnose jobs that run on several nodes, from what each node's agent reports.
+
+    It also saves the cluster's incidents and serves its web pages. One coordinator is enough for a cluster.
+    """
     from stallwatch.service.coordinator import serve_coordinator
 
-    serve(serve_coordinator(settings))
+    serve(serve_coordinator(settings), settings.log_level)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from stallwatch.cli.logs import log_beside_job
 from stallwatch.cli.options import StateDir, fail, settings_from
 
 
@@ -21,6 +22,7 @@ def demo(
     if importlib.util.find_spec("torch") is None:
         fail("the demo needs torch: pip install torch")
     settings = settings_from(None, state_dir=state_dir, on_incident="abort")
+    log_beside_job(settings.log_level)
     # Written out, because a line inside an installed package is never taken for the user's own.
     script, log = settings.state_dir / "demo/train.py", settings.state_dir / "demo/torchrun.log"
     try:

@@ -1,9 +1,11 @@
-"""Options and error handling that the commands share."""
+"""The options that several commands have, and how a command loads its settings and reports an error."""
 
-import logging
+import functools
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
@@ -12,28 +14,69 @@ from stallwatch.model.text import printable
 if TYPE_CHECKING:
     from stallwatch.settings.schema import Settings
 
-Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")]
-StateDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Where incidents are kept (default: .stallwatch).")]
-StallAfter = Annotated[
-    str | None,
-    typer.Option(metavar="SECONDS", help="How long a late rank may show no sign of work (default: 60)."),
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="A YAML file of settings. Flags and STALLWATCH_* variables override it."),
 ]
-OnIncident = Annotated[
-    str | None,
-    typer.Option(metavar="report|abort", help="With abort, the job's ranks are ended once the evidence is saved."),
+StateDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The state folder, where incidents are saved (default: .stallwatch)."),
 ]
 Http = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="The agent or coordinator to ask (default: this user's, on this node)."),
+    typer.Option(
+        metavar="HOST:PORT",
+        help="The HTTP address of the agent or coordinator to ask (default: every one that you run on this node).",
+    ),
 ]
-ServeHttp = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to serve /metrics, pages and API.")]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Work off loopback without TLS or tokens.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An id, a unique part of one, or 'last'.")]
+Insecure = Annotated[
+    bool,
+    typer.Option(
+        "--insecure", help="Allow connections between machines without TLS or tokens. Only for a network you trust."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+IncidentId = Annotated[
+    str, typer.Argument(metavar="ID", help="An incident's id, a part of it that no other id has, or 'last'.")
+]
+
+# The options of every command that watches jobs: `run`, `agent` and `coordinator`. Each is named after its setting.
+_WATCHING_OPTIONS = {
+    "state_dir": StateDir,
+    "stall_after": Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Report a stall once a rank has kept others waiting this long, with no sign of work (default: 60).",
+        ),
+    ],
+    "on_incident": Annotated[
+        str | None,
+        typer.Option(
+            metavar="report|abort",
+            help="What to do about a hang. report leaves the job running (the default). "
+            "abort ends its ranks once the evidence is saved.",
+        ),
+    ],
+    "http": Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to serve the web pages, the JSON API and /metrics.")
+    ],
+    "log_level": Annotated[
+        str | None,
+        typer.Option(
+            metavar="LEVEL",
+            help="debug, info, warning or error (default: warning for run, otherwise info). "
+            "debug says why a suspected hang was or was not reported.",
+        ),
+    ],
+    "config": Config,
+}
+
+_Command = Callable[..., None]
 
 
 class IncidentsOptions(NamedTuple):
-    """Those given to `incidents` itself, which hold for its subcommand too."""
+    """The options given between `incidents` and its subcommand. They apply to the subcommand too."""
 
     state_dir: Path | None
     http: str | None
@@ -42,11 +85,13 @@ class IncidentsOptions(NamedTuple):
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
+    """Prints an error and ends the command with this exit status."""
     print("stallwatch: " + "\n".join(printable(line) for line in message.splitlines()), file=sys.stderr)
     raise typer.Exit(status)
 
 
 def settings_from(config: Path | None, **flags: object) -> "Settings":
+    """Merges the file, the environment and the flags. A flag that is None was not given. Fails on a bad setting."""
     from stallwatch.settings.load import SettingsError, load_settings
 
     try:
@@ -55,6 +100,29 @@ def settings_from(config: Path | None, **flags: object) -> "Settings":
         fail(str(error))
 
 
-def log_as_daemon() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stallwatch").setLevel(logging.INFO)
+def watches_jobs(**own_options: object) -> Callable[[_Command], _Command]:
+    """Gives a command `own_options`, and the options that all commands which watch jobs share.
+
+    Each option is named after a setting. The command receives the merged settings as its parameter `settings`.
+    """
+    options = {**own_options, **_WATCHING_OPTIONS}
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def with_settings(**arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in options}
+            given = {name: value for name, value in flags.items() if value is not False}  # False: a switch not given
+            command(settings=settings_from(**given), **arguments)
+
+        # Typer reads a command's options from its signature and its annotations.
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
+        for name, option in options.items():
+            default = False if option is Insecure else None
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
+            )
+        with_settings.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_settings.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_settings
+
+    return decorate

@@ -1,35 +1,37 @@
-"""stallwatch run"""
+"""`stallwatch run` starts a job on this node and watches it. It needs no agent to be running."""
 
-import logging
 import signal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stallwatch.cli.options import Config, OnIncident, ServeHttp, StallAfter, StateDir, fail, settings_from
+from stallwatch.cli.logs import log_beside_job
+from stallwatch.cli.options import fail, watches_jobs
+
+if TYPE_CHECKING:
+    from stallwatch.settings.schema import Settings
 
 
+@watches_jobs()
 def run(
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: torchrun --nproc-per-node 8 train.py")
-    ],
-    state_dir: StateDir = None,
-    stall_after: StallAfter = None,
-    on_incident: OnIncident = None,
-    http: ServeHttp = None,
-    config: Config = None,
+    settings: "Settings",
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The command that starts your job.")],
 ) -> None:
-    """Run a command and watch its ranks. Its output, signals and exit status pass through; 86 means aborted."""
+    """Run a job on this node, and report the cause if it hangs.
+
+    Example: stallwatch run -- torchrun --nproc-per-node 8 train.py
+
+    The job's output, signals and exit status pass through unchanged. The status is 86 if stallwatch aborted the job.
+    """
     from stallwatch.service.run import CannotStart, run_command
 
-    settings = settings_from(config, state_dir=state_dir, stall_after=stall_after, on_incident=on_incident, http=http)
-    logging.basicConfig(level=logging.WARNING, format="stallwatch: %(message)s")
+    log_beside_job(settings.log_level)
     try:
         status = run_command(settings, command)
     except CannotStart as error:
         fail(str(error), error.status)
     if status < 0:
-        # Die the same way, which is how a shell knows to stop a script on Ctrl-C.
+        # The command was ended by a signal. Ending by the same signal lets a shell stop its script on Ctrl-C.
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
