@@ -68,7 +68,7 @@ def test_a_file_that_does_not_parse_is_named_and_the_rest_go_on(run):
         (["absent.py"], "absent.py: No such file"),
         (["empty"], "no Python files under empty"),
         (["clean.py", "--format", "xml"], "xml"),
-        (["clean.py", "--json", "--format", "sarif"], "different outputs"),
+        (["clean.py", "--json", "--format", "sarif"], "not both"),
     ],
 )
 def test_bad_usage_or_input_exits_two(run, arguments, cause):

@@ -124,7 +124,7 @@ def test_stacks_transfers_and_gpus(agent, tmp_path):
     assert readings[0]["values"] == {"temperature": 65, "power": 65}
 
 
-def test_no_gpu_readings_is_not_a_clean_bill(agent, tmp_path):
+def test_no_gpu_readings_does_not_mean_healthy_gpus(agent, tmp_path):
     save(tmp_path, *mismatch())
     assert "No GPU readings" in agent.ask("get_gpu_history")["note"]
 
@@ -195,7 +195,7 @@ def test_bad_requests_name_their_cause(agent, tmp_path, monkeypatch):
     (tmp_path / "a.py").write_text("def (")
     assert "does not parse" in agent.ask("lint", path=".")["unreadable"][0]["reason"]
     monkeypatch.setattr(code, "MAX_LINTED_BYTES", 3)
-    assert "name a part of it" in agent.refusal("lint", path=".")
+    assert "give one of its subfolders or files" in agent.refusal("lint", path=".")
 
 
 def test_without_a_running_stallwatch_it_points_to_the_incidents(tmp_path):

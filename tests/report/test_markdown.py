@@ -25,23 +25,25 @@ MARKUP = [
 ]
 
 
-def brief_of(incident, evidence, folder="folder"):
+def markdown_of(incident, evidence, folder="folder"):
     return render_markdown(IncidentRecord.of(incident), folder, (incident, evidence))
 
 
-def sections(brief):
-    tokens = MarkdownIt().parse(brief)
+def sections(markdown):
+    tokens = MarkdownIt().parse(markdown)
     return {tokens[at - 2].content: token.content for at, token in enumerate(tokens) if token.type == "fence"}
 
 
-def outline(brief):
-    return [(token.type, token.content if token.type != "fence" else token.info) for token in MarkdownIt().parse(brief)]
+def outline(markdown):
+    return [
+        (token.type, token.content if token.type != "fence" else token.info) for token in MarkdownIt().parse(markdown)
+    ]
 
 
 def test_a_mismatch_reads_from_the_verdict_to_the_guard():
-    brief = brief_of(*mismatch())
-    assert brief.startswith("# stallwatch incident: mismatch\n")
-    found = sections(brief)
+    markdown = markdown_of(*mismatch())
+    assert markdown.startswith("# stallwatch incident: mismatch\n")
+    found = sections(markdown)
     assert "Culprit: rank 0 on node-0, at /srv/train.py:3" in found["Verdict"]
     assert found["Source"].count(">    8 |     if rank == 0 and step % 6 == 0:") == 1
     rows = [line.split() for line in found["Collectives"].splitlines()]
@@ -52,8 +54,8 @@ def test_a_mismatch_reads_from_the_verdict_to_the_guard():
 
 
 def test_every_kind_of_evidence_is_there():
-    found = sections(brief_of(*everything()))
-    assert "rank 0 -> rank 1: what" in found["Who waits for whom"]
+    found = sections(markdown_of(*everything()))
+    assert "rank 0: waiting for rank 1 (what)" in found["Who waits for whom"]
     assert "ended on SIGKILL" in found["Ranks"]
     assert "rank 0 (culprit) raised Error" in found["Stacks"]
     assert "pass 1: 9 batches, ran out" in found["Data loaders"]
@@ -65,22 +67,22 @@ def test_every_kind_of_evidence_is_there():
 
 def test_candidates_are_not_called_culprits():
     incident, evidence = mismatch(2)
-    brief = render_markdown(IncidentRecord.of(incident).with_changes(undecided=True), "folder", (incident, evidence))
-    assert "rank 0 (candidate)" in brief
-    assert "culprit" not in brief.lower()
+    markdown = render_markdown(IncidentRecord.of(incident).with_changes(undecided=True), "folder", (incident, evidence))
+    assert "rank 0 (candidate)" in markdown
+    assert "culprit" not in markdown.lower()
 
 
-def test_no_verdict_and_no_evidence_still_make_a_brief():
+def test_no_verdict_and_no_evidence_still_give_markdown():
     evidence = evidence_of(world_size=2)
-    assert "no fault was found" in sections(brief_of(incident_of(evidence), evidence))["Verdict"]
+    assert "no fault was found" in sections(markdown_of(incident_of(evidence), evidence))["Verdict"]
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_jobs_text_never_leaves_its_code_block(seed):
     text = "".join(random.Random(seed).choices(MARKUP, k=12))
-    brief = brief_of(*everything(text), folder=text)
-    assert outline(brief) == outline(brief_of(*everything()))
-    assert all(line.isprintable() and ("```" not in line or line == "```") for line in brief.split("\n"))
+    markdown = markdown_of(*everything(text), folder=text)
+    assert outline(markdown) == outline(markdown_of(*everything()))
+    assert all(line.isprintable() and ("```" not in line or line == "```") for line in markdown.split("\n"))
 
 
 def test_an_edited_cause_stays_out_of_the_title():
@@ -90,7 +92,7 @@ def test_an_edited_cause_stays_out_of_the_title():
 
 @pytest.mark.parametrize("text", ["x" * 5000, "\0" * 300, "```" * 100], ids=["long", "control", "fences"])
 def test_its_size_does_not_depend_on_the_job(text):
-    brief = brief_of(*everything(text, world_size=100))
-    assert len(brief) <= MAX_CHARACTERS
-    assert "(cut here" in brief
-    assert outline(brief) == outline(brief_of(*everything()))
+    markdown = markdown_of(*everything(text, world_size=100))
+    assert len(markdown) <= MAX_CHARACTERS
+    assert "(cut here" in markdown
+    assert outline(markdown) == outline(markdown_of(*everything()))

@@ -1,4 +1,4 @@
-"""stallwatch analyze"""
+"""`stallwatch analyze` diagnoses a job from saved files, after it has ended or on another machine."""
 
 import json
 import sys
@@ -16,11 +16,18 @@ PROGRESS_EVERY_S = 2.0
 
 
 def analyze(
-    path: Annotated[Path, typer.Argument(help="A folder of Flight Recorder dumps, or an incident folder.")],
+    path: Annotated[
+        Path, typer.Argument(help="An incident's folder, or a folder with one Flight Recorder dump for each rank.")
+    ],
     as_json: Json = False,
-    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML report.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML report to this file.")] = None,
 ) -> None:
-    """Diagnose saved dumps from any job. Needs no torch."""
+    """Find the cause of a past hang from saved files.
+
+    The Flight Recorder is PyTorch's log of a rank's recent collectives, and a dump is that log saved to a file.
+
+    The dumps can come from any job, even one that stallwatch did not watch. This command does not need torch.
+    """
     from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
     from stallwatch.report.terminal import verdict_text
 
@@ -49,7 +56,7 @@ def analyze(
 
         try:
             report.parent.mkdir(parents=True, exist_ok=True)
-            # In place, since a rename would replace a pipe, a link or /dev/stdout with a file.
+            # Written directly. Renaming a temporary file would replace a pipe, a link or /dev/stdout.
             report.write_bytes(render_report(analysis.incident, analysis.evidence).encode(errors="replace"))
         except OSError as error:
             fail(f"cannot write {report}: {error.strerror}")

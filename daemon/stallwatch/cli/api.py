@@ -1,4 +1,4 @@
-"""Lets a command ask a running stallwatch, or end with a clear error."""
+"""Sends a command's request to a running agent or coordinator. If nobody answers it, the command fails."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from stallwatch.cli.options import fail, settings_from
 
 
 def call_all(method: str, path: str, *, http: str | None, config: Path | None) -> list[Any]:
+    """The decoded JSON from each process that answered. There is at least one answer."""
     from stallwatch.service.client import Rejected, Unreachable, ask_all
 
     try:
@@ -16,4 +17,5 @@ def call_all(method: str, path: str, *, http: str | None, config: Path | None) -
 
 
 def call(method: str, path: str, *, http: str | None, config: Path | None) -> Any:
+    """The first answer."""
     return call_all(method, path, http=http, config=config)[0]

@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""Registers every command with Typer."""
 
 from typing import Annotated
 
@@ -36,6 +36,11 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def stallwatch(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
 ) -> None:
-    """Names the rank, the line and the cause of a distributed PyTorch hang."""
+    """Find the rank, the line and the cause of a distributed PyTorch hang.
+
+    To see it work, run `stallwatch demo`. To watch your own job, put `stallwatch run --` before its command.
+    """

@@ -1,4 +1,4 @@
-"""`stallwatch check-index`: scan an index array for values that have wrapped, or soon will."""
+"""`stallwatch check-index` scans an index array for values that have overflowed their integer type, or soon will."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +7,19 @@ import typer
 
 
 def check_index(
-    file: Annotated[Path, typer.Argument(metavar="FILE.npy", help="An array of integers, of any size.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE.npy", help="A NumPy file with an array of integers, of any size.")
+    ],
     min_headroom: Annotated[
-        float, typer.Option(min=0, max=1, help="The share of the dtype's range that must still be free.")
+        float, typer.Option(min=0, max=1, help="The fraction of the integer type's range that must still be unused.")
     ] = 0.25,
 ) -> None:
-    """Scan an index array for wrapped values and too little headroom. Exit 0: healthy; 1: findings; 2: bad input."""
+    """Check a dataset's index array for integer overflow.
+
+    It finds values that have wrapped around, and values that are close to the largest that their type can hold.
+
+    Exit status: 0 if the array is healthy, 1 if there are findings, 2 if the file cannot be read.
+    """
     from stallwatch.checks.index import UnreadableIndex, scan_index
     from stallwatch.model.text import printable
 

@@ -1,4 +1,4 @@
-"""stallwatch demo"""
+"""`stallwatch demo` runs a small job that hangs on purpose, to show what a verdict looks like."""
 
 import importlib.resources
 import importlib.util
@@ -13,29 +13,30 @@ from stallwatch.cli.options import StateDir, fail, settings_from
 
 
 def demo(
-    ranks: Annotated[int, typer.Option(min=3, max=16, help="How many ranks to start, on the CPU.")] = 3,
+    ranks: Annotated[int, typer.Option(min=3, max=16, help="How many ranks (training processes) to start.")] = 3,
     state_dir: StateDir = None,
 ) -> None:
-    """Run a real DDP job with a planted fault, and catch it."""
+    """Run a small training job that hangs on purpose, and see the verdict. It needs no GPU."""
     from stallwatch.service.run import ABORTED_STATUS, run_command
 
     if importlib.util.find_spec("torch") is None:
-        fail("the demo needs torch: pip install torch")
+        fail("the demo needs torch; install it with `pip install torch`")
     settings = settings_from(None, state_dir=state_dir, on_incident="abort")
     log_beside_job(settings.log_level)
-    # Written out, because a line inside an installed package is never taken for the user's own.
+    # The script is copied out of the package, because a verdict does not count an installed file as the user's code.
     script, log = settings.state_dir / "demo/train.py", settings.state_dir / "demo/torchrun.log"
     try:
         script.parent.mkdir(parents=True, exist_ok=True)
         script.write_bytes(importlib.resources.files("stallwatch.demo").joinpath("train.py.txt").read_bytes())
     except OSError as error:
         fail(f"cannot write {script}: {error.strerror}")
-    print(f"Running {script} on {ranks} ranks. Left alone, it would hang for 30 minutes.", flush=True)
+    print(f"Running {script} on {ranks} ranks. It has a bug that makes it hang after a few seconds.")
+    print("PyTorch would wait 30 minutes and then time out. stallwatch will name the bug and end the job.", flush=True)
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", STALLWATCH_JOB="demo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     with log.open("wb") as output:
         status = run_command(settings, [*torchrun, "--nproc-per-node", str(ranks), str(script.absolute())], output)
     if status != ABORTED_STATUS:
-        fail(
-            f"the job ended with status {status} before its fault was caught; see {log}, and try `stallwatch doctor`", 1
-        )
+        advice = f"Its output is in {log}. `stallwatch doctor` checks this installation."
+        fail(f"the demo job ended with status {status} before stallwatch found its hang\n{advice}", 1)
+    print("The demo is over. To watch your own job: stallwatch run -- torchrun --nproc-per-node 8 train.py")

@@ -1,4 +1,4 @@
-"""stallwatch doctor"""
+"""`stallwatch doctor` prints whether each thing that stallwatch needs works on this machine."""
 
 import typer
 
@@ -7,12 +7,15 @@ from stallwatch.model.text import printable
 
 
 def doctor(config: Config = None) -> None:
-    """Check that stallwatch can work here, and say how to fix what cannot. Run it where the job runs."""
-    from stallwatch.service.doctor import examine
+    """Check that stallwatch can work here, and say how to fix each problem.
 
-    findings = examine(settings_from(config))
-    for finding in findings:
-        print(printable(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.subject}: {finding.detail}"))
-        if not finding.ok:
-            print(printable(f"      fix: {finding.fix}"))
-    raise typer.Exit(0 if all(finding.ok for finding in findings) else 1)
+    Run it on the machine, and in the Python environment, that the job uses. The exit status is 1 if a check fails.
+    """
+    from stallwatch.service.doctor import run_checks
+
+    results = run_checks(settings_from(config))
+    for result in results:
+        print(printable(f"{'ok  ' if result.ok else 'FAIL'}  {result.subject}: {result.detail}"))
+        if not result.ok:
+            print(printable(f"      fix: {result.fix}"))
+    raise typer.Exit(0 if all(result.ok for result in results) else 1)

@@ -1,4 +1,4 @@
-"""stallwatch incidents fetch"""
+"""`stallwatch incidents fetch` copies the dumps that were left on the nodes into an incident's folder."""
 
 import json
 from typing import Annotated
@@ -8,21 +8,24 @@ import typer
 
 from stallwatch.cli.api import call
 from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, fail
-from stallwatch.model.text import printable
+from stallwatch.model.text import counted, printable
 
 
 def fetch(
     context: typer.Context,
     incident: IncidentId,
-    ranks: Annotated[str, typer.Option(metavar="0,8-15", help="Whose dumps to fetch (default: all).")] = "",
+    ranks: Annotated[str, typer.Option(metavar="0,8-15", help="The ranks whose dumps to fetch (default: all).")] = "",
     as_json: Json = False,
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Bring dumps that were left on nodes into the incident's folder on the coordinator."""
+    """Copy an incident's remaining dumps from the nodes to the coordinator.
+
+    A dump is PyTorch's log of a rank's recent collectives. In a large job, most dumps stay on their nodes at first.
+    """
     outer: IncidentsOptions = context.obj
     http, config, fetched = http or outer.http, config or outer.config, 0
-    while True:
+    while True:  # the coordinator fetches only a limited number for each request
         path = f"/api/incidents/{quote(incident, safe='')}/fetch?ranks={quote(ranks, safe='')}"
         result = call("POST", path, http=http, config=config)
         incident, fetched = result["id"], fetched + result["fetched"]
@@ -32,6 +35,8 @@ def fetch(
         print(json.dumps({**result, "fetched": fetched}, indent=1))
     else:
         held = f"{result['dumps']:,} of {result['world_size']:,} ranks"
-        print(printable(f"Fetched {fetched:,}; {result['folder']}/dumps/ now holds the dumps of {held}."))
+        print(
+            printable(f"Fetched {counted(fetched, 'dump')}. {result['folder']}/dumps/ now holds the dumps of {held}.")
+        )
     if result["problem"] or result["missing"]:
         fail(result["problem"] or f"no connected node has a dump of these ranks: {result['missing']}", 1)

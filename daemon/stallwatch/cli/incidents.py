@@ -15,7 +15,7 @@ from stallwatch.model.text import printable
 if TYPE_CHECKING:
     from stallwatch.incidents.saved import FoundIncident, SavedIncident
 
-incidents = typer.Typer(help="List past incidents, or show one. An incident is a fault that stallwatch found in a job.")
+incidents = typer.Typer(help="List or show incidents: the hangs and other faults that stallwatch has found.")
 
 
 @incidents.callback(invoke_without_command=True)

@@ -1,4 +1,4 @@
-"""`stallwatch lint`: find collectives that only some ranks will reach."""
+"""`stallwatch lint` searches source code for collectives that only some ranks will call."""
 
 from enum import Enum
 from typing import Annotated
@@ -7,6 +7,8 @@ import typer
 
 
 class Format(str, Enum):
+    """The choices of `--format`."""
+
     TEXT = "text"
     JSON = "json"
     SARIF = "sarif"
@@ -17,11 +19,14 @@ def lint(
     output_format: Annotated[Format, typer.Option("--format", help="How to print the findings.")] = Format.TEXT,
     json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
 ) -> None:
-    """Find collectives that only some ranks will reach. Exit 0: nothing found; 1: findings; 2: bad usage or input."""
+    """Search source code for collectives that only some ranks will call, which makes a job hang.
+
+    The code is not run. Exit status: 0 if nothing is found, 1 if there are findings, 2 for bad usage or input.
+    """
     from stallwatch.lint import as_json, as_sarif, as_text, lint_paths, printable
 
     if json and output_format is Format.SARIF:
-        raise typer.BadParameter("--json and --format sarif ask for different outputs")
+        raise typer.BadParameter("give either --json or --format sarif, not both")
     report = lint_paths(paths)
     render = {Format.TEXT: as_text, Format.JSON: as_json, Format.SARIF: as_sarif}
     typer.echo(render[Format.JSON if json else output_format](report))

@@ -1,4 +1,4 @@
-"""stallwatch mcp"""
+"""`stallwatch mcp` lets a coding agent read incidents, through the Model Context Protocol (MCP)."""
 
 import contextlib
 from pathlib import Path
@@ -12,13 +12,19 @@ from stallwatch.cli.options import Config, Http, StateDir, fail, settings_from
 def mcp(
     folders: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FOLDER]...", help="Source and dumps that it may read, besides the state folder."),
+        typer.Argument(
+            metavar="[FOLDER]...",
+            help="Folders of source code or dumps that the tools may read, besides the state folder.",
+        ),
     ] = None,
     state_dir: StateDir = None,
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Serve read-only tools to a coding agent, by the Model Context Protocol on standard input and output."""
+    """Let a coding agent read incidents and your source code, but change nothing.
+
+    This is a Model Context Protocol (MCP) server on standard input and output. Your coding agent starts it.
+    """
     from stallwatch.mcp.folders import Folders, Refused
 
     settings = settings_from(config, state_dir=state_dir, http=http)
@@ -31,7 +37,7 @@ def mcp(
     except ImportError as error:
         fail(
             f"this command needs version 2 of the MCP SDK ({error})\n"
-            "Install the extra: in stallwatch's source folder, run pip install '.[mcp]'"
+            "To install it, go to stallwatch's source folder and run: pip install '.[mcp]'"
         )
     with contextlib.suppress(KeyboardInterrupt):
         build_server(allowed, settings).run("stdio")

@@ -1,4 +1,4 @@
-"""`stallwatch probe`: run one of a job's probes now."""
+"""`stallwatch probe` asks a running job to run one of its probes now."""
 
 from typing import Annotated
 from urllib.parse import quote, urlencode
@@ -9,13 +9,22 @@ from stallwatch.cli.options import Config, Http
 
 
 def probe(
-    name: Annotated[str, typer.Argument(help="The probe's name.")],
-    job: Annotated[str, typer.Option(help="The job's name or id, where several have such a probe.")] = "",
-    wait: Annotated[float, typer.Option(min=0, max=80, help="Seconds to wait for the ranks' next step.")] = 20,
+    name: Annotated[str, typer.Argument(help="The name that the training code gave the probe.")],
+    job: Annotated[
+        str, typer.Option(help="The job's name or id. Needed if several jobs have a probe with this name.")
+    ] = "",
+    wait: Annotated[
+        float, typer.Option(min=0, max=80, help="How many seconds to wait for the ranks' next training step.")
+    ] = 20,
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Run a probe at the next step of each rank on this node. Exit 0: all passed; 1: some did not."""
+    """Run a probe at the next training step of each rank on this node.
+
+    A probe is a test of the model's output that the training code defines with stallwatch.Probe.
+
+    Exit status: 0 if it passed on every rank, otherwise 1.
+    """
     from stallwatch.cli.api import call_all
     from stallwatch.model.text import printable
 

@@ -1,4 +1,4 @@
-"""stallwatch status"""
+"""`stallwatch status` shows the running jobs and the state of each rank."""
 
 import contextlib
 import json
@@ -16,7 +16,8 @@ from stallwatch.model.text import duration, printable
 MAX_RANKS = 32
 WATCH_EVERY_S = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-_ORDINARY = ("running", "waiting")
+_ORDINARY_STATES = ("running", "waiting")
+_NO_JOBS = "No jobs are being watched. A job shows here once it runs with STALLWATCH=1 or under `stallwatch run`."
 
 
 def status(
@@ -25,14 +26,21 @@ def status(
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Show live jobs and their ranks."""
+    """Show the running jobs and their ranks.
+
+    COLLECTIVES is how many collectives, such as all_reduce, the rank has called.
+
+    BEHIND is how many collectives it is behind the furthest rank of one of its process groups.
+
+    NO PROGRESS is how long it has not moved.
+    """
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             jobs = [job for answer in call_all("GET", "/api/jobs", http=http, config=config) for job in answer["jobs"]]
             if as_json:
                 print(json.dumps({"jobs": jobs}, indent=None if watch else 1), flush=True)
             else:
-                text = "\n\n".join(map(_job_text, jobs)) or "No live jobs."
+                text = "\n\n".join(map(_job_text, jobs)) or _NO_JOBS
                 print((_CLEAR_SCREEN if watch and sys.stdout.isatty() else "") + text, flush=True)
             if not watch:
                 return
@@ -44,13 +52,14 @@ def _job_text(job: Document) -> str:
 
     facts = [job["state"], f"{job['watched_ranks']} of {job['world_size']} ranks watched"]
     if job["still_s"] >= 1:
-        facts.append(f"still for {duration(job['still_s'])}")
+        facts.append(f"no progress for {duration(job['still_s'])}")
         if job["timeout_left_s"] is not None:
-            facts.append(f"timeout in {duration(job['timeout_left_s'])}")
+            facts.append(f"PyTorch times out in {duration(job['timeout_left_s'])}")
     lines = [printable(f"job {job['name']} ({job['id']}): {', '.join(facts)}")]
     if job["incidents"]:
         lines.append(printable(f"  incident {job['incidents'][-1]}: {job['summary'] or 'still open'}"))
-    notable = sorted(job["ranks"], key=lambda x: (x["state"] in _ORDINARY, -x["lag"]))[:MAX_RANKS]
+    # In a large job, show the ranks in an unusual state, and then those that are furthest behind.
+    shown = sorted(job["ranks"], key=lambda x: (x["state"] in _ORDINARY_STATES, -x["lag"]))[:MAX_RANKS]
     rows = [
         [
             str(x["rank"]),
@@ -61,9 +70,9 @@ def _job_text(job: Document) -> str:
             str(x["lag"]),
             duration(x["still_s"]),
         ]
-        for x in sorted(notable, key=lambda x: x["rank"])
+        for x in sorted(shown, key=lambda x: x["rank"])
     ]
-    lines += table([["RANK", "NODE", "PID", "STATE", "COLLECTIVES", "LAG", "STILL"], *rows], "  ")
+    lines += table([["RANK", "NODE", "PID", "STATE", "COLLECTIVES", "BEHIND", "NO PROGRESS"], *rows], "  ")
     if len(job["ranks"]) > MAX_RANKS:
-        lines.append(f"  and {len(job['ranks']) - MAX_RANKS:,} more; --json lists all")
+        lines.append(f"  and {len(job['ranks']) - MAX_RANKS:,} more; --json lists every rank")
     return "\n".join(lines)

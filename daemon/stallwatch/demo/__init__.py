@@ -1,1 +1,1 @@
-"""A real DDP job with a planted fault."""
+"""Holds the training script that `stallwatch demo` runs. It hangs on purpose."""

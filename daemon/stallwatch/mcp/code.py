@@ -1,4 +1,4 @@
-"""The user's source: lines of it, and what lint finds in it."""
+"""Reads and lints the user's source code, for the tools `get_source` and `lint`."""
 
 import io
 import tokenize
@@ -17,15 +17,15 @@ MAX_LINTED_BYTES = 8 << 20
 
 
 def saved_name(sources: Mapping[str, str], file: str) -> str | None:
-    """Verdicts shorten paths, so the end of one will do."""
+    """The full name of `file` among an incident's saved sources. Verdicts shorten paths, so its end is enough."""
     found = [file] if file in sources else [name for name in sources if name.endswith(f"/{file}")]
     if len(found) > 1:
-        raise Refused(f"several saved files have that name: {', '.join(found[:10])}")
+        raise Refused(f"several saved files have that name; give one of these paths: {', '.join(found[:10])}")
     return found[0] if found else None
 
 
 def read_python(folders: Folders, file: str) -> tuple[Path, str]:
-    """Only `.py` files, since a project's folder also holds keys and data."""
+    """A file's real path and its text. Only `.py` files are read, since a project may also hold keys and data."""
     path = folders.resolve(file)
     if path.suffix != ".py":
         raise Refused(f"{file[:200]} is not a .py file")
@@ -41,6 +41,7 @@ def read_python(folders: Folders, file: str) -> tuple[Path, str]:
 
 
 def lines_around(content: str, line: int, around: int) -> list[Document]:
+    """Line number `line`, with up to `around` lines on each side."""
     lines = io.StringIO(content.removeprefix("\ufeff"), newline=None).readlines()
     if line > len(lines):
         raise Refused(f"there is no line {line:,}: the file has {len(lines):,}")
@@ -49,12 +50,13 @@ def lines_around(content: str, line: int, around: int) -> list[Document]:
 
 
 def lint_report(folders: Folders, path: str) -> Report:
+    """Lints a file or a folder. Refuses one that is too large to lint within a tool call."""
     target = folders.resolve(path)
     if not target.exists():
         raise Refused(f"{target} does not exist")
     if not target.is_dir() and target.suffix != ".py":
         raise Refused(f"{path[:200]} is not a .py file")
-    entries = list(islice(python_files([target]), MAX_LINTED_FILES + 1))  # this search follows no link
+    entries = list(islice(python_files([target]), MAX_LINTED_FILES + 1))  # python_files does not follow links
     files = [entry for entry in entries if isinstance(entry, Path)]
     size = sum(min(file.stat().st_size, MAX_FILE_BYTES) for file in files)
     if not entries:
@@ -62,12 +64,12 @@ def lint_report(folders: Folders, path: str) -> Report:
     if len(entries) > MAX_LINTED_FILES or size > MAX_LINTED_BYTES:
         raise Refused(
             f"{target} has more than {MAX_LINTED_FILES:,} files or {MAX_LINTED_BYTES >> 20} MiB of Python; "
-            "name a part of it"
+            "give one of its subfolders or files"
         )
     return _lint(target, fingerprint(files))
 
 
 @lru_cache(maxsize=1)
-def _lint(target: Path, state: object) -> Report:
-    """The next page costs nothing, yet an edit is seen at once."""
+def _lint(target: Path, files_fingerprint: object) -> Report:
+    """Cached, so that the next page is quick. The fingerprint is in the cache's key, so an edit is noticed."""
     return lint_paths([target])

@@ -1,4 +1,4 @@
-"""What each member of a group issued at the positions around one collective."""
+"""The tool `compare_ranks`: what each rank of a process group called, at and around one collective."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -20,6 +20,8 @@ _ABSENCES = {DROPPED: "issued, entry not kept", UNRECORDED: "issued, entry not k
 
 
 class _Step(NamedTuple):
+    """What one rank did at one collective. Ranks with equal steps share a row."""
+
     state: str
     call: Call | None = None
     place: Frame | None = None
@@ -28,10 +30,11 @@ class _Step(NamedTuple):
 def compare(
     case: Case, group: str | None, position: int | None, around: int
 ) -> tuple[Document, dict[str, list[Document]]]:
+    """The reply's single values and its lists. By default it is about the group and the collective at fault."""
     verdict = case.analysis.incident.verdict
     activities = group_activity(case.analysis.evidence, case.culprits, verdict.group if verdict else None)
     if not activities:
-        raise Refused("no rank has recorded an operation; get_stacks shows where they are")
+        raise Refused("no rank has recorded a collective, a send or a receive; get_stacks shows where the ranks are")
     activity = _chosen(activities, group)
     records = activity.comparable()
     last = max(1, *(record.last for record in records.values()))
@@ -56,7 +59,7 @@ def compare(
 
 
 def _names(activities: list[Activity]) -> dict[str, Activity]:
-    """Two groups can share a label: one for each backend, or with other members."""
+    """A unique name for each group. Groups with different backends or members can have the same label."""
     names: dict[str, Activity] = {}
     for activity in activities:
         group = activity.group
@@ -73,12 +76,12 @@ def _chosen(activities: list[Activity], wanted: str | None) -> Activity:
     if found := names.get(wanted) or next(alike, None):
         return found
     raise Refused(
-        f"no group in use is called {wanted[:100]!r}; there are {len(names):,}: {'; '.join(list(names)[:20])}"
+        f"no process group in use is called {wanted[:100]!r}; there are {len(names):,}: {'; '.join(list(names)[:20])}"
     )
 
 
 def _collectives(case: Case, activity: Activity, records: dict[int, Record], positions: range) -> Iterator[Document]:
-    issued: dict[tuple[int, int], list[Entry]] = {}  # coalesced operations share a position
+    issued: dict[tuple[int, int], list[Entry]] = {}  # operations that were batched together share one number
     for rank, record in records.items():
         for entry in record.collectives:
             if entry.position in positions:

@@ -1,10 +1,13 @@
-"""Live jobs, from the running agents and coordinators. Only the user chooses whom to ask."""
+"""The tool `list_jobs`: asks the running agents and coordinators for their jobs.
+
+The address comes from the user's settings. A tool call cannot choose it.
+"""
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch.mcp.folders import Refused
 from stallwatch.model.incident import Document
-from stallwatch.service.client import Rejected, Unreachable, ask_all
+from stallwatch.service.client import NOT_STALLWATCH, Rejected, Unreachable, ask_all
 from stallwatch.settings.schema import Settings
 
 
@@ -20,14 +23,14 @@ class _Answer(BaseModel):
 
 
 def live_jobs(settings: Settings, wanted: str | None) -> dict[str, list[Document]]:
-    """Every job, or one with its ranks."""
+    """Every running job, or the job called `wanted` together with its ranks."""
     try:
         answers = ask_all(settings, "GET", "/api/jobs" if wanted else "/api/jobs?ranks=0")
         jobs = [job for answer in answers for job in _Answer.model_validate(answer).jobs]
     except (Rejected, Unreachable) as error:
-        raise Refused(f"{error}\nPast incidents need no running stallwatch: see list_incidents.") from None
+        raise Refused(f"{error}\nlist_incidents shows past incidents even when stallwatch is not running.") from None
     except ValidationError:
-        raise Refused("what answered is not stallwatch") from None
+        raise Refused(NOT_STALLWATCH) from None
     if not wanted:
         return {"jobs": [job.model_dump(exclude={"ranks"}) for job in jobs]}
     found = [job for job in jobs if job.id == wanted] or [job for job in jobs if job.name == wanted]

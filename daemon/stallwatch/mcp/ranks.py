@@ -1,4 +1,4 @@
-"""The stacks and the GPUs of a case's ranks, as plain data."""
+"""The tools `get_stacks` and `get_gpu_history`: each rank's stacks and GPU readings, as JSON values."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -29,7 +29,7 @@ def _selected(evidence: Evidence, rank: int | None) -> list[RankEvidence]:
 
 
 def stack_rows(case: Case, rank: int | None) -> list[Document]:
-    """Ranks that look alike share a row. One rank alone also gets its other threads and its library frames."""
+    """One row for each distinct stack. If `rank` is given, its other threads and all library frames are included."""
     evidence = case.analysis.evidence
     found = [
         (each.rank, view) for each in _selected(evidence, rank) for view in _views(evidence, each, rank is not None)
@@ -52,7 +52,8 @@ def stack_rows(case: Case, rank: int | None) -> list[Document]:
 def _views(
     evidence: Evidence, rank: RankEvidence, with_threads: bool
 ) -> Iterator[tuple[str, tuple[str, ...], Stack, bool]]:
-    # The report's lists stop at what a page can show, so they are asked about one rank at a time.
+    """Each stack of one rank, as (caption, facts about the rank, frames, whether it is an exception's)."""
+    # The report's functions cut their lists to fit a web page. Passing them one rank at a time avoids that.
     alone = replace(evidence, ranks={rank.rank: rank})
     facts = (*states.rank_states(alone, ()).shown[0].facts, *rank.gaps)
     training = stacks.training_stacks(alone, ()).shown
@@ -68,7 +69,7 @@ def _views(
 
 
 def _frames(sources: Sources, stack: Stack, whole: bool) -> Iterator[Document]:
-    """Innermost first, so that a cut takes the least telling ones."""
+    """The frames, innermost first. If the reply must be cut, it then loses the least useful ones."""
     for step in reversed(sources.steps(stack)):
         frames = [asdict(frame) for frame in reversed(step.frames)]
         if step.skipped:
@@ -87,7 +88,7 @@ def _frames(sources: Sources, stack: Stack, whole: bool) -> Iterator[Document]:
 
 
 def gpu_rows(case: Case, rank: int | None) -> dict[str, list[Document]]:
-    """Culprits first, then GPUs in trouble. One rank alone also gets its readings."""
+    """One row for each rank's GPU: culprits first, then GPUs with problems. If `rank` is given, also its readings."""
     known = [(each, each.hardware) for each in _selected(case.analysis.evidence, rank) if each.hardware]
     culprits = case.culprits
     known.sort(key=lambda pair: (pair[0].rank not in culprits, not (pair[1].faults or pair[1].slowdown), pair[0].rank))

@@ -1,4 +1,4 @@
-"""Replies of a bounded size: long lists come in pages, and whatever is still too long is cut and says so."""
+"""Keeps each reply small. Long lists are split into pages, and a value that is still too long is cut and marked."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,17 @@ from stallwatch.model.incident import Document
 from stallwatch.model.text import printable
 
 MAX_REPLY_BYTES = 24_000
-_CUTS = ((1000, 64), (300, 64), (120, 32), (40, 8), (16, 2))  # characters of a text, and items of an inner list
+# Limits to try in turn until a value fits: (characters in a string, items in a nested list).
+_CUTS = ((1000, 64), (300, 64), (120, 32), (40, 8), (16, 2))
 _HEAD_BYTES = 8000
 _PAGING_BYTES = 500
 
 
 def paged(head: Document, lists: Mapping[str, Sequence[Any]], offset: int, limit: int) -> str:
-    """JSON with the head, and the same stretch of each list. A page always advances."""
+    """One page as JSON: the values in `head`, and up to `limit` items of each list, starting at `offset`.
+
+    A page holds at least one item if any is left, so a client that follows `next_offset` always reaches the end.
+    """
     reply = _fitted(head, _HEAD_BYTES)
     room = MAX_REPLY_BYTES - _PAGING_BYTES - _size(reply)
     item_bytes = room // max(1, sum(map(bool, lists.values())))
@@ -50,7 +54,7 @@ def _fitted(value: Any, room: int) -> Any:
 
 
 def _cut(value: Any, characters: int, items: int) -> Any:
-    """Also spells out control and invisible characters, in which a job could hide text from the user."""
+    """Shortens strings and lists. Also escapes invisible characters, which a job could use to hide text."""
     if isinstance(value, str):
         return printable(value, characters)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The tools. Their names, arguments and docstrings are what an agent sees."""
+"""The MCP tools. A coding agent reads their names, parameters and docstrings, so those are written for it."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -29,16 +29,23 @@ _VERDICT_FIELDS = set(IncidentRecord.model_fields) - {"progress_markers"}
 _VERDICT_LISTS = ("culprits", "sides", "waits", "quotes", "notes", "missing_dumps", "revisions", "actions")
 
 Incident = Annotated[str, Field(min_length=1, max_length=MAX_ARGUMENT, description=_INCIDENT)]
-Place = Annotated[
-    str, Field(min_length=1, max_length=MAX_ARGUMENT, description="Absolute, or relative to the first readable folder.")
+ReadablePath = Annotated[
+    str,
+    Field(
+        min_length=1,
+        max_length=MAX_ARGUMENT,
+        description="A path: absolute, or relative to the first folder that the server may read.",
+    ),
 ]
 Name = Annotated[str | None, Field(max_length=MAX_ARGUMENT)]
-Rank = Annotated[int | None, Field(ge=0, lt=1 << 31, description="A global rank.")]
-Offset = Annotated[int, Field(ge=0, description="The previous reply's next_offset.")]
-Limit = Annotated[int, Field(ge=1, le=MAX_PAGE, description="The most items of each list.")]
+Rank = Annotated[int | None, Field(ge=0, lt=1 << 31, description="A global rank, as in torch.distributed.get_rank().")]
+Offset = Annotated[int, Field(ge=0, description="For the next page, pass the previous reply's next_offset.")]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE, description="The most items to return from each list.")]
 
 
 class Tools:
+    """Each public method is one tool, and returns one page of JSON."""
+
     def __init__(self, folders: Folders, settings: Settings) -> None:
         self._folders, self._settings, self._cases = folders, settings, Cases(folders)
 
@@ -47,7 +54,7 @@ class Tools:
         return paged({}, live_jobs(self._settings, job), offset, limit)
 
     def list_incidents(self, job: Name = None, offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """List saved incidents, newest first, of every job or of the one with this name or id. Start here."""
+        """List saved incidents, newest first. Start here. Give a job's name or id to list only its incidents."""
         rows = [
             _listed(found)
             for found in reversed(self._cases.incidents())
@@ -56,11 +63,12 @@ class Tools:
         return paged({"folders": list(map(str, self._folders.roots))}, {"incidents": rows}, offset, limit)
 
     def get_verdict(self, incident: Incident = "last", offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """Get the cause, the culprits with file and line, what each side did, and advice.
+        """Get an incident's verdict: the cause, the culprits (the ranks to blame) with file and line, and advice.
 
-        `quotes` holds the lines that bear on it, such as the condition that only some ranks passed. With `undecided`,
-        the culprits are only candidates. Unless `proven`, the job may have been merely slow. `revisions` holds earlier
-        verdicts that this one replaced, and `actions` what stallwatch did to the job, such as an abort.
+        `sides` says what each set of ranks did. `quotes` holds the relevant source lines, such as a condition that was
+        true on only some ranks. If `undecided` is true, the culprits are only candidates. If `proven` is false, the job
+        may only have been slow. `revisions` holds earlier verdicts that this one replaced. `actions` holds what
+        stallwatch did to the job, such as an abort.
         """
         folder = self._cases.locate(incident)
         return _verdict(self._cases.verdict(folder), folder, {}, offset, limit)
@@ -69,15 +77,18 @@ class Tools:
         self,
         incident: Incident = "last",
         group: Name = None,
-        collective: Annotated[int | None, Field(ge=1, lt=1 << 63, description="Its number within the group.")] = None,
-        around: Annotated[int, Field(ge=0, le=20, description="Collectives on each side.")] = 2,
+        collective: Annotated[
+            int | None, Field(ge=1, lt=1 << 63, description="The collective's number in its process group.")
+        ] = None,
+        around: Annotated[int, Field(ge=0, le=20, description="How many collectives to show before and after it.")] = 2,
         offset: Offset = 0,
         limit: Limit = PAGE,
     ) -> str:
-        """Compare what the ranks of a process group issued around one collective, and from which line.
+        """Compare which collectives the ranks of a process group called, and from which lines.
 
-        The defaults are the group and the collective at fault; `groups` names the others. Ranks that did the same
-        share a row. The state `unknown` is a gap in the evidence, and no sign of guilt.
+        By default this shows the group and the collective at fault. `groups` in the reply lists every group. Ranks that
+        did the same thing share a row. The state `outstanding` means called but not finished, and `not issued` means
+        not called. `unknown` means that evidence is missing, which is no reason to blame the rank.
         """
         case = self._cases.open(incident)
         head, lists = compare(case, group, collective, around)
@@ -88,25 +99,25 @@ class Tools:
     ) -> str:
         """Get each rank's state, Python stack (innermost frame first) and exception. Culprits come first.
 
-        Give a rank to get its other threads and more library frames. On a GPU a rank may wait far past the faulty
-        call: compare_ranks says where that was issued.
+        Give a rank to get its other threads and more library frames. Collectives on a GPU return before they finish,
+        so a rank's stack may be well past the faulty call. compare_ranks gives the line that made that call.
         """
         case = self._cases.open(incident)
         return paged(_gaps(case.analysis), {"stacks": stack_rows(case, rank)}, offset, limit)
 
     def get_source(
         self,
-        file: Place,
+        file: ReadablePath,
         line: Annotated[int, Field(ge=1, lt=1 << 31)],
         incident: Annotated[Name, Field(description=_INCIDENT)] = None,
-        around: Annotated[int, Field(ge=0, le=200, description="Lines on each side.")] = 10,
+        around: Annotated[int, Field(ge=0, le=200, description="How many lines to show before and after it.")] = 10,
         offset: Offset = 0,
         limit: Limit = MAX_PAGE,
     ) -> str:
         """Get the lines around a line of a Python file.
 
-        With an incident, they come from the copy that it saved, if it has one (`origin` is `incident`). Otherwise they
-        come from the readable folders (`disk`), where the file may differ from what the job ran.
+        If you give an incident that saved a copy of the file, the lines come from that copy (`origin` is `incident`).
+        Otherwise they come from the file on disk (`origin` is `disk`), which may have changed since the job ran.
         """
         sources = self._cases.open(incident).analysis.evidence.sources if incident else {}
         if name := code.saved_name(sources, file):
@@ -124,29 +135,33 @@ class Tools:
     ) -> str:
         """Get the faults, slowdowns and range of readings of each rank's GPU before the incident.
 
-        Give a rank to get its readings, newest first. A waiting NCCL kernel reads as full utilisation.
+        Give a rank to get its readings, newest first. A GPU that is only waiting in a NCCL collective still shows
+        100% utilisation.
         """
         case = self._cases.open(incident)
         lists = gpu_rows(case, rank)
         head = (
-            {} if lists["gpus"] else {"note": "No GPU readings were saved. That does not show the GPUs were healthy."}
+            {}
+            if lists["gpus"]
+            else {"note": "No GPU readings were saved. This does not mean that the GPUs were healthy."}
         )
         return paged(head | _gaps(case.analysis), lists, offset, limit)
 
-    def analyze_dumps(self, path: Place, offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """Diagnose a folder of PyTorch Flight Recorder dumps from any job. The reply is that of get_verdict.
+    def analyze_dumps(self, path: ReadablePath, offset: Offset = 0, limit: Limit = PAGE) -> str:
+        """Diagnose a folder of Flight Recorder dumps (PyTorch's log of each rank's recent collectives) from any job.
 
-        `cause` is null for healthy dumps. The other tools take the same path as their `incident`.
+        The reply has the same form as that of get_verdict. `cause` is null if no fault was found. To study the dumps
+        with the other tools, pass the same path as their `incident`.
         """
         folder = self._cases.folder(path)
         analysis = self._cases.analyze(folder)
         return _verdict(analysis.record, folder, {"skipped_files": analysis.skipped_files}, offset, limit)
 
-    def lint(self, path: Place, offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """Search a Python file or a folder for collectives that only some ranks will reach, without running it.
+    def lint(self, path: ReadablePath, offset: Offset = 0, limit: Limit = PAGE) -> str:
+        """Search a Python file or a folder for collectives that only some ranks will call. The code is not run.
 
-        A finding has the guarding line, the calls from there to the collective, and the usual fix. Run it again after
-        an edit.
+        A finding has the line where the ranks take different paths, the calls from there to the collective, and the
+        usual fix. Run it again after an edit.
         """
         report = asdict(code.lint_report(self._folders, path))
         lists = {name: report.pop(name) for name in ("findings", "unreadable")}
@@ -169,6 +184,7 @@ def _verdict(record: IncidentRecord, folder: Path, more: dict[str, Sequence[Any]
 
 
 def _gaps(analysis: Analysis) -> Document:
+    """What is missing from the evidence, if anything is."""
     gaps = {
         "no_evidence_from": rank_ranges(analysis.incident.missing_dumps),
         "skipped_files": analysis.skipped_files,

@@ -149,6 +149,8 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         yield f"    {error.type}: {error.message[:500]}"
     if record.group and record.collective:
         yield f"  At collective #{record.collective} of process group {record.group}:"
+    elif record.sides:
+        yield "  What each rank did:"
     sides = record.sides[:MAX_ROWS]
     yield from table([[ranks_label(x.ranks), x.action, x.arguments, short_place(x)] for x in sides], "    ")
     if len(record.sides) > MAX_ROWS:

@@ -1,4 +1,4 @@
-"""Asks running agents and coordinators over HTTP."""
+"""The HTTP client that the commands and the MCP server use to ask a running agent or coordinator."""
 
 import contextlib
 import http.client
@@ -20,19 +20,23 @@ NOT_STALLWATCH = "the server that answered is not stallwatch; check the address 
 
 
 class Unreachable(Exception):
-    pass
+    """Nothing answered the request."""
 
 
 class Rejected(Exception):
-    pass
+    """The request was refused, or the answer was not usable. The message says why."""
 
 
 class Misdirected(Rejected):
-    """An agent was asked what only its coordinator knows, or the other way round."""
+    """The request went to an agent when only its coordinator can answer it, or the reverse."""
 
 
 def ask_all(settings: Settings, method: str, path: str) -> list[Any]:
-    """Without an address, asks each `run`, agent and coordinator of this user. One answer outweighs all refusals."""
+    """Sends a request and returns the decoded JSON of each answer. Raises Unreachable or Rejected if there is none.
+
+    The request goes to `settings.http`. If that is not set, it goes to every `run`, agent and coordinator that this
+    user has on this node, and refusals are ignored as long as one of them answers.
+    """
     if settings.http:
         try:
             return [_ask_address(settings, settings.http, method, path)]
@@ -52,10 +56,15 @@ def ask_all(settings: Settings, method: str, path: str) -> list[Any]:
         return answers
     if reasons := problems or referrals:
         raise Rejected("\n".join(dict.fromkeys(reasons)))
-    raise Unreachable("no stallwatch of this user is running on this node; name one with --http HOST:PORT")
+    raise Unreachable(
+        "you have no `stallwatch run`, agent or coordinator running on this node; "
+        "to ask one on another node or of another user, give --http HOST:PORT"
+    )
 
 
 class _UnixConnection(http.client.HTTPConnection):
+    """HTTP over the unix socket of one of this user's stallwatch processes."""
+
     def __init__(self, path: Path) -> None:
         super().__init__("localhost")
         self._path = path
@@ -66,7 +75,7 @@ class _UnixConnection(http.client.HTTPConnection):
         try:
             self.sock.connect(str(self._path))
         except ConnectionRefusedError:
-            self._path.unlink(missing_ok=True)  # its process was killed
+            self._path.unlink(missing_ok=True)  # a process that was killed left this socket behind
             raise
 
 
@@ -102,11 +111,11 @@ def _ask(connection: http.client.HTTPConnection, place: str, method: str, path: 
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             raise Unreachable(f"cannot reach {place}: {getattr(error, 'strerror', None) or error}") from None
     if response.status >= 300:
-        is_page = response.headers.get_content_type() == "text/html"  # a proxy's, or another server's
+        is_page = response.headers.get_content_type() == "text/html"  # an error page of a proxy or another server
         reason = "" if is_page else body[:1000].decode(errors="replace")
         refusal = Misdirected if response.status == http.client.MISDIRECTED_REQUEST else Rejected
         raise refusal(reason or f"{place} answered with status {response.status}")
     try:
         return json.loads(body)
     except (ValueError, RecursionError):
-        raise Rejected(f"{place} is not stallwatch") from None
+        raise Rejected(f"the server at {place} is not stallwatch: its answer is not JSON") from None

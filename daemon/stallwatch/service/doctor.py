@@ -1,4 +1,4 @@
-"""Tries each thing that stallwatch depends on, for real."""
+"""The checks behind `stallwatch doctor`. Each one actually tries something that stallwatch depends on."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from stallwatch.agent.inspection.pyspy import Unavailable, read_stack
 from stallwatch.settings.schema import Settings
 from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, find_socket
 
-# Torch is tried in a process of its own, as a rank would meet it.
+# This runs in a new process, so that torch is imported just as it is in a rank.
 _TRY_TORCH = """
 import json, sys
 import torch, torch.distributed as dist
@@ -38,18 +38,25 @@ print(json.dumps(found))
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
+    """The result of one check. `fix` is shown only if it failed."""
+
     subject: str
     ok: bool
     detail: str
     fix: str = ""
 
 
-def examine(settings: Settings) -> list[Finding]:
-    return [*_torch(), asyncio.run(_agent(str(settings.socket or find_socket()))), asyncio.run(_ptrace())]
+def run_checks(settings: Settings) -> list[CheckResult]:
+    """Checks the hook, the Flight Recorder, the agent, and the permission to read another process's stack."""
+    return [
+        *_check_torch(),
+        asyncio.run(_check_agent(str(settings.socket or find_socket()))),
+        asyncio.run(_check_ptrace()),
+    ]
 
 
-def _torch() -> list[Finding]:
+def _check_torch() -> list[CheckResult]:
     environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: os.devnull, "GLOO_SOCKET_IFNAME": "lo"}
     try:
         tried = subprocess.run(
@@ -57,48 +64,58 @@ def _torch() -> list[Finding]:
         )
         found = json.loads(tried.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
-        return [Finding("hook", False, "importing torch took over 3 minutes", "check the file system that holds torch")]
+        return [
+            CheckResult("hook", False, "importing torch took over 3 minutes", "check the file system that holds torch")
+        ]
     except (ValueError, IndexError):
         why = "".join(tried.stderr.splitlines()[-1:])
         return [
-            Finding("hook", False, f"torch does not start: {why}", "install stallwatch in the environment that trains")
+            CheckResult(
+                "hook",
+                False,
+                f"a test run of torch failed: {why}",
+                "install stallwatch in the Python environment that your job uses, and run this there",
+            )
         ]
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         fix = "unset TORCH_DEVICE_BACKEND_AUTOLOAD"
     else:
         complaint = next((line for line in tried.stderr.splitlines() if line.startswith("stallwatch:")), "")
-        fix = f"use torch 2.5 or newer, and install stallwatch with pip beside it. {complaint}".strip()
-    recorders = found["recorders"]
+        fix = f"use torch 2.5 or newer, and install stallwatch with pip in the same environment. {complaint}".strip()
+    recorders, loads = found["recorders"], "loads" if found["hook"] else "does not load"
+    hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress"
+    recorder = f"on for {' and '.join(recorders)}" if recorders else "off"
     return [
-        Finding(
-            "hook", found["hook"], f"torch {found['version']} {'loads' if found['hook'] else 'does not load'} it", fix
-        ),
-        Finding(
+        CheckResult("hook", found["hook"], hook, fix),
+        CheckResult(
             "recorder",
             bool(recorders),
-            f"on for {' and '.join(recorders)}" if recorders else "nothing is recorded",
-            "unset TORCH_FR_BUFFER_SIZE and TORCH_NCCL_TRACE_BUFFER_SIZE, or make them 2000; gloo needs torch 2.8",
+            f"PyTorch's Flight Recorder, its log of recent collectives, is {recorder}",
+            "unset TORCH_FR_BUFFER_SIZE and TORCH_NCCL_TRACE_BUFFER_SIZE, or set them to 2000; "
+            "the gloo backend also needs torch 2.8 or newer",
         ),
     ]
 
 
-async def _agent(path: str) -> Finding:
-    fix = f"start `stallwatch agent`, or set {SOCKET_VARIABLE} to its socket; `stallwatch run` needs none"
+async def _check_agent(path: str) -> CheckResult:
+    fix = (
+        f"start `stallwatch agent`, or set {SOCKET_VARIABLE} to the socket of one that is running. "
+        "You can ignore this if you use `stallwatch run`, which has its own agent"
+    )
     with contextlib.closing(Channel(path=path)) as channel:
         try:
             await asyncio.wait_for(health_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()), 5)
         except Exception as error:
-            return Finding(
-                "agent", False, f"no answer on {path} ({getattr(error, 'strerror', None) or type(error).__name__})", fix
-            )
-    return Finding("agent", True, f"answers on {path}")
+            why = getattr(error, "strerror", None) or type(error).__name__
+            return CheckResult("agent", False, f"no agent answers on {path} ({why})", fix)
+    return CheckResult("agent", True, f"an agent answers on {path}")
 
 
-async def _ptrace() -> Finding:
-    """py-spy is a sibling of the process that it reads, as it is of a rank."""
+async def _check_ptrace() -> CheckResult:
+    """Checks that py-spy may read a process that it did not start, as it must for a rank."""
     fix = (
-        "give the agent CAP_SYS_PTRACE, or set kernel.yama.ptrace_scope=0; without it a rank that holds the GIL has "
-        "no line"
+        "give the agent CAP_SYS_PTRACE, or set kernel.yama.ptrace_scope=0. Without this, stallwatch cannot name the "
+        "line of a rank that is stuck while it holds Python's global interpreter lock (GIL)"
     )
     with subprocess.Popen(
         [sys.executable, "-c", "print(flush=True); input()"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -108,7 +125,7 @@ async def _ptrace() -> Finding:
             target.stdout.readline()
             await read_stack(target.pid)
         except Unavailable as error:
-            return Finding("ptrace", False, str(error), fix)
+            return CheckResult("ptrace", False, str(error), fix)
         finally:
             target.kill()
-    return Finding("ptrace", True, "py-spy can read a process's stack")
+    return CheckResult("ptrace", True, "stallwatch can read the stack of a frozen process, with py-spy")

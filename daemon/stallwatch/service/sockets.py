@@ -1,4 +1,4 @@
-"""Where services listen, and the private folder in which the command line finds a user's own."""
+"""Helpers for listening on a TCP port, and for finding the unix sockets of this user's stallwatch processes."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from stallwatch.wire.endpoints import CannotListen, user_folder
 
 
 def private_folder() -> Path | None:
-    """None if someone else has taken its name."""
+    """The folder for this user's sockets, created if needed. None if another user owns it or can enter it."""
     folder = Path(user_folder())
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -21,16 +21,19 @@ def private_folder() -> Path | None:
 
 
 def api_sockets() -> list[Path]:
+    """The API socket of each `run`, agent and coordinator that this user has on this node."""
     folder = private_folder()
     return sorted(folder.glob("api-*.sock")) if folder else []
 
 
 def cannot_listen(host: str, port: int, error: OSError) -> CannotListen:
+    """The error to raise when binding to an address has failed."""
     why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
     return CannotListen(f"cannot listen on {join_address(host, port)}: {why}")
 
 
 def check_free(host: str, port: int) -> None:
+    """Raises CannotListen if the address cannot be bound, for example because it is in use."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family) as probe:
