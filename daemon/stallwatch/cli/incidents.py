@@ -15,7 +15,11 @@ from stallwatch.model.text import printable
 if TYPE_CHECKING:
     from stallwatch.incidents.saved import FoundIncident, SavedIncident
 
-incidents = typer.Typer(help="List or show incidents: the hangs and other faults that stallwatch has found.")
+incidents = typer.Typer(
+    help="List or show incidents: the hangs and other faults that stallwatch has found.\n\n"
+    "They are read from the state folder. With --http, or if there is no state folder here, a running stallwatch is "
+    "asked for them."
+)
 
 
 @incidents.callback(invoke_without_command=True)

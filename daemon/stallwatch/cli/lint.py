@@ -15,7 +15,7 @@ class Format(str, Enum):
 
 
 def lint(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Python files, or folders to search.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help="Python files, or folders to search.")],
     output_format: Annotated[Format, typer.Option("--format", help="How to print the findings.")] = Format.TEXT,
     json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
 ) -> None:

@@ -13,7 +13,7 @@ def mcp(
     folders: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FOLDER]...",
+            metavar="FOLDER",
             help="Folders of source code or dumps that the tools may read, besides the state folder.",
         ),
     ] = None,

@@ -44,7 +44,7 @@ def revision_text(record: IncidentRecord) -> str:
 def evidence_text(record: IncidentRecord, folder: str, problem: str = "") -> str:
     """Where the evidence was saved, and what is missing from it. `problem` says why saving failed, if it did."""
     lines = [
-        f"  Evidence: {folder}/" + ("" if problem else " (start with report.html)"),
+        f"  Evidence: {folder}/" + ("" if problem or record.unfinished else " (start with report.html)"),
         f"    Flight Recorder dumps from {record.dumps:,} of {counted(record.world_size, 'rank')}. "
         "A dump is PyTorch's log of a rank's recent collectives.",
         *(f"    no dump from rank {missing.rank}: {missing.reason}" for missing in record.missing_dumps[:MAX_ROWS]),

@@ -109,7 +109,8 @@ def _ask(connection: http.client.HTTPConnection, place: str, method: str, path: 
             response = connection.getresponse()
             body = response.read(MAX_ANSWER_BYTES)
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            raise Unreachable(f"cannot reach {place}: {getattr(error, 'strerror', None) or error}") from None
+            why = getattr(error, "strerror", None) or error
+            raise Unreachable(f"cannot reach {place}: {why}; check that stallwatch serves HTTP there") from None
     if response.status >= 300:
         is_page = response.headers.get_content_type() == "text/html"  # an error page of a proxy or another server
         reason = "" if is_page else body[:1000].decode(errors="replace")
