@@ -143,7 +143,8 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         return
     yield f"  {record.summary}"
     if error := record.exception:
-        yield "  Traceback (most recent call last):"
+        # Not the heading that Python prints, which log scanners would take for a crash of stallwatch.
+        yield "  The exception was raised here (most recent call last):"
         for frame in reversed(error.frames[:MAX_TRACEBACK_FRAMES]):
             yield f"    {frame.file}:{frame.line} in {frame.function}"
         yield f"    {error.type}: {error.message[:500]}"
