@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from statistics import median
 
 import pytest
 
@@ -13,12 +14,33 @@ STAGES = [(0, 1), (2, 3), (4, 5), (6, 7)]  # two replicas of a pipeline of four 
 PIPELINES = [(0, 2, 4, 6), (1, 3, 5, 7)]
 
 
-@pytest.mark.parametrize(("ranks", "step_s"), [(2, 0.1), (4, 0.1), (8, 0.5), (8, 1.0), (100, 0.5)])
-def test_a_rank_that_is_30_percent_slower_is_named_once_within_a_minute(ranks, step_s):
-    job = SimulatedJob(ranks, step_s=step_s, noise=0.02, transfer=0.02)
-    assert job.run(60, slow(1, by_s=0.3 * step_s)) == [1]
-    assert job.run(200, slow(1, by_s=0.3 * step_s)) == []
-    assert job.finder.current == {1: pytest.approx(0.3 / 1.3, abs=0.1)}
+@pytest.mark.parametrize(
+    ("ranks", "step_s", "jobs", "share_in_a_minute"),
+    [(2, 0.1, 100, 0.85), (4, 0.1, 40, 0.9), (8, 0.5, 40, 0.95), (8, 1.0, 40, 0.95), (100, 0.5, 10, 0.9)],
+)
+def test_a_rank_that_is_30_percent_slower_is_named_once_and_mostly_within_a_minute(
+    ranks, step_s, jobs, share_in_a_minute
+):
+    seconds, costs = [], []
+    for seed in range(jobs):
+        job = SimulatedJob(ranks, seed, step_s)
+        assert job.run(200, slow(1, by_s=0.3 * step_s)) == [1], seed
+        seconds.append(job.warnings[0][0])
+        costs.append(job.finder.current.get(1, 0.0))
+    assert sum(each <= 60 for each in seconds) >= share_in_a_minute * jobs
+    assert max(seconds) <= 150
+    assert median(costs) == pytest.approx(0.3 / 1.3, abs=0.05)
+
+
+def test_a_rank_that_turns_slow_later_is_named_too_but_less_quickly():
+    def seconds_to_name(seed, healthy_s):
+        job = SimulatedJob(4, seed)
+        assert job.run(healthy_s) == []
+        assert job.run(150, slow(1)) == [1]
+        return job.warnings[0][0] - healthy_s
+
+    at_the_start, later = (median(seconds_to_name(seed, healthy_s) for seed in range(20)) for healthy_s in (0, 400))
+    assert at_the_start < later <= 70
 
 
 def test_the_message_gives_the_cost_the_place_and_the_gpu():

@@ -6,10 +6,12 @@ import random
 import pytest
 
 from stallwatch.diagnosis import diagnose
+from stallwatch.model.evidence import Exit
 from stallwatch.recorder import folder as folders
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.folder import NoDumps, load_folder
 from stallwatch.recorder.reader import DumpReader
+from tests.recordings.replay import events_of
 from tests.support.dumps import dump, entry, write
 
 WORLD = {"0": range(3)}
@@ -33,9 +35,46 @@ def entries_of(tmp_path, entries, **options):
 
 
 @pytest.mark.parametrize("version", ["2.1", "2.4", "2.9", "2.10"])
-@pytest.mark.parametrize("prefix", ["nccl", "nccl2", "gloo"])
+@pytest.mark.parametrize("prefix", ["nccl", "gloo"])
 def test_each_backend_and_version(tmp_path, prefix, version):
     assert judge(write(tmp_path, [{**x, "version": version} for x in with_odd_rank(prefix)])) == ("mismatch", (1,))
+
+
+def nccl2_dumps(folder, scenario):
+    """Each rank's last dump in a recorded run, byte for byte as torch's nccl2 backend wrote it."""
+    for _, rank, event in events_of("nccl2", scenario):
+        if not isinstance(event, Exit) and event.inspection:
+            for raw in event.inspection.dumps:
+                if raw.backend == "nccl2":
+                    (folder / f"trace_{rank}").write_bytes(raw.data)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("scenario", "verdict"),
+    [
+        ("async_mismatch", ("mismatch", (1,))),
+        ("functional_mismatch", ("mismatch", (1,))),
+        ("coalesced_size_mismatch", ("mismatch", (1,))),
+        ("late_in_a_ring", ("stalled", (2,))),
+        ("late_stage_of_batched_pipeline", ("stalled", (1,))),
+        ("ring_of_sends", ("deadlock", (0, 1, 2))),
+        ("frozen_gpu", ("stuck", ())),
+    ],
+)
+def test_dumps_that_nccl2_wrote(tmp_path, scenario, verdict):
+    assert judge(nccl2_dumps(tmp_path, scenario)) == verdict
+
+
+def test_nccl2_numbers_each_transfer_so_the_open_ones_of_a_batch_are_given_one_number(tmp_path):
+    rank = load_folder(nccl2_dumps(tmp_path, "late_in_a_ring")).evidence.ranks[0]
+    assert [state.group.backend for state in rank.groups] == ["nccl2"]
+    assert [(x.call.operation, x.call.peer, x.position, x.done) for x in rank.entries[-4:]] == [
+        ("send", 1, 11, True),
+        ("recv", 3, 12, True),
+        ("send", 1, 13, False),
+        ("recv", 3, 13, False),
+    ]
 
 
 def test_format_1_4_has_one_counter_plain_group_names_and_no_dtypes(tmp_path):

@@ -42,3 +42,6 @@ def check(watcher, scenario):
     dumps = list(watcher.folder_of(incident).glob("dumps/trace_*"))
     assert len(dumps) + len(incident["missing_dumps"]) == scenario.ranks
     assert len(dumps) >= (scenario.ranks if scenario.dumps is None else scenario.dumps), said
+    for missing in incident["missing_dumps"] if scenario.no_dump_because else ():
+        assert missing["reason"] == scenario.no_dump_because
+        assert f"rank {missing['rank']}: {scenario.no_dump_because}" in said

@@ -22,6 +22,7 @@ class Scenario:
     function: str = ""  # where it is not the name. A comment with it marks the culprits' line.
     has_line: bool = True
     dumps: int | None = None  # the fewest that will do; all by default
+    no_dump_because: str = ""  # the reason that must be given for each dump that is missing
     needs_ptrace: bool = False
     needs_outside_view: bool = False
     extra_patience_s: int = 0
@@ -123,10 +124,10 @@ SCENARIOS = (
         2,
         "signal",
         (1,),
-        "no dump from rank 1: the process is stopped",
-        dumps=1,
+        "Rank 1 has been stopped by SIGSTOP",
+        dumps=1,  # two, if a sample has read the rank just before it stopped
+        no_dump_because="the process is stopped",
         needs_ptrace=True,
-        variables={"STALLWATCH_SAMPLE_EVERY": 0},  # a sample could read the rank just before it stops
     ),
     stalled("late_for_first_collective", 3, "unknown", (1,), "Rank 1 has not called"),
     stalled("late_for_first_transfer", 3, "unknown", (1,), "Rank 1 has not called"),

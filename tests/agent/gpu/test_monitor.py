@@ -306,10 +306,14 @@ def test_a_worker_that_hangs_in_its_first_call_is_replaced(rig, monkeypatch):
     monkeypatch.setattr(nvml, "MAX_EXIT_POLL_S", 0.02)
     rig.driver.set(-1, init=fakes.HANG)
     (first,) = rig.start(ready=False).until(workers)
-    rig.loop.run_until_complete(asyncio.sleep(0.05))
-    rig.node.skipped_s += 5 * STALE_AFTER
+
+    def is_ended_as_time_passes():
+        rig.node.skipped_s += STALE_AFTER
+        return not first.is_running()
+
+    rig.node.skipped_s += 2 * STALE_AFTER
     assert rig.sample("gpu_driver_hung") == 1
-    rig.until(lambda: not first.is_running())
+    rig.until(is_ended_as_time_passes)
     rig.driver.set(-1, init=0)
     rig.until(lambda: rig.sample("gpu_source_up", source="nvml"))
 
