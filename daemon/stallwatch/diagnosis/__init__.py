@@ -1,4 +1,14 @@
-"""Evidence -> verdict. Pure: no I/O, no clock, no torch."""
+"""Turns evidence into a verdict. It uses no I/O, clock or torch, so saved evidence gets the same verdict.
+
+`diagnose` tries the causes in this order, and takes the first that fits:
+
+    mismatch.py    ranks made different calls at the same position
+    exits.py       a rank ended while others needed it
+    creation.py    ranks disagree about which groups to create
+    hangs.py       ranks are waiting: for a late rank, for each other, or for a GPU or the network
+
+Each reads the evidence through view.py and waits.py. Then reasons.py adds the culprit's line, the reason and advice.
+"""
 
 from dataclasses import replace
 
@@ -29,13 +39,13 @@ def diagnose(evidence: Evidence) -> Verdict | None:
         finding = find_exit(job, graph) or find_creation_mismatch(job) or find_hang(job, graph)
         if finding and finding.verdict.cause is Cause.STUCK and not finding.culprits:
             finding = suspect_mismatch(job) or finding
-    return None if finding is None else _doubting_untested(job, explain(job, finding))
+    return None if finding is None else _unproven_if_untested(job, explain(job, finding))
 
 
-def _doubting_untested(job: JobView, verdict: Verdict) -> Verdict:
-    """The kernel reports an exit. Every other proof rests on how a backend behaves."""
-    groups = [verdict.group] if verdict.group else list(job.tracks)
-    is_untested = any(group.untested_torch for group in job.tracks) or not all(x.traits.tested for x in groups)
+def _unproven_if_untested(job: JobView, verdict: Verdict) -> Verdict:
+    """Withdraws the proof on an untested backend or torch. An exit stays proven, because the kernel reports it."""
+    groups = [verdict.group] if verdict.group else list(job.histories)
+    is_untested = any(group.untested_torch for group in job.histories) or not all(x.traits.tested for x in groups)
     if verdict.cause is Cause.EXITED or not is_untested:
         return verdict
     note = "This verdict is not proven, because stallwatch has not been tested with this backend or torch version."

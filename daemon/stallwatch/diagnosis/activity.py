@@ -1,4 +1,4 @@
-"""What a rank's stack and loaders say that it is doing."""
+"""Questions about what one rank is doing, answered from its stack, its loaders and its hardware."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ _COMPILERS = (
     "/triton/compiler/",
     "/torch/utils/cpp_extension",
 )
-# These wait for other ranks, and no recorder sees it.
+# These wait for other ranks, but leave no Flight Recorder entry.
 _UNRECORDED_COMMUNICATION = (
     "/deep_ep/",
     "/_symmetric_memory/",
@@ -23,7 +23,7 @@ _UNRECORDED_COMMUNICATION = (
     "/cuda/graphs.py",
 )
 _JUST_BEFORE_S = 3.0
-_OUTLIVED_S = 120.0
+_UNRELATED_AFTER_S = 120.0
 
 
 def in_loader(rank: RankEvidence) -> bool:
@@ -35,6 +35,7 @@ def in_compiler(rank: RankEvidence) -> bool:
 
 
 def in_unrecorded_communication(rank: RankEvidence) -> bool:
+    """Whether the rank is in a library that communicates without leaving Flight Recorder entries."""
     return any(part in frame.file for frame in rank.stack[:8] for part in _UNRECORDED_COMMUNICATION)
 
 
@@ -43,17 +44,23 @@ def has_error(rank: RankEvidence, *errors: BackendError) -> bool:
 
 
 def raised(rank: RankEvidence) -> bool:
+    """Whether the rank has an exception of its own, and not one that another rank caused."""
     return rank.failure is not None and not rank.failure.from_peer
 
 
 def faults_of(rank: RankEvidence) -> list[Fault]:
-    """Those of its GPU first. A fault that the rank long outlived did not stop it."""
+    """The hardware faults that may have stopped the rank, those of its GPU first.
+
+    A fault is left out if the rank kept making progress long after it.
+    """
     faults = rank.hardware.faults if rank.hardware else ()
-    return sorted((x for x in faults if x.age_s <= rank.still_s + _OUTLIVED_S), key=lambda fault: fault.node_wide)
+    return sorted(
+        (x for x in faults if x.age_s <= rank.still_s + _UNRELATED_AFTER_S), key=lambda fault: fault.node_wide
+    )
 
 
-def is_elsewhere(rank: RankEvidence) -> bool:
-    """Whether the training thread is surely not waiting for its device. Any CUDA call may be."""
+def is_busy_on_host(rank: RankEvidence) -> bool:
+    """Whether the training thread is certainly not waiting for its GPU. Any CUDA call might be, so none counts."""
     if rank.stopped or (rank.failure and rank.failure.uncaught) or in_loader(rank) or in_compiler(rank):
         return True
     if rank.wait or not rank.stack or in_unrecorded_communication(rank):
@@ -64,12 +71,13 @@ def is_elsewhere(rank: RankEvidence) -> bool:
 
 
 def just_ran_out(rank: RankEvidence) -> LoaderPass | None:
-    """A pass that ended as the rank came to a stop."""
+    """The pass over a loader that ran out of data just as the rank stopped making progress, if any."""
     ended = [each for each in rank.loaders if each.exhausted and each.age_s <= rank.still_s + _JUST_BEFORE_S]
     return min(ended, key=lambda each: each.age_s, default=None)
 
 
 def same_pass(ranks: Iterable[RankEvidence], wanted: LoaderPass) -> dict[int, LoaderPass]:
+    """Each rank's own record of the same pass over the same loader."""
     return {
         rank.rank: each
         for rank in ranks

@@ -1,4 +1,4 @@
-"""Finds the `if`, loop or `except` in the user's source that separates two stacks."""
+"""Finds the `if`, loop or `except` in the user's source that sent two ranks different ways."""
 
 import ast
 import re
@@ -17,8 +17,8 @@ _ABOUT_RANK = re.compile(r"rank|main_process|global_zero|master", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Arm:
-    """Lines that run only when control takes one way."""
+class _Block:
+    """The lines of one branch, loop or `except` block. `line` is the line of its condition."""
 
     node: ast.AST
     line: int
@@ -33,12 +33,13 @@ _lines = lru_cache(maxsize=16)(source_lines)
 
 
 def source_line(sources: Mapping[str, str], place: Frame) -> str:
+    """The text of a frame's line, or an empty string if its source is not in the evidence."""
     lines = _lines(sources.get(place.file, ""))
     return lines[place.line - 1].strip()[:300] if 0 < place.line <= len(lines) else ""
 
 
-def parting(ours: Stack, theirs: Stack) -> tuple[Frame, Frame] | None:
-    """The outermost function of the user's that both stacks share, at different lines."""
+def diverging_frames(ours: Stack, theirs: Stack) -> tuple[Frame, Frame] | None:
+    """The two frames at which the stacks first differ, if both are in the same function of the user's code."""
     pairs = zip(
         *([frame for frame in reversed(stack) if is_user_file(frame.file)] for stack in (ours, theirs)), strict=False
     )
@@ -49,24 +50,25 @@ def parting(ours: Stack, theirs: Stack) -> tuple[Frame, Frame] | None:
 
 
 def unvisited_guard(sources: Mapping[str, str], ours: Stack, visited: Collection[Frame], us: str) -> list[Quote]:
-    """An `if` around our call in which the other side was not seen, for when the two have no lines to compare.
+    """Quotes an `if` around our call in which the other ranks were never seen.
 
-    That is so where a framework has called the user back on our side only, or where backward issued their operation.
+    This is for stacks that cannot be compared: a framework called the user's callback on our side only, or backward()
+    called the other ranks' operation.
     """
     places = [
-        replace(frame, line=arm.line)
+        replace(frame, line=block.line)
         for frame in ours
         if is_user_file(frame.file)
-        for arm in reversed(_arms(sources.get(frame.file, "")))
-        if isinstance(arm.node, ast.If) and frame.line in arm and arm.line > _def_line(sources, frame)
-        if not any(other.file == frame.file and other.line in arm for other in visited)
+        for block in reversed(_blocks(sources.get(frame.file, "")))
+        if isinstance(block.node, ast.If) and frame.line in block and block.line > _def_line(sources, frame)
+        if not any(other.file == frame.file and other.line in block for other in visited)
     ]
     places.sort(key=lambda place: not _ABOUT_RANK.search(source_line(sources, place)))
     return [Quote(f"{sentence(us)} made the call under this condition", x, source_line(sources, x)) for x in places[:1]]
 
 
 def _def_line(sources: Mapping[str, str], frame: Frame) -> int:
-    """An `if` around the function's definition did not decide this call."""
+    """The line on which the frame's function is defined. An `if` above that line did not decide the call."""
     if frame.function == "<module>":
         return 0
     start = re.compile(rf"\s*(async\s+)?def\s+{re.escape(frame.function)}\b")
@@ -75,74 +77,77 @@ def _def_line(sources: Mapping[str, str], frame: Frame) -> int:
 
 
 def separating_quotes(sources: Mapping[str, str], mine: Frame, other: Frame, us: str, them: str) -> list[Quote]:
-    """`us` and `them` name the ranks at `mine` and at `other`."""
-    arms = _arms(sources.get(mine.file, ""))
+    """Quotes the lines that explain why some ranks (`us`) are at `mine` and others (`them`) are at `other`."""
+    blocks = _blocks(sources.get(mine.file, ""))
 
     def quote(claim: str, line: int) -> Quote:
         place = replace(mine, line=line)
         return Quote(claim, place, source_line(sources, place))
 
-    only_ours = [arm for arm in arms if mine.line in arm and other.line not in arm]
-    only_theirs = [arm for arm in arms if other.line in arm and mine.line not in arm]
-    for arm in only_ours:
-        if not isinstance(arm.node, _LOOPS):
-            deed = "entered this except block" if isinstance(arm.node, ast.ExceptHandler) else "took this branch"
-            return [quote(f"Only {us} {deed}", arm.line)]
+    only_ours = [block for block in blocks if mine.line in block and other.line not in block]
+    only_theirs = [block for block in blocks if other.line in block and mine.line not in block]
+    for block in only_ours:
+        if not isinstance(block.node, _LOOPS):
+            action = "entered this except block" if isinstance(block.node, ast.ExceptHandler) else "took this branch"
+            return [quote(f"Only {us} {action}", block.line)]
     for loops, claim in (
         (only_ours, f"{sentence(us)} stayed in this loop after {them} left it"),
         (only_theirs, f"{sentence(us)} left this loop before {them} did"),
     ):
         if loops and isinstance(loops[0].node, _LOOPS):
             exits = [
-                quote("This line can end an iteration early", arm.line)
-                for arm in arms
-                if _jumps(arm) and arm.line in loops[0]
+                quote("This line can end an iteration early", block.line)
+                for block in blocks
+                if _jumps(block) and block.line in loops[0]
             ]
             return [quote(claim, loops[0].line), *exits[:2]]
     if only_theirs:
         return [quote(f"{sentence(them)} took this branch, but {us} did not", only_theirs[0].line)]
     # Both are in the same block, so one of them has jumped over a part of it.
-    shared = [arm for arm in arms if mine.line in arm and isinstance(arm.node, _LOOPS)]
+    shared = [block for block in blocks if mine.line in block and isinstance(block.node, _LOOPS)]
     low, high = (shared[-1].first, shared[-1].last) if shared else sorted((mine.line, other.line))
-    jumps = [arm for arm in arms if low <= arm.line <= high and _jumps(arm)]
+    jumps = [block for block in blocks if low <= block.line <= high and _jumps(block)]
     if jumps:
-        return [quote("This line can make some ranks skip code that others run", arm.line) for arm in jumps[:2]]
-    between = [arm for arm in arms if low <= arm.line <= high and not isinstance(arm.node, _LOOPS)]
+        return [quote("This line can make some ranks skip code that others run", block.line) for block in jumps[:2]]
+    between = [block for block in blocks if low <= block.line <= high and not isinstance(block.node, _LOOPS)]
     return [quote("The ranks may have taken different branches here", between[0].line)] if len(between) == 1 else []
 
 
-def _jumps(arm: _Arm) -> bool:
+def _jumps(block: _Block) -> bool:
+    """Whether the block ends in continue, break, return or raise."""
     return (
-        isinstance(arm.node, (ast.If, ast.ExceptHandler))
-        and isinstance(arm.node.body[-1], _JUMPS)
-        and arm.first == arm.node.body[0].lineno
+        isinstance(block.node, (ast.If, ast.ExceptHandler))
+        and isinstance(block.node.body[-1], _JUMPS)
+        and block.first == block.node.body[0].lineno
     )
 
 
 @lru_cache(maxsize=16)
-def _arms(source: str) -> list[_Arm]:
-    """Outermost first."""
+def _blocks(source: str) -> list[_Block]:
+    """Every block in the source, the outermost first."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(source.removeprefix("\ufeff"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
-    return sorted((arm for node in ast.walk(tree) for arm in _arms_of(node)), key=lambda arm: (arm.first, -arm.last))
+    return sorted(
+        (block for node in ast.walk(tree) for block in _blocks_of(node)), key=lambda block: (block.first, -block.last)
+    )
 
 
-def _arms_of(node: ast.AST) -> Iterator[_Arm]:
-    def arm(body: list[ast.stmt], line: int) -> _Arm:
-        return _Arm(node, line, body[0].lineno, body[-1].end_lineno or body[-1].lineno)
+def _blocks_of(node: ast.AST) -> Iterator[_Block]:
+    def block(body: list[ast.stmt], line: int) -> _Block:
+        return _Block(node, line, body[0].lineno, body[-1].end_lineno or body[-1].lineno)
 
     if isinstance(node, ast.If):
-        yield arm(node.body, node.lineno)
+        yield block(node.body, node.lineno)
         is_elif = len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If)
         if node.orelse and not is_elif:
-            yield arm(node.orelse, node.lineno)
+            yield block(node.orelse, node.lineno)
     elif isinstance(node, _LOOPS):
-        yield _Arm(node, node.lineno, node.lineno, node.end_lineno or node.lineno)
+        yield _Block(node, node.lineno, node.lineno, node.end_lineno or node.lineno)
     elif isinstance(node, ast.ExceptHandler):
-        yield arm(node.body, node.lineno)
+        yield block(node.body, node.lineno)
     elif isinstance(node, ast.match_case):
-        yield arm(node.body, node.pattern.lineno)
+        yield block(node.body, node.pattern.lineno)

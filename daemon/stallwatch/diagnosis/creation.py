@@ -1,4 +1,7 @@
-"""Ranks that disagree about which groups to create. Torch names groups by counting, so all must create them all."""
+"""Finds ranks that disagree about which groups to create.
+
+Torch names a group by counting calls of new_group, so every rank must make every call, in the same order.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -41,87 +44,94 @@ def find_creation_mismatch(job: JobView) -> Finding | None:
 
 
 def _forming(job: JobView, rank: int) -> Group | None:
-    """Gloo connects inside new_group, NCCL at the group's first operation."""
+    """The group that a rank is connecting, if any. Gloo connects in new_group, and NCCL at the first operation."""
     wait = job.ranks[rank].wait
     if wait and wait.kind is WaitKind.NEW_GROUP and wait.group and rank in wait.group.members:
         return wait.group
-    return next((group for group, track in job.tracks_of[rank].items() if track.connecting and not group.foreign), None)
+    return next(
+        (group for group, history in job.histories_of[rank].items() if history.connecting and not group.foreign), None
+    )
 
 
 def _is_observed(job: JobView, rank: int) -> bool:
-    """An older hook read the name and the members of a forming group from variables."""
+    """Whether the hook saw the rank's call of new_group itself. An older hook only guessed from variables."""
     wait = job.ranks[rank].wait
     return wait is None or wait.kind is not WaitKind.NEW_GROUP or wait.observed
 
 
 def _is_counted(group: Group) -> bool:
+    """Whether the group's name comes from torch's counter."""
     return group.name.isdecimal() and len(group.name) <= _MAX_COUNTER_DIGITS
 
 
 def _misnamed(job: JobView) -> dict[int, Group]:
-    """Ranks whose newest group has a name that one of its members gave to another. Gloo may let such a rank through."""
+    """Ranks whose newest group has a name that one of its members gave to a different group.
+
+    Gloo may let such a rank return from new_group, so it is not found waiting there.
+    """
     by_name = defaultdict(list)
-    for group in filter(_is_counted, job.tracks):
+    for group in filter(_is_counted, job.histories):
         by_name[group.name].append(group)
     return {
         rank: group
-        for namesakes in by_name.values()
-        for group in namesakes
-        if len(namesakes) > 1 and _is_contested(job, group)
-        for rank in job.tracks[group]
+        for same_name in by_name.values()
+        for group in same_name
+        if len(same_name) > 1 and _is_contested(job, group)
+        for rank in job.histories[group]
         if job.ranks[rank].groups_created == int(group.name) + 1
     }
 
 
 def _is_contested(job: JobView, group: Group) -> bool:
-    outsiders = (rank for rank in group.members if rank in job.ranks and rank not in job.tracks[group])
+    """Whether one of the group's members has a different group under the same name."""
+    outsiders = (rank for rank in group.members if rank in job.ranks and rank not in job.histories[group])
     return any(
         other.name == group.name and other.members != group.members
         for rank in outsiders
-        for other in job.tracks_of[rank]
+        for other in job.histories_of[rank]
     )
 
 
 def _went_past(job: JobView, rank: int, group: Group, forming: dict[int, Group]) -> bool:
-    """It has spent this group's name on another group, so it can never join this one."""
+    """Whether the rank has used this group's name for another group, so that it can never join this one."""
     each = job.ranks[rank]
-    held = [*job.tracks_of[rank], *([forming[rank]] if rank in forming else [])]
+    held = [*job.histories_of[rank], *([forming[rank]] if rank in forming else [])]
     joins = any((other.name, other.members) == (group.name, group.members) for other in held)
     return not joins and each.generation == job.newest_generation and each.groups_created > int(group.name)
 
 
 def _finding(job: JobView, group: Group, members: list[int], forming: dict[int, Group]) -> Finding:
-    def deed(rank: int) -> _Created:
+    def created(rank: int) -> _Created:
         if rank in forming:
             return _Created(forming[rank].name, forming[rank].members)
         return _Created(total=job.ranks[rank].groups_created)
 
-    camps = defaultdict(list)
+    variants = defaultdict(list)
     for rank in members:
-        camps[deed(rank)].append(rank)
-    odd = outvoted(camps.values())
+        variants[created(rank)].append(rank)
+    outliers = outvoted(variants.values())
     counts = {rank: job.ranks[rank].groups_created for rank in members}
     if (
-        odd is None
+        outliers is None
         and len(set(counts.values())) > 1
         and len({forming[r].members for r in members if r in forming}) == 1
     ):
-        # A tie between two names for one group: torch's rule is broken by those who skipped a call.
-        odd = [rank for rank in members if counts[rank] < max(counts.values())]
+        # A tie between two names for one group. The ranks with the lower count have skipped a call.
+        outliers = [rank for rank in members if counts[rank] < max(counts.values())]
     origins = {
         rank: Origin((rank in forming and job.ranks[rank].created_from) or job.ranks[rank].stack) for rank in members
     }
-    ordered = sorted(camps.items(), key=lambda item: len(item[1]))
-    story = " ".join(f"{sentence(name_ranks(ranks))} created {what}." for what, ranks in ordered[-3:])
-    doubt = "" if odd else f" {UNDECIDED}"
+    ordered = sorted(variants.items(), key=lambda item: len(item[1]))
+    details = " ".join(f"{sentence(name_ranks(ranks))} created {what}." for what, ranks in ordered[-3:])
+    doubt = "" if outliers else f" {UNDECIDED}"
     verdict = Verdict(
         Cause.MISMATCH,
         proven=job.evidence.settled and all(_is_observed(job, rank) for rank in members),
-        summary=f"The ranks made different calls to new_group, so the group can never form. {story}{doubt}",
-        undecided=odd is None,
+        summary=f"The ranks made different calls to new_group, so the group can never form. {details}{doubt}",
+        undecided=outliers is None,
         group=group,
-        sides=fold_sides((rank, "new_group", str(deed(rank)), origins[rank].stack) for rank in members),
+        sides=fold_sides((rank, "new_group", str(created(rank)), origins[rank].stack) for rank in members),
         advice=ADVICE,
     )
-    culprits = {rank: origins.pop(rank) for rank in odd or members}
+    culprits = {rank: origins.pop(rank) for rank in outliers or members}
     return Finding(verdict, culprits, origins)

@@ -1,4 +1,4 @@
-"""Whom to blame for a cycle of waits."""
+"""Chooses the culprit among ranks that are waiting for each other."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -24,9 +24,10 @@ _CONTEXT = 8
 
 
 def blame_cycles(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) -> Finding:
+    """The finding for cycles of waits. Each cycle is given as the list of its ranks."""
     inside = sorted(rank for cycle in cycles for rank in cycle)
     origins = {rank: _origin(job, graph, rank) for rank, waits in graph.waits.items() if waits}
-    choices = [_single_out(job, graph, cycle, origins) for cycle in cycles]
+    choices = [_pick_culprits(job, graph, cycle, origins) for cycle in cycles]
     chosen = sorted(rank for ranks, _ in choices for rank in ranks)
     why = next((why for _, why in choices if why), "")
     creating = any(_kind(job, rank) is WaitKind.NEW_GROUP for rank in inside)
@@ -34,7 +35,7 @@ def blame_cycles(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) ->
     notes = [] if proven else [_NOT_PROVEN]
     if chosen:
         blame = f"{sentence(name_ranks(chosen))} {why}."
-    elif not proven and all(_departs(job, graph, rank) is False for rank in inside):
+    elif not proven and all(_changed_order(job, graph, rank) is False for rank in inside):
         # The order is the one that has always worked, so one of them is not really blocked.
         blame = (
             "All of them called their operations in the usual order, so one is probably held up by something else. "
@@ -74,14 +75,15 @@ def _blocked_in(graph: WaitGraph, rank: int) -> str:
 
 
 def _is_observed(job: JobView, graph: WaitGraph, cycle: list[int]) -> bool:
-    """Every member was seen twice in a call that blocks the host, and has no other thread that could free it."""
+    """Whether a cycle is proven: two inspections found each rank blocked, with no other thread that could free it."""
     return job.evidence.settled and all(
-        graph.heads[rank] is None and not job.ranks[rank].threads and _surely_waits(job, graph, rank) for rank in cycle
+        graph.gpu_blockers[rank] is None and not job.ranks[rank].threads and _surely_waits(job, graph, rank)
+        for rank in cycle
     )
 
 
 def _surely_waits(job: JobView, graph: WaitGraph, rank: int) -> bool:
-    """Whether its call cannot return before a rank that is late for it has done something."""
+    """Whether the rank's call cannot return until a late rank does something."""
     wait = job.ranks[rank].wait
     if wait is None or wait.parent or (wait.group and not wait.group.on_host):
         return False
@@ -97,8 +99,8 @@ def _surely_waits(job: JobView, graph: WaitGraph, rank: int) -> bool:
     if wait.group is None or len(wait.transfers) != 1:
         return False
     # The peer may have posted its half earlier, and the data may be on its way. Only the counts rule that out.
-    transfer, tracks = wait.transfers[0], job.tracks.get(wait.group, {})
-    mine, theirs = tracks.get(rank), tracks.get(transfer.peer)
+    transfer, histories = wait.transfers[0], job.histories.get(wait.group, {})
+    mine, theirs = histories.get(rank), histories.get(transfer.peer)
     if not (mine and theirs and mine.state.all_transfers_seen and theirs.state.all_transfers_seen):
         return False
     answered = theirs.transfers(OPPOSITE.get(transfer.operation, ""), rank, transfer.tag)
@@ -106,9 +108,10 @@ def _surely_waits(job: JobView, graph: WaitGraph, rank: int) -> bool:
 
 
 def _blocking_entry(job: JobView, graph: WaitGraph, rank: int) -> Entry | None:
+    """The entry of the operation that the rank is blocked in, if it has one."""
     each = job.ranks[rank]
-    if graph.heads[rank]:
-        return graph.heads[rank]
+    if graph.gpu_blockers[rank]:
+        return graph.gpu_blockers[rank]
     if each.wait and each.wait.kind is not WaitKind.WORK:
         return each.entries[-1] if each.wait.kind is WaitKind.COLLECTIVE and each.entries else None
     return next((entry for entry in each.entries if not entry.done), None)
@@ -119,43 +122,53 @@ def _origin(job: JobView, graph: WaitGraph, rank: int) -> Origin:
     return job.origin(rank, entry) if entry else Origin(job.ranks[rank].stack)
 
 
-def _single_out(job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[int, Origin]) -> tuple[list[int], str]:
-    departed = {rank: _departs(job, graph, rank) for rank in cycle}
-    departers = [rank for rank in cycle if departed[rank]] if False in departed.values() else []
-    # The end of a loop that is longer than the buffer looks like a departure too, but on several ranks at once.
-    is_guess = any(graph.heads[rank] for rank in cycle)
-    if (is_guess and len(departers) > 1) or not all(_is_out_of_line(job, graph, rank) for rank in departers):
-        departers = []
-    tests = (
+def _pick_culprits(
+    job: JobView, graph: WaitGraph, cycle: list[int], origins: dict[int, Origin]
+) -> tuple[list[int], str]:
+    """The culprits of one cycle, and the words that say what they did. Both are empty if no rank stands out."""
+    changed_order = {rank: _changed_order(job, graph, rank) for rank in cycle}
+    changers = [rank for rank in cycle if changed_order[rank]] if False in changed_order.values() else []
+    # The end of a loop that is longer than the buffer also looks like a new order, but on several ranks at once.
+    is_guess = any(graph.gpu_blockers[rank] for rank in cycle)
+    if (is_guess and len(changers) > 1) or not all(_is_mistake(job, graph, rank) for rank in changers):
+        changers = []
+    rules = (
         ([rank for rank in cycle if raised(job.ranks[rank])], "got there after an exception"),
         ([rank for rank in cycle if just_ran_out(job.ranks[rank])], "left the data loop early"),
-        (departers, "called operations in a different order than in earlier steps"),
+        (changers, "called operations in a different order than in earlier steps"),
     )
-    for ranks, why in tests:
+    for ranks, why in rules:
         if 0 < len(ranks) < len(cycle):
             return ranks, why
-    if is_guess or all(departed[rank] is False for rank in cycle):
+    if is_guess or all(changed_order[rank] is False for rank in cycle):
         return [], ""
-    # Without history, compare with all who are blocked: the many show what was meant to happen.
-    camps: dict[Hashable, list[int]] = defaultdict(list)
+    # With no earlier steps to go by, compare all blocked ranks: the majority shows what was meant to happen.
+    variants: dict[Hashable, list[int]] = defaultdict(list)
     for rank, origin in origins.items():
         operation = graph.waits[rank][0]
-        camps[operation.name, operation.group and operation.group.description, user_frame(origin.stack)].append(rank)
-    odd = set(outvoted(camps.values()) or ()) if len(camps) == 2 else set()
-    return (sorted(odd), "made a different call from most other ranks") if odd < set(cycle) and odd else ([], "")
+        variants[operation.name, operation.group and operation.group.description, user_frame(origin.stack)].append(rank)
+    outliers = set(outvoted(variants.values()) or ()) if len(variants) == 2 else set()
+    return (
+        (sorted(outliers), "made a different call from most other ranks")
+        if outliers < set(cycle) and outliers
+        else ([], "")
+    )
 
 
-def _is_out_of_line(job: JobView, graph: WaitGraph, rank: int) -> bool:
-    """Whether a departure is a fault. An operation that is due only now and then looks like one, too."""
+def _is_mistake(job: JobView, graph: WaitGraph, rank: int) -> bool:
+    """Whether a change of order is this rank's mistake.
+
+    An operation that is called only now and then, such as one for logging, changes the order too.
+    """
     operation = next(operation for operation in graph.waits[rank] if operation.late)
     members = operation.members or (operation.group.members if operation.group else ())
     absent, present = len(operation.late), len(members) - len(operation.late)
-    *past, now = _history(job, graph, rank)
-    return absent > present or (absent == present and now not in past) or now in _routine(past)
+    *past, now = _operations_so_far(job, graph, rank)
+    return absent > present or (absent == present and now not in past) or now in _repeating_part(past)
 
 
-def _routine(past: list[Hashable]) -> list[Hashable]:
-    """The operations that have repeated exactly throughout the later half of the past, if any have."""
+def _repeating_part(past: list[Hashable]) -> list[Hashable]:
+    """The sequence of operations that repeats exactly throughout the later half of `past`, or an empty list."""
     for length in range(1, len(past) // 2 + 1):
         recent = past[-max(2 * length, len(past) // 2) :]
         if recent[length:] == recent[:-length]:
@@ -163,8 +176,8 @@ def _routine(past: list[Hashable]) -> list[Hashable]:
     return []
 
 
-def _history(job: JobView, graph: WaitGraph, rank: int) -> list[Hashable]:
-    """What the rank has issued, up to its blocking operation. Empty if that has no entry."""
+def _operations_so_far(job: JobView, graph: WaitGraph, rank: int) -> list[Hashable]:
+    """The operations that the rank has called, ending with the one that blocks it. Empty if that has no entry."""
     entry, entries = _blocking_entry(job, graph, rank), job.ranks[rank].entries
     if entry is None:
         return []
@@ -172,11 +185,14 @@ def _history(job: JobView, graph: WaitGraph, rank: int) -> list[Hashable]:
     return [(x.group, x.call.operation, x.call.peer) for x in entries[max(0, end - _HISTORY) : end + 1]]
 
 
-def _departs(job: JobView, graph: WaitGraph, rank: int) -> bool | None:
-    """Whether its blocking operation breaks with what followed the same operations before. None without precedent."""
-    if not (history := _history(job, graph, rank)):
+def _changed_order(job: JobView, graph: WaitGraph, rank: int) -> bool | None:
+    """Whether the blocking operation differs from what followed the same operations in earlier steps.
+
+    Returns None if there is no earlier step to compare with.
+    """
+    if not (operations := _operations_so_far(job, graph, rank)):
         return None
-    *past, now = history
+    *past, now = operations
     best = 0
     followers: set[Hashable] = set()
     for index in range(1, len(past)):

@@ -1,4 +1,4 @@
-"""Checksums by which many nodes can compare what their ranks issued, without sending the entries."""
+"""Checksums of the collectives that ranks have called. They let nodes be compared without sending all entries."""
 
 import zlib
 from collections import defaultdict
@@ -13,21 +13,25 @@ BLOCK = 16
 
 
 def digest(evidence: Evidence) -> tuple[Digest, ...]:
-    """A checksum covers a block from its start up to a last position. The block at the old end is left out."""
+    """One node's checksums, for each group and each block of BLOCK positions.
+
+    A checksum covers a block from its start up to a last position. The oldest block is left out if its start has left
+    the Flight Recorder's buffer. Agents of different versions must compute the same checksums.
+    """
     digests = []
     for group, cohort in JobView(evidence).cohorts():
         found: set[tuple[int, int]] = set()
         # Equal calls are usually one object.
-        calls = {id(entry.call): entry.call for track in cohort.values() for entry in track.collectives}
+        calls = {id(entry.call): entry.call for history in cohort.values() for entry in history.collectives}
         texts = {key: repr(tuple(call.signature(group.on_host))).encode() for key, call in calls.items()}
-        for track in cohort.values():
+        for history in cohort.values():
             latest: dict[int, tuple[int, int]] = {}
-            for _, position, call, *_ in track.collectives:
+            for _, position, call, *_ in history.collectives:
                 block, offset = divmod(position - 1, BLOCK)
                 if block in latest or not offset:
                     checksum = latest[block][1] if block in latest else 0
                     latest[block] = position, zlib.crc32(texts[id(call)], checksum ^ offset)
-            skipped = {(x.position - 1) // BLOCK for x in track.collectives if x.call.operation == COALESCED}
+            skipped = {(x.position - 1) // BLOCK for x in history.collectives if x.call.operation == COALESCED}
             found.update(value for block, value in latest.items() if block not in skipped)
         if found:
             positions, checksums = zip(*sorted(found), strict=True)
@@ -36,7 +40,7 @@ def digest(evidence: Evidence) -> tuple[Digest, ...]:
 
 
 def disputed_blocks(digests: Iterable[Digest]) -> dict[Group, list[int]]:
-    """For each group with a disagreement, the first positions of the blocks that have one."""
+    """For each group, the first position of every block whose checksums differ."""
     seen: dict[Group, dict[int, int]] = defaultdict(dict)
     disputed: dict[Group, set[int]] = defaultdict(set)
     for each in digests:

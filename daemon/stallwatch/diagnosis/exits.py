@@ -1,4 +1,8 @@
-"""Ranks that ended while their peers needed them. The order of deaths is no evidence: victims can die first."""
+"""Finds ranks that ended while other ranks still needed them.
+
+The order in which ranks ended does not show the culprit, because a victim can end first. What counts is how each rank
+ended, and how many collectives it had called.
+"""
 
 import signal
 from enum import Enum, auto
@@ -20,17 +24,19 @@ _CLEARLY_EARLIER_S = 1.0
 
 
 class _Ending(Enum):
-    TOLD = auto()
-    PEER_ERROR = auto()
+    """How a rank has ended, or is ending."""
+
+    TOLD = auto()  # it was asked to end, as by SIGTERM
+    PEER_ERROR = auto()  # the backend said that another rank is gone or late
     NETWORK_ERROR = auto()
-    EXCEPTION = auto()
-    SIGNAL = auto()
-    LEFT = auto()
-    VANISHED = auto()
+    EXCEPTION = auto()  # of its own
+    SIGNAL = auto()  # killed in the middle of its work
+    LEFT = auto()  # it exited by itself, with no exception
+    VANISHED = auto()  # it is gone, and the kernel did not say how
 
 
 def was_killed(rank: RankEvidence) -> bool:
-    """By a signal, in the midst of its work."""
+    """Whether a signal ended the rank before it had begun to shut down."""
     return bool(rank.exit and rank.exit.signal > 0 and rank.phase.is_active)
 
 
@@ -49,18 +55,19 @@ def _ending(rank: RankEvidence) -> _Ending | None:
         return _Ending.EXCEPTION
     if was_killed(rank):
         return _Ending.SIGNAL
-    is_mystery = rank.exit.code == UNKNOWN and rank.phase.is_active
-    return _Ending.VANISHED if is_mystery else _Ending.LEFT
+    is_unexplained = rank.exit.code == UNKNOWN and rank.phase.is_active
+    return _Ending.VANISHED if is_unexplained else _Ending.LEFT
 
 
 def _has_timed_out(rank: RankEvidence) -> bool:
-    """Torch's watchdog aborts a rank that has waited for too long, which makes it a victim."""
-    stood_s = rank.still_s - (rank.exit.age_s if rank.exit else 0.0)
-    is_overdue = any(0 < x.group.timeout_s <= stood_s + _CLEARLY_EARLIER_S for x in rank.groups if not x.group.on_host)
+    """Whether torch's watchdog aborted the rank for waiting too long, which makes it a victim."""
+    waited_s = rank.still_s - (rank.exit.age_s if rank.exit else 0.0)
+    is_overdue = any(0 < x.group.timeout_s <= waited_s + _CLEARLY_EARLIER_S for x in rank.groups if not x.group.on_host)
     return bool(rank.failure) or is_overdue or has_error(rank, BackendError.TIMEOUT, BackendError.PEER)
 
 
 def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
+    """The finding for ranks that ended too early, or None if every exit is normal or is the result of another fault."""
     gone = {rank: each.exit for rank, each in job.ranks.items() if each.exit}
     if not gone or (len(gone) == len(job.ranks) and all(end.signal == signal.SIGKILL for end in gone.values())):
         return None
@@ -71,28 +78,28 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
     victims = sorted(by_kind[_Ending.PEER_ERROR] + cut_off)
     behind, ahead = _compare_counts(job, endings)
     named_by_victims = {x.peer for rank in victims if (wait := job.ranks[rank].wait) for x in wait.transfers}
-    first_told = max((gone[rank].age_s for rank in told if rank in gone), default=-1.0)
+    shutdown_age_s = max((gone[rank].age_s for rank in told if rank in gone), default=-1.0)
 
     def is_awaited(rank: int, surely: bool = False) -> bool:
         needs = [x for x in graph.awaited.get(rank, ()) if not x.any_peer or endings[rank] is not _Ending.LEFT]
         return any(endings[waiter] is None for x in needs if not (surely and x.is_guess) for waiter in x.waiters)
 
     def has_left_work_open(rank: int) -> bool:
-        """A host runs ahead of its GPU, so a rank can die after issuing what its peers still need it for."""
+        """Python runs ahead of the GPU, so a rank can die after calling a collective that its GPU has yet to run."""
         parties = (x.members or x.group.members for x in graph.operations if x.group and not x.group.on_host)
         return job.evidence.settled and any(rank in members for members in parties)
 
     def is_needed(rank: int) -> bool:
         return rank in behind or rank in named_by_victims or (is_awaited(rank) and job.evidence.settled)
 
-    def ended_before_the_told(rank: int) -> bool:
-        """No launcher's signal explains a fatal one, so a near tie goes against the rank that died of it."""
-        return first_told < gone[rank].age_s + (_CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else 0.0)
+    def ended_before_shutdown(rank: int) -> bool:
+        """Whether it ended before the first rank that was told to end. A killed rank also counts in a near tie."""
+        return shutdown_age_s < gone[rank].age_s + (_CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else 0.0)
 
     killed = [
         rank
         for rank in by_kind[_Ending.SIGNAL]
-        if ended_before_the_told(rank)
+        if ended_before_shutdown(rank)
         and (
             victims or is_awaited(rank) or has_left_work_open(rank) or (told and job.ranks[rank].phase is Phase.RUNNING)
         )
@@ -104,7 +111,10 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         for rank in by_kind[_Ending.EXCEPTION]
         if rank not in ahead
         and (
-            victims or is_needed(rank) or has_left_work_open(rank) or (first_told >= 0 and ended_before_the_told(rank))
+            victims
+            or is_needed(rank)
+            or has_left_work_open(rank)
+            or (shutdown_age_s >= 0 and ended_before_shutdown(rank))
         )
     ]
     left = [rank for rank in by_kind[_Ending.LEFT] if rank not in ahead and is_needed(rank)]
@@ -113,6 +123,7 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
     if any(job.ranks[rank].exit is None or not was_killed(job.ranks[rank]) for rank in told) and not victims:
         left = [rank for rank in left if is_awaited(rank)]
     vanished = by_kind[_Ending.VANISHED]
+    # From the strongest evidence to the weakest.
     culprits = (
         [rank for rank in killed if rank not in aborted] + crashed
         or left
@@ -136,7 +147,11 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
 
 
 def _compare_counts(job: JobView, endings: dict[int, _Ending | None]) -> tuple[set[int], set[int]]:
-    """Ended ranks that issued less than a peer that wanted to go on, and the ranks that issued more than those."""
+    """Compares how many collectives the ranks have called, and returns two sets.
+
+    The first has the ended ranks that called fewer than a rank that wanted to go on. The second has the ranks that
+    called more than some ended rank.
+    """
     behind: set[int] = set()
     ahead: set[int] = set()
     for _, cohort in job.cohorts():
@@ -154,12 +169,15 @@ def _compare_counts(job: JobView, endings: dict[int, _Ending | None]) -> tuple[s
 
 
 def _finished(rank: RankEvidence, ending: _Ending | None) -> bool:
-    """A framework may catch a peer's error and exit, which only the status shows."""
+    """Whether the rank ended normally.
+
+    A framework may catch another rank's error, and only the exit status shows it.
+    """
     return ending is _Ending.LEFT and rank.exit is not None and rank.exit.code <= 0
 
 
 def _last_seen(rank: RankEvidence) -> Origin:
-    """Only a rank that called destroy_process_group tells where it left. Of another we have one earlier line."""
+    """Where an ended rank was last seen. That is exact only if it called destroy_process_group."""
     if len(rank.stack) > 1 and not was_killed(rank):
         return Origin(rank.stack)
     issued_last = rank.entries[-1].frames if rank.entries and not was_killed(rank) else ()
@@ -199,7 +217,7 @@ def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[
         for rank in culprits
         if (end := job.ranks[rank].exit) and end.signal == signal.SIGABRT and was_killed(job.ranks[rank])
     ]
-    may_be_gloo = bool(aborted) and all(group.on_host for group in job.tracks_of[aborted[0]])
+    may_be_gloo = bool(aborted) and all(group.on_host for group in job.histories_of[aborted[0]])
     if may_be_gloo:
         notes.append(abort_note(aborted))
     if victims:

@@ -1,4 +1,4 @@
-"""The strongly connected parts of a graph from which no edge leads out."""
+"""Finds the sink components of a graph: sets of nodes that all reach each other, and reach no other node."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
@@ -7,7 +7,10 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def sink_components(starts: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> list[list[Node]]:
-    """Tarjan's algorithm, without recursion, since a chain of waits can be as long as the job is large."""
+    """The sink components that can be reached from `starts`.
+
+    This is Tarjan's algorithm. It uses no recursion, because a chain of waits can be as long as the job is large.
+    """
     order: dict[Node, int] = {}
     low: dict[Node, int] = {}
     closed: set[Node] = set()

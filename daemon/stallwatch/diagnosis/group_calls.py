@@ -1,6 +1,6 @@
 """Cycles in which some ranks split or destroy a group while others wait in one of its collectives.
 
-On NCCL both calls need every member, as a collective does, but no recorder shows them.
+On NCCL both calls need every member, as a collective does, but they leave no Flight Recorder entry.
 """
 
 from collections.abc import Sequence
@@ -22,13 +22,14 @@ _DESTROY_ADVICE = "Make every rank call the same collectives before destroy_proc
 
 
 def blame_group_call(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]) -> Finding | None:
+    """The finding for such a cycle, or None if the cycles are of another kind."""
     inside = {rank for cycle in cycles for rank in cycle}
     for operation in graph.operations:
         is_collective = operation.group and operation.members is None and operation.position
         if not (is_collective and operation.late and inside.issuperset(operation.late)):
             continue
-        # Those who are late have nothing open themselves, so this is where the ranks parted.
-        waits = [job.ranks[rank].wait for rank in operation.late if graph.heads[rank] is None]
+        # If the late ranks have no unfinished work of their own, this is where the ranks first differed.
+        waits = [job.ranks[rank].wait for rank in operation.late if graph.gpu_blockers[rank] is None]
         if len(waits) == len(operation.late) and (wait := waits[0]):
             if all(each and each.kind is WaitKind.DESTROY for each in waits):
                 return _against_destroy(job, graph, operation)
@@ -38,39 +39,39 @@ def blame_group_call(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]]
 
 
 def _against_destroy(job: JobView, graph: WaitGraph, operation: Operation) -> Finding:
-    leavers, issuers = list(operation.late), operation.waiters
+    leavers, waiters = list(operation.late), operation.waiters
     origins = _origins(job, operation)
-    failing = [rank for rank in (*leavers, *issuers) if raised(job.ranks[rank])]
-    odd = failing if 0 < len(failing) < len(origins) else outvoted([leavers, issuers])
-    if odd is None and all(_is_new_line(job, rank, origins[rank]) for rank in issuers):
-        odd = issuers
+    failing = [rank for rank in (*leavers, *waiters) if raised(job.ranks[rank])]
+    outliers = failing if 0 < len(failing) < len(origins) else outvoted([leavers, waiters])
+    if outliers is None and all(_is_new_line(job, rank, origins[rank]) for rank in waiters):
+        outliers = waiters
     summary = (
-        f"{ranks_are(issuers)} waiting for {name_ranks(leavers)} in {operation.in_sentence}. "
+        f"{ranks_are(waiters)} waiting for {name_ranks(leavers)} in {operation.in_sentence}. "
         f"{sentence(name_ranks(leavers))} called destroy_process_group instead."
     )
     verdict = Verdict(Cause.DEADLOCK, False, summary, advice=_DESTROY_ADVICE)
-    return _finding(graph, operation, verdict, "destroy_process_group", origins, odd)
+    return _finding(graph, operation, verdict, "destroy_process_group", origins, outliers)
 
 
 def _against_split(job: JobView, graph: WaitGraph, operation: Operation, wait: Wait) -> Finding | None:
-    splitters, issuers = list(operation.late), operation.waiters
+    splitters, waiters = list(operation.late), operation.waiters
     created = min(job.ranks[rank].groups_created for rank in splitters)
-    if any(job.ranks[rank].groups_created >= created for rank in issuers):
+    if any(job.ranks[rank].groups_created >= created for rank in waiters):
         return None
-    odd = outvoted([splitters, issuers])
-    if odd is None and wait.group and not any(rank in wait.group.members for rank in issuers):
-        odd = issuers  # the usual mistake: ranks outside the new group skip the call
+    outliers = outvoted([splitters, waiters])
+    if outliers is None and wait.group and not any(rank in wait.group.members for rank in waiters):
+        outliers = waiters  # the usual mistake: ranks outside the new group skip the call
     summary = (
-        f"{sentence(name_ranks(splitters))} called new_group, but {name_ranks(issuers)} called "
+        f"{sentence(name_ranks(splitters))} called new_group, but {name_ranks(waiters)} called "
         f"{operation.in_sentence}. When init_process_group is given a device_id, new_group waits for every rank, "
         "even those outside the new group."
     )
-    # A host that runs on could still make the call, so the issuers must be seen to wait.
-    is_seen = all(job.ranks[rank].wait or job.ranks[rank].at_device_sync for rank in issuers)
+    # A rank whose Python code is still running could make the call later, so each must be seen waiting.
+    is_seen = all(job.ranks[rank].wait or job.ranks[rank].at_device_sync for rank in waiters)
     verdict = Verdict(
         Cause.MISMATCH, job.evidence.settled and wait.observed and is_seen, summary, advice=creation.ADVICE
     )
-    return _finding(graph, operation, verdict, "new_group", _origins(job, operation), odd)
+    return _finding(graph, operation, verdict, "new_group", _origins(job, operation), outliers)
 
 
 def _origins(job: JobView, operation: Operation) -> dict[int, Origin]:
@@ -79,7 +80,7 @@ def _origins(job: JobView, operation: Operation) -> dict[int, Origin]:
 
 
 def _is_new_line(job: JobView, rank: int, origin: Origin) -> bool:
-    """Whether the rank has a past, and none of its finished operations came from this line."""
+    """Whether the rank has finished operations before, and called none of them from this line."""
     places = {user_frame(entry.frames) for entry in job.ranks[rank].entries if entry.done}
     return bool(places) and not origin.approximate and user_frame(origin.stack) not in places
 
@@ -90,15 +91,15 @@ def _finding(
     verdict: Verdict,
     call: str,
     origins: dict[int, Origin],
-    odd: list[int] | None,
+    outliers: list[int] | None,
 ) -> Finding:
     verdict = replace(
         verdict,
-        summary=verdict.summary if odd else f"{verdict.summary} {UNDECIDED}",
-        undecided=not odd,
+        summary=verdict.summary if outliers else f"{verdict.summary} {UNDECIDED}",
+        undecided=not outliers,
         group=operation.group,
         sides=fold_sides((r, call if r in operation.late else operation.what, "", x.stack) for r, x in origins.items()),
-        waits=graph.listing(odd or origins),
+        waits=graph.listing(outliers or origins),
     )
-    culprits = {rank: origins.pop(rank) for rank in odd or list(origins)}
+    culprits = {rank: origins.pop(rank) for rank in outliers or list(origins)}
     return Finding(verdict, culprits, origins)

@@ -1,9 +1,13 @@
-"""Follows the waits to those who wait for nobody."""
+"""Finds the cause of a hang by following the waits to where they end.
+
+They end at a rank that waits for nobody (stalled or lost), in a cycle (deadlock), or at an operation that nobody is
+late for (stuck).
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_elsewhere
+from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_busy_on_host
 from stallwatch.diagnosis.cycles import blame_cycles
 from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
@@ -22,6 +26,7 @@ _MAX_HOSTS = 5
 
 
 def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
+    """What the waiting ranks are waiting for in the end, or None if no rank is waiting."""
     if graph.operations and any(each.driver_hung for each in job.ranks.values()):
         return find_stuck(job, graph, graph.operations)
     frozen = _frozen_ranks(job, graph)
@@ -33,19 +38,19 @@ def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
         return () if node in frozen else graph.waits.get(node, ())
 
     late: list[int] = []
-    cycles, moving = [], []
+    cycles, nobody_late = [], []
     starts: list[_Node] = [*graph.operations, *frozen]
     for part in sink_components(starts, successors):
         ranks = [node for node in part if isinstance(node, int)]
         if not ranks:
-            moving += [node for node in part if isinstance(node, Operation)]
+            nobody_late += [node for node in part if isinstance(node, Operation)]
         elif len(part) == 1:
             late += ranks
         elif unblocked := [rank for rank in ranks if _is_unblocked(job, graph, rank)]:
-            late += unblocked  # outstanding is not blocked
+            late += unblocked  # unfinished work does not mean that the rank is blocked
         else:
             cycles.append(ranks)
-    # Whoever stands behind a fault may look as if its own transfer were stuck, so that verdict comes last.
+    # A victim of another fault can look as if its own transfer were stuck, so "stuck" is considered last.
     late = [rank for rank in late if rank not in frozen]
     seen = [rank for rank in late if job.is_known(rank) or _is_seen_busy(job, rank)]
     unseen = _blamable(job, graph, set(late) - set(seen), others_known=bool(seen or frozen or cycles))
@@ -55,47 +60,50 @@ def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
         return _late_finding(job, graph, sorted(seen + unseen))
     if cycles:
         return blame_group_call(job, graph, cycles) or blame_cycles(job, graph, cycles)
-    if hidden := [operation for operation in moving if operation.is_unseen]:
+    if hidden := [operation for operation in nobody_late if operation.is_unseen]:
         return _unseen_finding(graph, hidden)
-    return find_stuck(job, graph, moving) if moving else None
+    return find_stuck(job, graph, nobody_late) if nobody_late else None
 
 
 def _is_unblocked(job: JobView, graph: WaitGraph, rank: int) -> bool:
+    """Whether a rank has unfinished operations but is busy with something else, so that it closes no cycle."""
     each = job.ranks[rank]
     if each.stopped or (each.failure and each.failure.uncaught):
         return True
-    on_device = graph.heads[rank] is not None or any(track.connecting for track in job.tracks_of[rank].values())
-    return is_elsewhere(each) if on_device else job.evidence.live and each.wait is None
+    on_device = graph.gpu_blockers[rank] is not None or any(
+        history.connecting for history in job.histories_of[rank].values()
+    )
+    return is_busy_on_host(each) if on_device else job.evidence.live and each.wait is None
 
 
 def _is_seen_busy(job: JobView, rank: int) -> bool:
-    """Its recorder could not be read, but the view from outside shows why."""
-    return rank in job.ranks and (job.ranks[rank].stopped or is_elsewhere(job.ranks[rank]))
+    """Whether a rank whose entries could not be read is visibly stopped or busy with something else."""
+    return rank in job.ranks and (job.ranks[rank].stopped or is_busy_on_host(job.ranks[rank]))
 
 
 def _frozen_ranks(job: JobView, graph: WaitGraph) -> set[int]:
-    """Ranks whose device has failed, or has stopped reporting work that its peers have long finished."""
+    """Ranks whose GPU has a fault, or still shows collectives as unfinished that other ranks finished long ago."""
     frozen = {
         rank
         for rank, each in job.ranks.items()
-        if graph.heads[rank] and any(not fault.node_wide for fault in faults_of(each))
+        if graph.gpu_blockers[rank] and any(not fault.node_wide for fault in faults_of(each))
     }
     for group, cohort in job.cohorts():
         if group.on_host:
             continue
-        furthest = max(track.finished for track in cohort.values())
-        for rank, track in cohort.items():
-            overtaken = [
-                x for x in track.open_collectives if 0 < x.position <= furthest and x.call.operation in NEEDS_EVERYONE
+        furthest = max(history.finished for history in cohort.values())
+        for rank, history in cohort.items():
+            finished_elsewhere = [
+                x for x in history.open_collectives if 0 < x.position <= furthest and x.call.operation in NEEDS_EVERYONE
             ]
-            # One alone proves nothing: when a ring breaks, some members finish and innocent others do not.
-            if len(overtaken) > 1 and job.is_known(rank):
+            # One is not enough: when a ring breaks, some healthy members finish the collective and others do not.
+            if len(finished_elsewhere) > 1 and job.is_known(rank):
                 frozen.add(rank)
     return frozen
 
 
 def _blamable(job: JobView, graph: WaitGraph, unseen: set[int], others_known: bool) -> list[int]:
-    """Of the ranks that left no evidence, those whose absence is the only explanation for a wait."""
+    """Of the late ranks that left no evidence, those that are the only explanation for some wait."""
     blamed: set[int] = set()
     excused: set[int] = set()
     for operation in graph.operations:
@@ -119,15 +127,21 @@ def _presence(job: JobView, rank: int) -> Presence:
     return Presence.UNWATCHED if job.evidence.live else Presence.WATCHED
 
 
-def _needs(graph: WaitGraph, ranks: Sequence[int]) -> list[Operation]:
-    """The operations that wait for these ranks, those that wait for nobody else and have most waiters first."""
-    needs = dict.fromkeys(operation for rank in ranks for operation in graph.awaited.get(rank, ()))
+def _waiting_for(graph: WaitGraph, ranks: Sequence[int]) -> list[Operation]:
+    """The operations that are waiting for these ranks.
+
+    Those that wait for no other rank come first, and among them those with the most waiters.
+    """
+    operations = dict.fromkeys(operation for rank in ranks for operation in graph.awaited.get(rank, ()))
     among = set(ranks)
-    return sorted(needs, key=lambda x: (not among.issuperset(x.late), -len(x.waiters), x.position))
+    return sorted(operations, key=lambda x: (not among.issuperset(x.late), -len(x.waiters), x.position))
 
 
-def _least_excused(job: JobView, late: list[int]) -> tuple[list[int], bool]:
-    """Late ranks may themselves wait in communication that no recorder sees. Also returns whether in doubt."""
+def _likeliest_late(job: JobView, late: list[int]) -> tuple[list[int], bool]:
+    """The late ranks that are most likely the cause, and whether that is in doubt.
+
+    A late rank may itself be waiting, in communication that leaves no entry. If all may be, the minority is chosen.
+    """
     seen = [job.ranks[rank] for rank in late if rank in job.ranks]
     excused = {x.rank for x in seen if in_unrecorded_communication(x) or (x.at_device_sync and len(late) > 1)}
     if len(excused) < len(late):
@@ -135,11 +149,12 @@ def _least_excused(job: JobView, late: list[int]) -> tuple[list[int], bool]:
     places: dict[Hashable, list[int]] = defaultdict(list)
     for each in seen:
         places[user_frame(each.stack)].append(each.rank)
-    odd = outvoted(places.values())
-    return odd or late, not odd
+    outliers = outvoted(places.values())
+    return outliers or late, not outliers
 
 
 def _unseen_finding(graph: WaitGraph, operations: Sequence[Operation]) -> Finding:
+    """Ranks are waiting, and stallwatch cannot tell for whom."""
     main = operations[0]
     verdict = Verdict(
         Cause.STALLED,
@@ -159,12 +174,13 @@ def _unseen_finding(graph: WaitGraph, operations: Sequence[Operation]) -> Findin
 
 
 def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
+    """Ranks are waiting for ranks that wait for nobody, or that cannot be seen."""
     lost = [rank for rank in late if _presence(job, rank) is Presence.LOST]
     watched = [rank for rank in late if _presence(job, rank) is Presence.WATCHED]
-    watched, is_in_doubt = _least_excused(job, watched) if watched and not lost else (watched, False)
+    watched, is_in_doubt = _likeliest_late(job, watched) if watched and not lost else (watched, False)
     named = lost or watched
-    needs = _needs(graph, named or late)
-    main = needs[0]
+    operations = _waiting_for(graph, named or late)
+    main = operations[0]
     waiters = sorted(set(main.waiters).difference(late)) or main.waiters
     waiting = f"{ranks_are(waiters)} waiting in {main.in_sentence}."
     notes = []
@@ -196,7 +212,7 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
         group=main.group,
         position=main.position,
         sides=fold_sides((rank, "has not called it", "", x.stack) for rank, x in origins.items())
-        + graph.waiting_sides(needs, late),
+        + graph.waiting_sides(operations, late),
         waits=graph.listing(late),
         notes=tuple(notes),
     )
@@ -227,20 +243,23 @@ def _who_waits_for_whom(job: JobView, main: Operation, waiters: list[int], culpr
 
 def _has_queued(job: JobView, rank: int, operation: Operation) -> bool:
     """Whether a late rank has called the collective after all, and only its GPU has not reached it."""
-    track = job.tracks_of.get(rank, {}).get(operation.group) if operation.group else None
-    return track is not None and 0 < operation.position <= track.issued
+    history = job.histories_of.get(rank, {}).get(operation.group) if operation.group else None
+    return history is not None and 0 < operation.position <= history.issued
 
 
 def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list[int]) -> Finding:
-    heads = {rank: head for rank in sorted(frozen) if (head := graph.heads[rank])}
-    origins = {rank: job.origin(rank, head) for rank, head in heads.items()}
+    """The GPUs of the `frozen` ranks have stopped finishing their work."""
+    gpu_blockers = {rank: blocker for rank in sorted(frozen) if (blocker := graph.gpu_blockers[rank])}
+    origins = {rank: job.origin(rank, blocker) for rank, blocker in gpu_blockers.items()}
     sides = fold_sides(
-        (rank, f"never finished {x.call.operation}", x.call.arguments, origins[rank].stack) for rank, x in heads.items()
+        (rank, f"never finished {x.call.operation}", x.call.arguments, origins[rank].stack)
+        for rank, x in gpu_blockers.items()
     )
     late = [rank for rank in late if _presence(job, rank) is not Presence.UNWATCHED]
     origins.update({rank: Origin(job.ranks[rank].stack if rank in job.ranks else ()) for rank in late})
     places = {
-        (job.ranks[rank].groups[x.group].group, 0 if x.call.is_transfer else x.position) for rank, x in heads.items()
+        (job.ranks[rank].groups[x.group].group, 0 if x.call.is_transfer else x.position)
+        for rank, x in gpu_blockers.items()
     }
     group, position = places.pop() if len(places) == 1 else (None, 0)
     verdict = Verdict(
@@ -250,7 +269,7 @@ def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list
         f"stopped finishing the operations that {agree(frozen, 'the rank', 'these ranks')} called.",
         group=group,
         position=position,
-        sides=sides + graph.waiting_sides(_needs(graph, list(origins)), list(origins)),
+        sides=sides + graph.waiting_sides(_waiting_for(graph, list(origins)), list(origins)),
         waits=graph.listing(origins),
         notes=(f"{ranks_have(late)} not called an operation that other ranks are waiting in.",) if late else (),
     )

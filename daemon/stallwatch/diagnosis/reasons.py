@@ -1,4 +1,4 @@
-"""Why the culprits did what they did, and what to do next."""
+"""Completes a verdict with the reason for the fault, the lines to quote and the advice."""
 
 import re
 import signal
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stallwatch.diagnosis.activity import faults_of, has_error, in_compiler, in_loader, just_ran_out, raised, same_pass
-from stallwatch.diagnosis.branches import parting, separating_quotes, source_line, unvisited_guard
+from stallwatch.diagnosis.branches import diverging_frames, separating_quotes, source_line, unvisited_guard
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.diagnosis.view import Finding, JobView, Origin
 from stallwatch.diagnosis.wording import batches, ranks_are
@@ -18,7 +18,7 @@ from stallwatch.model.verdict import Culprit, Quote, Verdict
 from stallwatch.model.vocabulary import BackendError, Cause, Reason, WaitKind
 
 _MAX_EXAMINED = 16
-# CUDA's words for faults of the hardware. An illegal address or a failed assertion is the code's own.
+# CUDA's messages for hardware faults. An illegal address or a failed assertion is a bug in the code, so is not here.
 _BROKEN_GPU = re.compile(
     r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|fallen off the bus", re.I
 )
@@ -43,17 +43,20 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class _Why:
+    """A reason, and what it adds to the verdict."""
+
     reason: Reason
-    told: str = ""  # a sentence for the summary
+    summary: str = ""  # is added to the verdict's summary
     advice: str = ""
     quotes: tuple[Quote, ...] = ()
     failure: Failure | None = None
 
 
 def explain(job: JobView, finding: Finding) -> Verdict:
+    """The complete verdict. The first rule in _RULES that applies to any culprit gives the reason."""
     verdict = finding.verdict
     suspects = [job.ranks[rank] for rank in sorted(finding.culprits) if rank in job.ranks][:_MAX_EXAMINED]
-    found = (why for test in _TESTS for rank in suspects if (why := test(job, finding, rank)))
+    found = (why for rule in _RULES for rank in suspects if (why := rule(job, finding, rank)))
     why = next(found, _Why(Reason.UNKNOWN))
     culprits = tuple(_culprit(job, verdict, rank, origin) for rank, origin in sorted(finding.culprits.items()))
     quotes = why.quotes + verdict.quotes
@@ -72,7 +75,7 @@ def explain(job: JobView, finding: Finding) -> Verdict:
     return replace(
         verdict,
         notes=notes,
-        summary=f"{verdict.summary} {why.told}".strip(),
+        summary=f"{verdict.summary} {why.summary}".strip(),
         culprits=culprits,
         reason=why.reason,
         failure=why.failure,
@@ -96,6 +99,7 @@ def _quote(job: JobView, claim: str, place: Frame | None) -> tuple[Quote, ...]:
 
 
 def _hardware(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
+    """A fault that the node's agent saw on the rank's GPU or network."""
     if not rank.hardware or not faults_of(rank) or finding.verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
         return None
     fault = faults_of(rank)[0]
@@ -108,12 +112,12 @@ def _hardware(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None
     where = f"node ({rank.host})" if fault.node_wide else f"GPU ({rank.host}, GPU {rank.hardware.gpu_index})"
     lead = fault.age_s - rank.still_s
     when = f"{duration(abs(lead))} {'before' if lead >= 0 else 'after'} the stall"
-    told = f"Rank {rank.rank}'s {where} {fault.what}, {when}. {sentence(fault.action)}."
-    return _Why(fault.reason, told, f"{sentence(fault.action)}.")
+    summary = f"Rank {rank.rank}'s {where} {fault.what}, {when}. {sentence(fault.action)}."
+    return _Why(fault.reason, summary, f"{sentence(fault.action)}.")
 
 
 def _device(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
-    """What CUDA and NCCL told the rank itself, which needs no NVML."""
+    """A fault that CUDA or NCCL reported to the rank itself. This works without NVML."""
     if finding.verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
         return None
     node = rank.host or f"rank {rank.rank}'s node"
@@ -144,7 +148,7 @@ def _exception(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | Non
         return None
     others = (job.ranks[other].failure for other in finding.others)
     if not rank.failure.uncaught and any(x and x.frames == rank.failure.frames for x in others):
-        return None  # everyone is in this handler
+        return None  # the other ranks are in the same except block
     message = printable(rank.failure.message.strip().partition("\n")[0], 200)
     alive = ". Its process is still running" if rank.failure.uncaught and rank.exit is None else ""
     return _Why(
@@ -175,6 +179,7 @@ def _signal(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
 
 
 def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
+    """One rank has run out of data while another has more."""
     advice = "Give all ranks the same number of batches, or end the epoch on all ranks together, as DDP's join() does."
     others = [
         job.ranks[other] for other in (finding.others or finding.culprits) if other != rank.rank and other in job.ranks
@@ -191,14 +196,14 @@ def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why 
                 and going.batches > ended.batches
                 and going.age_s <= min(x.age_s for x in long.loaders)
             ):
-                dry = [r for r, each in passes.items() if each.exhausted and each.batches == ended.batches]
-                still = [r for r, each in passes.items() if not each.exhausted and each.batches == going.batches]
+                ran_out = [r for r, each in passes.items() if each.exhausted and each.batches == ended.batches]
+                going_on = [r for r, each in passes.items() if not each.exhausted and each.batches == going.batches]
                 skipped = f" ({counted(ended.skipped, 'sample')} skipped)" if ended.skipped else ""
-                told = (
-                    f"{sentence(name_ranks(dry))} ran out of data after {batches(ended.batches)}{skipped}. "
-                    f"{ranks_are(still)} on batch {going.batches:,}."
+                summary = (
+                    f"{sentence(name_ranks(ran_out))} ran out of data after {batches(ended.batches)}{skipped}. "
+                    f"{ranks_are(going_on)} on batch {going.batches:,}."
                 )
-                return _Why(Reason.DATA_IMBALANCE, told, advice, _separation(job, finding, rank))
+                return _Why(Reason.DATA_IMBALANCE, summary, advice, _separation(job, finding, rank))
     last = just_ran_out(rank)
     if (
         last is None
@@ -209,19 +214,22 @@ def _data_imbalance(job: JobView, finding: Finding, rank: RankEvidence) -> _Why 
         return None
     if any(_expects_transfer(job, each) for each in others) and finding.verdict.cause is not Cause.STALLED:
         advice = "Make the number of batches a multiple of the number of micro-batches in one step."
-        told = f"Rank {rank.rank} ran out of data after {batches(last.batches)}, but other ranks expect more from it."
-        return _Why(Reason.DATA_IMBALANCE, told, advice, _separation(job, finding, rank))
+        summary = (
+            f"Rank {rank.rank} ran out of data after {batches(last.batches)}, but other ranks expect more from it."
+        )
+        return _Why(Reason.DATA_IMBALANCE, summary, advice, _separation(job, finding, rank))
     return None
 
 
 def _expects_transfer(job: JobView, rank: RankEvidence) -> bool:
-    tracks = job.tracks_of[rank.rank].values()
-    if any(track.open_transfers for track in tracks) or (rank.wait and rank.wait.transfers):
+    histories = job.histories_of[rank.rank].values()
+    if any(history.open_transfers for history in histories) or (rank.wait and rank.wait.transfers):
         return True
-    return bool(rank.wait and rank.wait.kind is WaitKind.WORK and not any(x.open_collectives for x in tracks))
+    return bool(rank.wait and rank.wait.kind is WaitKind.WORK and not any(x.open_collectives for x in histories))
 
 
-def _doing(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
+def _busy_with(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
+    """What a late rank is busy with: a native call, its DataLoader or a compiler."""
     if finding.verdict.cause is not Cause.STALLED:
         return None
     if rank.gil_held:
@@ -262,22 +270,23 @@ def _is_fetching_worker(frames: Stack) -> bool:
 
 
 def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quote, ...]:
+    """Quotes the lines at which a culprit went a different way from the other ranks."""
     mine = finding.culprits[rank.rank]
     others = finding.others or {r: origin for r, origin in finding.culprits.items() if origin.stack != mine.stack}
     theirs = next(iter(others.values()), None)
     if theirs is None or mine.approximate:
         return ()
     us = name_ranks(r for r, origin in finding.culprits.items() if origin.stack == mine.stack)
-    parted = None if theirs.approximate else parting(mine.stack, theirs.stack)
-    if parted is None:
+    diverged = None if theirs.approximate else diverging_frames(mine.stack, theirs.stack)
+    if diverged is None:
         visited = set(theirs.stack)
         if theirs.approximate and (other := job.ranks.get(next(iter(others)))):
             visited.update(other.stack, *{entry.frames for entry in other.entries})
         return tuple(unvisited_guard(job.evidence.sources, mine.stack, visited, us) if theirs.stack else ())
     them = name_ranks(r for r, origin in others.items() if origin.stack == theirs.stack)
-    quotes = separating_quotes(job.evidence.sources, *parted, us, them)
-    claim = f"{sentence(them)} reached line {parted[1].line}, but {us} reached this line"
-    return tuple(quotes) or _quote(job, claim, parted[0])
+    quotes = separating_quotes(job.evidence.sources, *diverged, us, them)
+    claim = f"{sentence(them)} reached line {diverged[1].line}, but {us} reached this line"
+    return tuple(quotes) or _quote(job, claim, diverged[0])
 
 
 def _branch(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
@@ -288,12 +297,12 @@ def _branch(job: JobView, finding: Finding, rank: RankEvidence) -> _Why | None:
     return _Why(Reason.BRANCH, advice=advice, quotes=quotes) if quotes else None
 
 
-_TESTS: tuple[Callable[[JobView, Finding, RankEvidence], _Why | None], ...] = (
+_RULES: tuple[Callable[[JobView, Finding, RankEvidence], _Why | None], ...] = (
     _hardware,
     _device,
     _exception,
     _signal,
     _data_imbalance,
-    _doing,
+    _busy_with,
     _branch,
 )

@@ -1,4 +1,4 @@
-"""Operations that every member has issued and that do not finish: the fault is in a GPU, a driver or a link."""
+"""Operations that every member has called and that do not finish. The fault is in a GPU, a driver or the network."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,9 @@ from stallwatch.model.vocabulary import BackendError, Cause, WaitKind
 
 
 def find_stuck(job: JobView, graph: WaitGraph, operations: Sequence[Operation]) -> Finding:
+    """The finding for operations that do not finish. It names a culprit only if some sign points to one."""
     main = max(operations, key=lambda operation: len(operation.waiters))
-    culprits, why = _single_out(job, main, operations)
+    culprits, why = _pick_culprits(job, main, operations)
     origins = graph.waiting_origins(main)
     called = "It" if main.late else "Every rank that takes part has called it, but it"
     verdict = Verdict(
@@ -36,22 +37,22 @@ def find_stuck(job: JobView, graph: WaitGraph, operations: Sequence[Operation]) 
     return Finding(verdict, {rank: origin(rank) for rank in sorted(set(culprits))})
 
 
-def _single_out(job: JobView, main: Operation, operations: Sequence[Operation]) -> tuple[list[int], str]:
-    """The ranks that the strongest sign points at, and a sentence about it where `explain` will add none."""
+def _pick_culprits(job: JobView, main: Operation, operations: Sequence[Operation]) -> tuple[list[int], str]:
+    """The ranks that the strongest sign points to, and a sentence about the sign unless `explain` will add one."""
     members = {rank for x in operations for rank in (x.members or (x.group.members if x.group else ()))}
-    parties = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
+    involved = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
     not_started, in_launch = _not_started(job, main), _alone_in_launch(job, main)
-    unpolled = _if_few([x.rank for x in parties if x.watchdog_silent], len(parties))
+    no_watchdog = _if_few([x.rank for x in involved if x.watchdog_silent], len(involved))
     left_behind = [x.waiters[0] for x in operations if _has_finished_elsewhere(x)]
     signs = (
-        ([x.rank for x in parties if any(not fault.node_wide for fault in faults_of(x))], ""),
-        ([x.rank for x in parties if x.driver_hung], ""),
-        ([x.rank for x in parties if faults_of(x)], ""),
-        ([x.rank for x in parties if x.stopped], ""),
-        (_if_few([x.rank for x in parties if has_error(x, BackendError.NETWORK)], len(parties)), ""),
+        ([x.rank for x in involved if any(not fault.node_wide for fault in faults_of(x))], ""),
+        ([x.rank for x in involved if x.driver_hung], ""),
+        ([x.rank for x in involved if faults_of(x)], ""),
+        ([x.rank for x in involved if x.stopped], ""),
+        (_if_few([x.rank for x in involved if has_error(x, BackendError.NETWORK)], len(involved)), ""),
         (
-            unpolled,
-            f" PyTorch's NCCL watchdog thread has stopped only on {name_ranks(unpolled)}, which is a sign of a hung "
+            no_watchdog,
+            f" PyTorch's NCCL watchdog thread has stopped only on {name_ranks(no_watchdog)}, which is a sign of a hung "
             "GPU driver.",
         ),
         (not_started, f" It has started on the other GPUs, but not on {name_ranks(not_started)}."),
@@ -62,7 +63,7 @@ def _single_out(job: JobView, main: Operation, operations: Sequence[Operation]) 
 
 
 def _if_few(ranks: list[int], among: int) -> list[int]:
-    """A sign that most ranks show tells nothing about any of them."""
+    """The ranks, unless they are the majority: a sign that most ranks show points to none of them."""
     return ranks if 2 * len(ranks) <= among else []
 
 
@@ -72,20 +73,27 @@ def _has_finished_elsewhere(operation: Operation) -> bool:
 
 
 def _not_started(job: JobView, operation: Operation) -> list[int]:
-    """With timing on, a GPU that is caught in an earlier kernel is the one on which the collective has not started."""
+    """Ranks whose GPU has not started a collective that others have, because it is stuck in an earlier kernel.
+
+    The start is recorded only with TORCH_NCCL_ENABLE_TIMING=1.
+    """
     if operation.group is None or operation.members:
         return []
-    tracks = job.tracks.get(operation.group, {})
+    histories = job.histories.get(operation.group, {})
     started = {
         rank: x.open_collectives[0].started
         for rank in operation.waiters
-        if (x := tracks.get(rank)) and x.open_collectives
+        if (x := histories.get(rank)) and x.open_collectives
     }
     return [rank for rank in started if not started[rank]] if any(started.values()) else []
 
 
 def _alone_in_launch(job: JobView, operation: Operation) -> list[int]:
-    """A launch returns at once unless the driver holds it. A barrier and a first collective block everywhere."""
+    """The one rank that is still inside the call, if all others have returned from it.
+
+    An NCCL call returns at once unless the driver blocks it. A barrier and a group's first collective are left out,
+    because they block on every rank.
+    """
     if operation.group is None or operation.group.on_host or operation.name == "barrier" or operation.position <= 1:
         return []
     waits = {rank: job.ranks[rank].wait for rank in operation.waiters}

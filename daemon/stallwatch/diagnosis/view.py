@@ -1,4 +1,4 @@
-"""Evidence, indexed by group and position."""
+"""The evidence indexed by group and rank, and the values that the parts of the diagnosis pass to each other."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,8 +15,8 @@ _NEAREST_WITHIN = 50
 
 
 @dataclass(slots=True)
-class Track:
-    """One rank's part in one group."""
+class History:
+    """What one rank has called in one group, and what of that has not finished."""
 
     state: GroupState
     collectives: list[Entry] = field(default_factory=list)
@@ -29,12 +29,12 @@ class Track:
         return self.state.connecting
 
     def transfers(self, operation: str, peer: int, tag: int | None = None) -> int:
-        """How many the hook has seen it issue, under one tag or under any."""
+        """How many sends to a peer, or receives from it, the hook has seen: with one tag, or with any."""
         counts = (x for x in self.state.transfers if (x.operation, x.peer) == (operation, peer))
         return sum(each.count for each in counts if tag in (None, each.tag))
 
     def finished_transfers(self, operation: str, peer: int) -> int:
-        """Negative where the hook has not counted them."""
+        """How many of those have finished. The result is negative if the hook has not counted them."""
         still_open = sum((x.call.operation, x.call.peer) == (operation, peer) for x in self.open_transfers)
         return self.transfers(operation, peer) - still_open
 
@@ -48,16 +48,16 @@ class Track:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """The stack from which a rank did what is at issue."""
+    """The stack that a verdict shows for a rank: where it made the call in question, or where it is now."""
 
     stack: Stack
     approximate: bool = False
-    borrowed: bool = False  # from a neighbouring entry, because this one has none of the user's frames
+    borrowed: bool = False  # from a neighbouring entry, because this one has no frame of the user's code
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What happened and to whom. `explain` adds the culprits' lines and the reason."""
+    """A verdict that is not complete yet. `explain` adds the culprits' lines and the reason."""
 
     verdict: Verdict
     culprits: Mapping[int, Origin]
@@ -65,49 +65,61 @@ class Finding:
 
 
 class JobView:
+    """The evidence of the watched ranks, with each rank's history in each group."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.ranks = {rank: each for rank, each in sorted(evidence.ranks.items()) if each.presence is Presence.WATCHED}
-        self.tracks: dict[Group, dict[int, Track]] = defaultdict(dict)
-        self.tracks_of: dict[int, dict[Group, Track]] = {}
+        self.histories: dict[Group, dict[int, History]] = defaultdict(dict)
+        self.histories_of: dict[int, dict[Group, History]] = {}
         for rank, each in self.ranks.items():
-            self.tracks_of[rank] = tracks = _tracks(each)
-            for group, track in tracks.items():
-                self.tracks[group][rank] = track
-        self.tracks = dict(self.tracks)
+            self.histories_of[rank] = histories = _histories(each)
+            for group, history in histories.items():
+                self.histories[group][rank] = history
+        self.histories = dict(self.histories)
 
     @cached_property
     def newest_generation(self) -> int:
         return max((each.generation for each in self.ranks.values()), default=0)
 
     def is_known(self, rank: int) -> bool:
-        """Whether the evidence shows all that this rank has issued."""
+        """Whether the evidence shows every operation that this rank has called."""
         return rank in self.ranks and self.ranks[rank].current
 
-    def cohorts(self) -> Iterator[tuple[Group, dict[int, Track]]]:
-        """Members whose positions can be compared: the same group, in the same round of init_process_group."""
-        for group, tracks in self.tracks.items():
-            by_generation: dict[int, dict[int, Track]] = defaultdict(dict)
-            for rank, track in tracks.items():
-                by_generation[self.ranks[rank].generation][rank] = track
+    def cohorts(self) -> Iterator[tuple[Group, dict[int, History]]]:
+        """Each group with the members whose positions can be compared.
+
+        Positions start again at every init_process_group, so members that have called it a different number of times
+        are in different cohorts.
+        """
+        for group, histories in self.histories.items():
+            by_generation: dict[int, dict[int, History]] = defaultdict(dict)
+            for rank, history in histories.items():
+                by_generation[self.ranks[rank].generation][rank] = history
             for cohort in by_generation.values():
                 yield group, cohort
 
     def waiting_origin(self, rank: int, group: Group | None, is_transfer: bool) -> Origin:
-        """Where a rank issued its oldest open operation of that kind in a group, or else where it is."""
-        track = self.tracks_of[rank].get(group) if group else None
-        entries = (track.open_transfers if is_transfer else track.open_collectives) if track else []
+        """Where a rank called its oldest unfinished collective, or transfer, in a group.
+
+        If it has none, where it is.
+        """
+        history = self.histories_of[rank].get(group) if group else None
+        entries = (history.open_transfers if is_transfer else history.open_collectives) if history else []
         return self.origin(rank, entries[0]) if entries else Origin(self.ranks[rank].stack)
 
     def origin(self, rank: int, entry: Entry) -> Origin:
-        """Where an entry was issued. Work issued by the autograd thread has no frames of the user's."""
+        """Where an entry's operation was called.
+
+        An operation that autograd's thread called has no frame of the user's code, so the closest substitute is used.
+        """
         if user_frame(entry.frames):
             return Origin(entry.frames)
         each = self.ranks[rank]
         if each.wait and not entry.done and each.groups[entry.group].group.on_host and entry is each.entries[-1]:
-            return Origin(each.stack)  # on the host, a rank blocks in the call itself
+            return Origin(each.stack)  # a CPU backend blocks in the call itself
         if not entry.done and any(frame.function == "_engine_run_backward" for frame in each.stack):
-            return Origin(each.stack, approximate=True)  # it is still inside the backward that issued it
+            return Origin(each.stack, approximate=True)  # it is still inside the backward() that called it
         if not any(other.frames for other in each.entries):
             return Origin(each.stack, approximate=bool(each.stack))
         at = next(index for index in range(len(each.entries) - 1, -1, -1) if each.entries[index] is entry)
@@ -118,35 +130,38 @@ class JobView:
         return Origin(entry.frames) if entry.frames else Origin(each.stack, approximate=bool(each.stack))
 
 
-def _tracks(rank: RankEvidence) -> dict[Group, Track]:
-    tracks = [Track(state, issued=state.issued) for state in rank.groups]
+def _histories(rank: RankEvidence) -> dict[Group, History]:
+    histories = [History(state, issued=state.issued) for state in rank.groups]
     for entry in rank.entries:
-        track = tracks[entry.group]
+        history = histories[entry.group]
         if entry.call.operation in (SEND, RECV):
             if not entry.done:
-                track.open_transfers.append(entry)
+                history.open_transfers.append(entry)
         else:
-            track.collectives.append(entry)
+            history.collectives.append(entry)
             if not entry.done:
-                track.open_collectives.append(entry)
-    for track in tracks:
-        if track.collectives and track.collectives[-1].position:
-            track.issued = max(track.issued, track.collectives[-1].position)
-    return {state.group: track for state, track in zip(rank.groups, tracks, strict=True)}
+                history.open_collectives.append(entry)
+    for history in histories:
+        if history.collectives and history.collectives[-1].position:
+            history.issued = max(history.issued, history.collectives[-1].position)
+    return {state.group: history for state, history in zip(rank.groups, histories, strict=True)}
 
 
 def fold_sides(rows: Iterable[tuple[int, str, str, Stack]]) -> tuple[Side, ...]:
-    """(rank, action, arguments, stack) rows -> one side for each distinct deed, smallest first."""
+    """Merges (rank, action, arguments, stack) rows that agree into sides, the smallest side first."""
     ranks = defaultdict(list)
     for rank, action, arguments, stack in rows:
         ranks[action, arguments, user_frame(stack)].append(rank)
-    sides = [Side(tuple(sorted(members)), *deed) for deed, members in ranks.items()]
+    sides = [Side(tuple(sorted(members)), *key) for key, members in ranks.items()]
     return tuple(sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
 
 
-def outvoted(camps: Iterable[list[int]], absent: int = 0) -> list[int] | None:
-    """The ranks outside the largest camp, or None if that camp might not stay the largest."""
-    largest, *rest = sorted(camps, key=len, reverse=True)
+def outvoted(variants: Iterable[list[int]], absent: int = 0) -> list[int] | None:
+    """The ranks that are not in the largest of these lists.
+
+    Returns None for a tie, and also if the `absent` ranks, which have not voted yet, could still make it a tie.
+    """
+    largest, *rest = sorted(variants, key=len, reverse=True)
     if not rest or len(largest) <= len(rest[0]) + absent:
         return None
-    return sorted(rank for camp in rest for rank in camp)
+    return sorted(rank for variant in rest for rank in variant)

@@ -1,7 +1,11 @@
-"""Finds the ranks that their peers keep waiting for.
+"""Finds stragglers: ranks that are slower than the others and keep them waiting.
 
-Ranks that move in step share one wall clock, so the one that waits least is the one waited for, and the gap between
-its share of waiting and theirs is the share of time that it costs. No timestamps are compared.
+Each heartbeat is a sample that finds a rank either waiting for other ranks or not. Ranks that run in step all take the
+same time for a step, so the rank that waits least is the one that the others wait for. The gap between its share of
+waiting and theirs is the share of the job's time that it costs. No timestamps are compared.
+
+Heartbeats are summed in blocks of a few seconds. A rank is named if, over a window of recent blocks, the gap is large,
+lasting and statistically significant in every one of its groups.
 """
 
 import heapq
@@ -18,16 +22,21 @@ from stallwatch.model.ranks import Members
 from stallwatch.model.text import duration, printable
 
 MIN_COST = 0.10  # share of time
-BLOCK_S = 3.5  # a block ends at the first look after this long at which the job has moved
+BLOCK_S = 3.5  # a block ends once it is this long and the job has moved
 MAX_BLOCK_BEATS = 16  # a longer block, such as one with a checkpoint in it, weighs no more than this
 WINDOWS = (8, 10, 12, 14, 18, 24, 36, 64)  # in blocks
 REPEAT_AFTER_S = 1800.0
 
-# The chance, at one look, of naming any of a job's equal ranks. Looks add up, so it is spent just before the job is
-# a minute old, where a slow node is best caught, and falls steeply to either side.
+# The risk is the chance that one test names an innocent rank. The test is repeated after every block, so the risks add
+# up, and a job that runs for weeks can afford only LEAST_RISK. A test that strict needs more blocks to name a
+# straggler. The risk is therefore raised for the first few minutes, with its peak at PEAK_BLOCKS, or about 52 s.
+# That peak was tuned to a target, and not derived: name a rank that is slow from the start within a minute, while a
+# restart on another node is still cheap. It has two costs. False warnings are most likely in a job's first minutes,
+# and a rank that turns slow later takes longer to name.
 PEAK_RISK, PEAK_BLOCKS, LEAST_RISK = 1e-4, 13, 1e-7
-LONG_WAIT_S, MAX_LONG_WAITS = 0.9, 0.2  # counters that stand for two beats, and in what share of the blocks
-MAX_DISPERSION = 2.0  # between blocks, relative to sampling noise, before beats stop counting as independent
+# Heartbeats stop counting as independent samples if a wait spans two of them (LONG_WAIT_S) in too large a share of the
+# blocks (MAX_LONG_WAITS), or if blocks vary too much more than sampling noise explains (MAX_DISPERSION).
+LONG_WAIT_S, MAX_LONG_WAITS, MAX_DISPERSION = 0.9, 0.2, 2.0
 
 MAX_SUSPECTS = 16
 MAX_PEERS = 32  # sampled from each group
@@ -36,10 +45,10 @@ MIN_MEASURED = 0.8  # of a group's live members
 MAX_PLACES = 64
 
 
-class _Track:
-    """One rank's beats, block by block."""
+class _Samples:
+    """One rank's recent blocks: how many heartbeats each has, and how many of those found the rank waiting."""
 
-    __slots__ = ("beats", "blocked", "last", "level", "process", "progress")
+    __slots__ = ("beats", "blocked", "last", "process", "progress", "recent_share")
 
     def __init__(self, status: RankStatus, pace: WaitShare) -> None:
         self.process = status.process
@@ -47,7 +56,7 @@ class _Track:
         self.last = pace
         self.beats = bytearray(WINDOWS[-1])
         self.blocked = bytearray(WINDOWS[-1])
-        self.level = math.inf  # a moving average of its share of waiting, to choose suspects by
+        self.recent_share = math.inf  # a moving average of its share of waiting, to choose suspects by
 
     def close_block(self, pace: WaitShare, discard: bool) -> None:
         beats, blocked = pace.beats - self.last.beats, pace.blocked - self.last.blocked
@@ -61,7 +70,7 @@ class _Track:
         self.blocked.append(blocked)
         if beats or not discard:
             recent = sum(self.beats[-WINDOWS[3] :])
-            self.level = sum(self.blocked[-WINDOWS[3] :]) / recent if recent else math.inf
+            self.recent_share = sum(self.blocked[-WINDOWS[3] :]) / recent if recent else math.inf
 
     def measured(self, blocks: int) -> bool:
         return self.beats.count(0, -blocks) <= blocks // 4
@@ -71,6 +80,8 @@ class _Track:
 
 
 class _Block(NamedTuple):
+    """One block's counts of heartbeats, for a rank and for its peers."""
+
     own_beats: int
     own_blocked: int
     peer_beats: int
@@ -78,21 +89,25 @@ class _Block(NamedTuple):
 
 
 class _Test(NamedTuple):
+    """What the significance test needs besides the counts."""
+
     needed_z: float
     long_waits: bytearray
 
 
 class _Finding(NamedTuple):
+    """How much a straggler costs, measured over how many blocks."""
+
     cost: float
     blocks: int
     own_share: float
 
 
 class StragglerFinder:
-    """One for each job."""
+    """Watches one job's heartbeats, and warns about ranks that keep the others waiting."""
 
     def __init__(self) -> None:
-        self._tracks: dict[int, _Track] = {}
+        self._samples_of: dict[int, _Samples] = {}
         self._block_ends: deque[float] = deque(maxlen=WINDOWS[-1] + 1)
         self._blocks = 0
         self._paused = False
@@ -105,11 +120,11 @@ class StragglerFinder:
 
     @property
     def current(self) -> Mapping[int, float]:
-        """The share of time that each standing straggler costs."""
+        """For each rank that is a straggler now, the share of the job's time that it costs."""
         return self._current
 
     def observe(self, now: float, statuses: Mapping[int, RankStatus]) -> list[tuple[int, str]]:
-        """Take the latest status of each live rank, and return the new warnings."""
+        """Takes the latest status of each live rank, and returns the new warnings as (rank, message)."""
         self._current = {rank: cost for rank, cost in self._current.items() if rank in statuses}
         self._paused = self._paused or any(status.paused for status in statuses.values())
         self._places.sample(statuses, self._suspects)
@@ -118,60 +133,63 @@ class StragglerFinder:
         if self._block_ends and (now - self._block_ends[-1] < BLOCK_S or not self._moved(statuses)):
             return []
         self._close_block(now, statuses)
-        self._suspects = heapq.nsmallest(MAX_SUSPECTS, self._tracks, key=lambda rank: self._tracks[rank].level)
+        self._suspects = heapq.nsmallest(
+            MAX_SUSPECTS, self._samples_of, key=lambda rank: self._samples_of[rank].recent_share
+        )
         risk = max(LEAST_RISK, PEAK_RISK * (min(self._blocks, PEAK_BLOCKS) / max(self._blocks, PEAK_BLOCKS)) ** 4)
         test = _Test(-NormalDist().inv_cdf(risk / max(len(statuses), 1)), self._long_waits)
-        standing, self._current = self._current, {}
+        known, self._current = self._current, {}
         warnings = []
-        for rank in dict.fromkeys([*islice(standing, 4 * MAX_SUSPECTS), *self._suspects]):
-            if rank not in self._tracks:
+        for rank in dict.fromkeys([*islice(known, 4 * MAX_SUSPECTS), *self._suspects]):
+            if rank not in self._samples_of:
                 continue
-            own, circles = self._tracks[rank], self._circles(rank, statuses)
-            finding = _still_slow(own, circles) if rank in standing else _find(own, circles, test)
+            own, peer_groups = self._samples_of[rank], self._peer_groups(rank, statuses)
+            finding = _still_slow(own, peer_groups) if rank in known else _find(own, peer_groups, test)
             if finding:
                 self._current[rank] = finding.cost
-                if rank not in standing and self._is_news(now, rank, finding.cost):
+                if rank not in known and self._should_warn(now, rank, finding.cost):
                     warnings.append((rank, self._message(rank, statuses[rank], finding)))
         return warnings
 
     def _moved(self, statuses: Mapping[int, RankStatus]) -> bool:
         still = sum(
-            track.progress == status.progress
+            samples.progress == status.progress
             for rank, status in statuses.items()
-            if (track := self._tracks.get(rank)) and track.process == status.process
+            if (samples := self._samples_of.get(rank)) and samples.process == status.process
         )
         return 2 * still < len(statuses)
 
     def _close_block(self, now: float, statuses: Mapping[int, RankStatus]) -> None:
-        tracks = {}
+        measured_ranks = {}
         for rank, status in statuses.items():
             if status.pace is None:
                 continue
-            track = self._tracks.get(rank)
-            if track is None or track.process != status.process:
-                track = _Track(status, status.pace)
+            samples = self._samples_of.get(rank)
+            if samples is None or samples.process != status.process:
+                samples = _Samples(status, status.pace)
                 self._current.pop(rank, None)
-            track.close_block(status.pace, discard=self._paused)
-            track.progress = status.progress
-            tracks[rank] = track
+            samples.close_block(status.pace, discard=self._paused)
+            samples.progress = status.progress
+            measured_ranks[rank] = samples
         self._long_waits = self._long_waits[1:] + bytes([self._long_wait])
-        self._tracks, self._paused, self._long_wait = tracks, False, False
-        self._blocks += any(track.beats[-1] for track in tracks.values())
+        self._samples_of, self._paused, self._long_wait = measured_ranks, False, False
+        self._blocks += any(samples.beats[-1] for samples in measured_ranks.values())
         self._block_ends.append(now)
 
-    def _circles(self, rank: int, statuses: Mapping[int, RankStatus]) -> list[list[_Track]]:
-        """Its peers in each of its groups. Empty if a group cannot be judged."""
+    def _peer_groups(self, rank: int, statuses: Mapping[int, RankStatus]) -> list[list[_Samples]]:
+        """The rank's peers in each of its groups. Empty if too few of some group's members are measured."""
         groups = sorted({group.members for group in statuses[rank].groups if len(group.members) > 1}, key=len)
-        circles = []
+        peer_groups = []
         for members in groups[:MAX_GROUPS]:
             peers = [peer for peer in _spread(members) if peer != rank and peer in statuses]
-            tracks = [track for peer in peers if (track := self._tracks.get(peer))]
-            if not tracks or len(tracks) < MIN_MEASURED * len(peers):
+            measured_ranks = [samples for peer in peers if (samples := self._samples_of.get(peer))]
+            if not measured_ranks or len(measured_ranks) < MIN_MEASURED * len(peers):
                 return []
-            circles.append(tracks)
-        return circles
+            peer_groups.append(measured_ranks)
+        return peer_groups
 
-    def _is_news(self, now: float, rank: int, cost: float) -> bool:
+    def _should_warn(self, now: float, rank: int, cost: float) -> bool:
+        """Whether to warn: the rank has had no recent warning, or its cost has doubled since."""
         when, known_cost = self._warned.get(rank, (-math.inf, 0.0))
         if now - when < REPEAT_AFTER_S and cost < 2 * known_cost:
             return False
@@ -195,42 +213,50 @@ class StragglerFinder:
 
 
 def _spread(members: Members) -> Iterable[int]:
-    """Every member, or an even sample whose golden-ratio stride does not fall in step with a mesh."""
+    """Every member of a small group, or a sample of a large one.
+
+    The stride is the golden ratio, so that the sample does not line up with the rows of a device mesh.
+    """
     size = len(members)
     positions = range(size) if size <= MAX_PEERS else {int(n * 0.6180339887 % 1 * size) for n in range(MAX_PEERS)}
     return (rank for position in positions if (rank := members.global_rank(position)) is not None)
 
 
-def _find(own: _Track, circles: Sequence[Sequence[_Track]], test: _Test) -> _Finding | None:
-    """A straggler stands out in every group. A heavy pipeline stage does not: it has twins that are as slow."""
-    recent = _weakest(own, circles, WINDOWS[0])
+def _find(own: _Samples, peer_groups: Sequence[Sequence[_Samples]], test: _Test) -> _Finding | None:
+    """Tests whether a rank is a straggler, which it is only if it stands out in every one of its groups.
+
+    That spares a heavy pipeline stage, because the other ranks of the same stage are just as slow.
+    """
+    recent = _weakest(own, peer_groups, WINDOWS[0])
     if recent is None or recent.cost < MIN_COST:
         return None
-    rivals = 1 + min(map(len, circles))
+    group_size = 1 + min(map(len, peer_groups))
     for blocks in WINDOWS:
         independent = sum(test.long_waits[-blocks:]) <= MAX_LONG_WAITS * blocks
-        # Where a block may be a single step, luck alone makes one of the rivals the slowest in all of them this often.
-        if not independent and rivals**-blocks > NormalDist().cdf(-test.needed_z):
+        # If a block is a single step, this is how often luck alone makes one rank the slowest in all the blocks.
+        if not independent and group_size**-blocks > NormalDist().cdf(-test.needed_z):
             continue
-        if all(_stands_out(_compare(own, peers, blocks), test.needed_z, independent) for peers in circles):
-            return _weakest(own, circles, blocks)
+        if all(_stands_out(_compare(own, peers, blocks), test.needed_z, independent) for peers in peer_groups):
+            return _weakest(own, peer_groups, blocks)
     return None
 
 
-def _still_slow(own: _Track, circles: Sequence[Sequence[_Track]]) -> _Finding | None:
-    finding = _weakest(own, circles, WINDOWS[3]) or _weakest(own, circles, WINDOWS[0])
+def _still_slow(own: _Samples, peer_groups: Sequence[Sequence[_Samples]]) -> _Finding | None:
+    """Whether a known straggler still is one. The bar is lower, so that the state does not flicker."""
+    finding = _weakest(own, peer_groups, WINDOWS[3]) or _weakest(own, peer_groups, WINDOWS[0])
     return finding if finding and finding.cost >= MIN_COST / 2 else None
 
 
-def _weakest(own: _Track, circles: Sequence[Sequence[_Track]], blocks: int) -> _Finding | None:
-    comparisons = [_compare(own, peers, blocks) for peers in circles]
+def _weakest(own: _Samples, peer_groups: Sequence[Sequence[_Samples]], blocks: int) -> _Finding | None:
+    """The rank's cost in the group where it stands out least."""
+    comparisons = [_compare(own, peers, blocks) for peers in peer_groups]
     if not comparisons or not all(comparisons):
         return None
     return _Finding(min(map(_gap, comparisons)), blocks, own.share(blocks))
 
 
-def _compare(own: _Track, peers: Sequence[_Track], blocks: int) -> list[_Block]:
-    """The last blocks of a rank beside those of its typical peers, which leaves out idlers and other stragglers."""
+def _compare(own: _Samples, peers: Sequence[_Samples], blocks: int) -> list[_Block]:
+    """The last blocks of a rank beside those of its typical peers. Idle peers and other stragglers are left out."""
     measured = [peer for peer in peers if peer.measured(blocks)]
     if not own.measured(blocks) or len(measured) < MIN_MEASURED * len(peers):
         return []
@@ -249,12 +275,13 @@ def _total(rows: Sequence[_Block]) -> _Block:
 
 
 def _gap(rows: Sequence[_Block]) -> float:
+    """The peers' share of waiting, less the rank's own."""
     total = _total(rows)
     return total.peer_blocked / total.peer_beats - total.own_blocked / total.own_beats
 
 
 def _stands_out(rows: Sequence[_Block], needed_z: float, independent: bool) -> bool:
-    """The gap is large, lasts through each third of the window, and is too unlikely between equals."""
+    """Whether the gap is large, lasts through each third of the window, and is too unlikely to be chance."""
     if len(rows) < WINDOWS[0] - 1 or _gap(rows) < MIN_COST:
         return False
     third = round(len(rows) / 3)
@@ -264,7 +291,11 @@ def _stands_out(rows: Sequence[_Block], needed_z: float, independent: bool) -> b
 
 
 def _z_score(rows: Sequence[_Block], independent: bool) -> float:
-    """A likelihood-ratio test of two proportions, checked by a t test where beats are not independent."""
+    """How significant the gap is, as a z-score.
+
+    It is a likelihood-ratio test of two proportions. Where heartbeats are not independent samples, a t test over the
+    blocks caps the result.
+    """
     total = _total(rows)
     own, peers = (total.own_blocked, total.own_beats), (total.peer_blocked, total.peer_beats)
     pooled = own[0] + peers[0], own[1] + peers[1]
@@ -274,9 +305,8 @@ def _z_score(rows: Sequence[_Block], independent: bool) -> float:
     noise = len(rows) * sum(hits / beats * (1 - hits / beats) / beats for hits, beats in (own, peers))
     if spread > noise > 0:
         squared *= math.sqrt(noise / spread)
-    if spread and (
-        not independent or spread > MAX_DISPERSION * noise
-    ):  # long steps or pauses: one wait spans many beats
+    # With long steps or pauses, one wait spans many heartbeats.
+    if spread and (not independent or spread > MAX_DISPERSION * noise):
         freedom, t_squared = len(rows) - 1, _gap(rows) ** 2 * len(rows) / spread
         squared = min(squared, (freedom - 0.5) * math.log1p(t_squared / freedom))  # Student's t as a normal score
     return math.sqrt(max(squared, 0.0))
@@ -287,7 +317,7 @@ def _log_likelihood(hits: int, trials: int) -> float:
 
 
 class _Places:
-    """Where the suspects, and a few other ranks, were found when they were not waiting."""
+    """The lines at which the suspects, and a few other ranks, were found when they were not waiting."""
 
     def __init__(self) -> None:
         self._samples: dict[int, deque[tuple[int, Frame]]] = {}
@@ -313,7 +343,7 @@ class _Places:
         def excess(place: Frame) -> float:
             return own[place] / own.total() - 3 * others[place] / max(others.total(), 1)
 
-        commonest, odd = own.most_common(1)[0][0], max(own, key=excess)
-        if others and own[odd] > 1 and excess(odd) >= MIN_COST / 2:
-            return f"It spends time at {seen(odd)}, where the other ranks rarely are."
+        commonest, unusual = own.most_common(1)[0][0], max(own, key=excess)
+        if others and own[unusual] > 1 and excess(unusual) >= MIN_COST / 2:
+            return f"It spends time at {seen(unusual)}, where the other ranks rarely are."
         return f"It spends most of its time at {seen(commonest)}."
