@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from stallwatch.checks import Probe, traffic
+from stallwatch.checks import Probe
 from stallwatch.checks import probe as probe_module
 from stallwatch.hook import mailbox
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, TOPIC, ProbeRefusal, ProbeRun, ProbeState, Result
@@ -38,7 +38,7 @@ def clock(monkeypatch):
 def collectives(monkeypatch):
     """A counter in place of the process groups'. test_harmless.py uses the real ones."""
     issued = []
-    monkeypatch.setattr(traffic, "issued", lambda wrappers: {"default": len(issued)})
+    monkeypatch.setattr("stallwatch.checks.collectives.issued", lambda wrappers: {"default": len(issued)})
     return issued
 
 

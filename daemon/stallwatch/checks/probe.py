@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
-from stallwatch.checks import channel, isolation, traffic
+from stallwatch.checks import channel, collectives, isolation
 from stallwatch.checks.output import as_text
 from stallwatch.checks.schemas import schema_text
 from stallwatch.checks.wrappers import find_wrappers
@@ -121,14 +121,14 @@ class Probe:
             self._wrappers = find_wrappers()
         wrappers = list(self._wrappers)
         with isolation.isolated(self._model, wrappers):
-            before = traffic.issued(wrappers)
+            before = collectives.issued(wrappers)
             try:
                 isolation.synchronize()
                 returned = self._run()
                 isolation.synchronize()
                 return as_text(returned)
             finally:
-                if traffic.issued(wrappers) != before:
+                if collectives.issued(wrappers) != before:
                     self._keep_to_schedule()
 
     def _keep_to_schedule(self) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stallwatch.agent.gpu import xids
 from stallwatch.agent.gpu.kernel_log import Address
-from stallwatch.agent.gpu.trouble import Symptom, Trouble, Troubles
+from stallwatch.agent.gpu.problems import Symptom, Trouble, Troubles
 from stallwatch.model.hardware import Series
 
 HISTORY_S = 300.0

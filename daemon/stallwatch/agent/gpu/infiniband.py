@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stallwatch.agent.gpu.trouble import Symptom, Troubles
+from stallwatch.agent.gpu.problems import Symptom, Troubles
 from stallwatch.model.text import printable
 
 MAX_PORTS = 256

@@ -16,7 +16,7 @@ from stallwatch.agent.gpu.infiniband import Fabric, follow_ports
 from stallwatch.agent.gpu.inventory import Inventory
 from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, Says
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
-from stallwatch.agent.gpu.trouble import Symptom, Trouble, Troubles
+from stallwatch.agent.gpu.problems import Symptom, Trouble, Troubles
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Reason, WarningKind

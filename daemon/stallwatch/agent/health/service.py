@@ -11,9 +11,9 @@ from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
-from stallwatch.agent.health.demands import Demands, Reply, send_request
 from stallwatch.agent.health.job import NO_RANK, JobChecks, describe
 from stallwatch.agent.health.metrics import check_metrics
+from stallwatch.agent.health.on_demand import Demands, Reply, send_request
 from stallwatch.agent.health.records import read_records
 from stallwatch.agent.health.validator import Validator
 from stallwatch.model.checks import (
