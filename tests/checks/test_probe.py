@@ -118,7 +118,7 @@ def test_every_seconds_runs_at_the_first_step_then_by_the_clock(sent, clock):
 def test_a_timed_probe_that_communicates_is_switched_off(sent, clock, collectives):
     probe = Probe("answer", lambda: collectives.append(1) or "{}", SCHEMA, every_seconds=1)
     probe.step()
-    assert "issues collectives" in sent(ProbeState)[-1].switched_off
+    assert "calls collectives" in sent(ProbeState)[-1].switched_off
     clock[0] += 60
     ask("answer")
     steps(probe, 50)

@@ -6,9 +6,9 @@ import json
 
 import pytest
 import yaml
-from prometheus_client.metrics_core import GaugeMetricFamily
 
-from stallwatch.agent.extension import Extension
+from stallwatch.agent.gpu import FaultyGpu
+from stallwatch.agent.gpu.problems import Symptom
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
 from stallwatch.schedulers.kubernetes.api import Api, ApiError
@@ -204,13 +204,11 @@ def test_an_account_may_do_no_more(cluster, account, verb, resource):
     assert not cluster.may("watch", f"stallwatch-{account}", verb, resource)
 
 
-class Gpus(Extension):
-    is_faulty = True
+class Gpus:
+    is_faulty, driver_answers = True, False
 
-    def collect(self):
-        fault = GaugeMetricFamily("stallwatch_gpu_fault", "", labels=["UUID", "gpu"])
-        fault.add_metric(["GPU-1", "3"], self.is_faulty)
-        return [fault]
+    def faulty_gpus(self):
+        return [FaultyGpu(3, "GPU-1", Symptom("fell off the bus", "reboot the node"))] * self.is_faulty
 
 
 def test_an_agent_sets_its_own_nodes_condition_and_can_change_nothing_else(cluster):
@@ -243,7 +241,7 @@ def test_an_agent_sets_its_own_nodes_condition_and_can_change_nothing_else(clust
         assert "only the condition" in refusal("node-e", change)
 
     gpus = Gpus()
-    condition = NodeCondition(api, "node-e", [gpus])
+    condition = NodeCondition(api, "node-e", gpus)
     asyncio.run(condition.update(0))
     assert (conditions()[CONDITION]["status"], conditions()["Ready"]["status"]) == ("True", "True")
     assert "GPU 3 GPU-1" in conditions()[CONDITION]["message"]

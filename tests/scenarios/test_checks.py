@@ -74,7 +74,7 @@ def test_a_live_job(tmp_path):
         (tmp_path / "overconfident").touch()
         failure = 'schema at $.confidence: it breaks "maximum": 1. Excerpt: 1.5'
         assert probe("answer") == (1, f"  rank 0: passed\n  rank 1: {failure}\n")
-        assert probe("total")[1].count("refused: it issues collectives") == 2
+        assert probe("total")[1].count("refused: it calls collectives") == 2
         assert "known: answer, total" in probe("anwser")[1]
         (tmp_path / "end").touch()
         assert run.wait() == 0

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -17,11 +18,16 @@ from stallwatch.model.checks import MAX_OUTPUT_BYTES, Outcome, ProbeRefusal, Pro
 from stallwatch.model.text import printable
 
 _NEVER = math.inf
-_UNTRIED = "it has not yet finished a run on all ranks, so it is not known to be free of collectives"
-_COMMUNICATES = "it issues collectives, so running it on one rank alone would hang the job"
 _TOO_LARGE = Outcome(Result.TOO_LARGE, detail=f"the output is larger than {MAX_OUTPUT_BYTES:,} bytes")
 
 _probes: "WeakValueDictionary[str, Probe]" = WeakValueDictionary()
+
+
+class _Restriction(Enum):
+    """Why a probe may run only at steps that all ranks agree on. The value is the reason shown to the user."""
+
+    UNTRIED = "it has not yet finished a run on all ranks, so it is not known whether it calls a collective"
+    CALLS_COLLECTIVES = "it calls collectives, so running it on one rank alone would hang the job"
 
 
 class Probe:
@@ -64,7 +70,7 @@ class Probe:
         self._steps = 0
         self._due_step: float = _NEVER  # depends on nothing that differs among ranks that communicate
         self._due_time = _NEVER
-        self._not_alone = _UNTRIED  # why it may not run on its own time; empty when it may
+        self._restriction: _Restriction | None = _Restriction.UNTRIED  # None once it may run on one rank alone
         self._requests: deque[int] = deque(maxlen=16)  # filled by the hook's thread
         if channel.hook_is_on():
             self._due_step = every_steps or 1
@@ -84,15 +90,15 @@ class Probe:
     def _fire(self) -> None:
         on_schedule = self._steps >= self._due_step
         requests = tuple(self._requests.popleft() for _ in range(len(self._requests)))
-        if not on_schedule and self._not_alone:  # it lost the right after the request was accepted
+        if not on_schedule and self._restriction:  # it lost the right after the request was accepted
             for request in requests:
-                channel.send(ProbeRefusal(request, self._not_alone))
+                channel.send(ProbeRefusal(request, self._restriction.value))
             return
         began = time.perf_counter()
         output, failure = self._run_guarded()
         if on_schedule:
             self._due_step = self._next_step()
-        if self._every_seconds and not self._not_alone:
+        if self._every_seconds and not self._restriction:
             self._due_time = time.monotonic() + self._every_seconds
         run = ProbeRun(self.name, self._steps, time.perf_counter() - began, "", "", failure, self._tolerated, requests)
         if failure:
@@ -104,7 +110,7 @@ class Probe:
         if self._every_steps:
             return self._steps + self._every_steps
         # A run that raised may have stopped short of its collectives, so it proves nothing.
-        return 2 * self._steps if self._not_alone == _UNTRIED else _NEVER
+        return 2 * self._steps if self._restriction is _Restriction.UNTRIED else _NEVER
 
     def _run_guarded(self) -> tuple[str, Outcome | None]:
         try:
@@ -112,8 +118,8 @@ class Probe:
         except Exception as error:
             result = Result.TIMEOUT if isinstance(error, TimeoutError) else Result.PROBE_ERROR
             return "", Outcome(result, detail=f"it raised {type(error).__name__}", excerpt=_message(error))
-        if self._not_alone == _UNTRIED:
-            self._not_alone = ""
+        if self._restriction is _Restriction.UNTRIED:
+            self._restriction = None
         return output, None
 
     def _run_isolated(self) -> str:
@@ -132,18 +138,18 @@ class Probe:
                     self._keep_to_schedule()
 
     def _keep_to_schedule(self) -> None:
-        if self._not_alone != _COMMUNICATES:
-            self._not_alone, self._due_time = _COMMUNICATES, _NEVER
+        if self._restriction is not _Restriction.CALLS_COLLECTIVES:
+            self._restriction, self._due_time = _Restriction.CALLS_COLLECTIVES, _NEVER
             self._declare()
 
     def _declare(self) -> None:
         needs_own_time = self._every_seconds or not self._every_steps
-        switched_off = needs_own_time and self._not_alone == _COMMUNICATES
-        channel.send(ProbeState(self.name, _COMMUNICATES if switched_off else ""))
+        switched_off = needs_own_time and self._restriction is _Restriction.CALLS_COLLECTIVES
+        channel.send(ProbeState(self.name, _Restriction.CALLS_COLLECTIVES.value if switched_off else ""))
 
     def _ask(self, request: int) -> None:
-        if self._not_alone:
-            channel.send(ProbeRefusal(request, self._not_alone))
+        if self._restriction:
+            channel.send(ProbeRefusal(request, self._restriction.value))
         else:
             self._requests.append(request)
 

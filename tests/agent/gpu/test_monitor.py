@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -13,7 +14,8 @@ import psutil
 import pytest
 from prometheus_client import generate_latest
 
-from stallwatch.agent.gpu import GpuMonitor, nvml
+from stallwatch.agent.gpu import GpuMonitor, nvml, xids
+from stallwatch.agent.gpu.kernel_log import KernelLog
 from stallwatch.model.vocabulary import Reason
 from stallwatch.settings.gpu import GpuSettings
 from tests.agent.gpu import fakes
@@ -161,9 +163,18 @@ def test_a_hardware_xid_is_a_fault_of_that_rank_alone_until_it_ages(rig):
     assert rig.faults(1) == []
 
 
-def test_the_neighbours_of_a_dead_gpu_are_not_blamed_for_their_links(rig):
+def test_the_neighbours_of_a_dead_gpu_are_not_blamed_for_their_links(rig, monkeypatch):
+    monkeypatch.setitem(xids.XIDS, 74, xids.XIDS[74]._replace(action="advice in other words"))
     rig.start().driver.xid(0, 74)
     assert rig.until(lambda: rig.faults(0)) == ["had an NVLink error, Xid 74"]
+    rig.driver.xid(1, 79)
+    rig.until(lambda: rig.faults(1))
+    assert rig.faults(0) == []
+
+
+def test_a_link_that_is_down_is_not_blamed_while_a_neighbour_is_dead(rig):
+    rig.start().driver.set(0, link_1_0=0)
+    assert rig.until(lambda: rig.faults(0)) == ["lost 1 of its 2 NVLinks"]
     rig.driver.xid(1, 79)
     rig.until(lambda: rig.faults(1))
     assert rig.faults(0) == []
@@ -366,6 +377,22 @@ def test_a_kernel_log_that_cannot_be_read_fails_only_itself(rig, caplog):
     rig.start(kernel_log=str(rig.sysfs))
     assert rig.sample("gpu_source_up", source="kernel_log") == 0
     assert "is a folder" in caplog.text
+
+
+def test_a_kernel_log_on_a_hung_disk_shows_as_down_and_does_not_block_the_agent(rig, monkeypatch):
+    hanging, released = threading.Event(), threading.Event()
+
+    def poll(self):
+        hanging.set()
+        released.wait(10)
+        hanging.clear()
+        return []
+
+    monkeypatch.setattr(KernelLog, "poll", poll)
+    rig.start(ready=False, stale_after=0.1)
+    rig.until(lambda: hanging.is_set() and rig.sample("gpu_source_up", source="kernel_log") == 0)
+    released.set()
+    rig.until(lambda: rig.sample("gpu_source_up", source="kernel_log") == 1)
 
 
 def test_turned_off_it_starts_nothing(rig):

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import socket
 from pathlib import Path
 
@@ -62,6 +63,20 @@ async def test_a_plain_endpoint_has_its_own_health_and_metrics():
             await until(lambda: rig.metric("stallwatch_probe_pass_ratio", job_name="served", rank=""))
             assert (await client.get("/checks/health/served")).status == 200
     assert not rig.warnings
+
+
+@in_a_loop
+async def test_a_schema_file_that_hangs_fails_the_probe_in_time(tmp_path):
+    os.mkfifo(pipe := tmp_path / "schema.json")
+    probe = EndpointProbe(Endpoint(**endpoint("http://127.0.0.1:1", schema=pipe, timeout_seconds=0.05)))
+    try:
+        run = await asyncio.wait_for(probe.run(0), 30)
+    finally:
+        os.close(os.open(pipe, os.O_RDWR))  # lets the blocked thread end
+    assert (run.failure.result, run.failure.detail) == (
+        "probe_error",
+        "its schema cannot be read: no answer within 0.05 s",
+    )
 
 
 async def misbehave(request):

@@ -120,10 +120,10 @@ async def test_a_backlog_does_not_hold_up_the_agents_exit(monkeypatch):
 def test_a_switched_off_probe_is_reported_once_whatever_is_tolerated():
     rig = Rig(tolerated_failure_rate=1)
     for rank in (0, 1):
-        rig.send(rank, ProbeState("answer", "it issues collectives"))
+        rig.send(rank, ProbeState("answer", "it calls collectives"))
     ((kind, _, message),) = rig.warnings
     assert (kind, rig.metric("stallwatch_checks_healthy")) == ("probe_failed", [0])
-    assert "issues collectives" in message
+    assert "calls collectives" in message
 
 
 @in_a_loop
@@ -139,7 +139,7 @@ async def test_on_demand():
         await until(lambda: rig.requests)
         request = rig.requests[0][1]["id"]
         rig.send(0, run_of(NAN), run_of(GOOD, requests=(request,)))
-        rig.send(1, ProbeRefusal(request, "it issues collectives"))
+        rig.send(1, ProbeRefusal(request, "it calls collectives"))
         answer = await (await asking).json()
         assert (answer["passed"], [rank["result"] for rank in answer["ranks"]]) == (False, ["passed", "refused"])
 

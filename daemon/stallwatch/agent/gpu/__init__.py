@@ -1,5 +1,5 @@
 """The node's GPUs and InfiniBand ports: their readings, and what those mean for a rank."""
 
-from stallwatch.agent.gpu.monitor import GpuMonitor
+from stallwatch.agent.gpu.monitor import FaultyGpu, GpuMonitor
 
-__all__ = ["GpuMonitor"]
+__all__ = ["FaultyGpu", "GpuMonitor"]

@@ -134,6 +134,11 @@ class Gpu:
         doubtful = set(conditions) - {"lost", "silent"} if self.stale(now) else set()
         return [trouble for trouble in self._troubles.current(now) if trouble.name not in doubtful]
 
+    def worst_fault(self, now: float) -> Symptom | None:
+        """A fault of this GPU that can stop a job, preferably a lasting one. None if it has no such fault."""
+        faults = [trouble.symptom for trouble in self.troubles(now) if trouble.symptom.stops_work]
+        return max(faults, key=lambda symptom: symptom.lasting, default=None)
+
     def conditions(self, now: float) -> list[str]:
         return [trouble.name for trouble in self.troubles(now) if trouble.name in self._troubles.conditions]
 
@@ -166,7 +171,8 @@ class Gpu:
         self._bursts[code] = now, reports, fatal or was_fatal
         xid = xids.meaning(code, fatal or was_fatal)
         if xid.origin is not xids.Origin.APPLICATION:
-            symptom = Symptom(f"{xid.what}, Xid {code}", xid.action, xid.stops_work, code == xids.FELL_OFF_THE_BUS)
+            lasting = code == xids.FELL_OFF_THE_BUS
+            symptom = Symptom(f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink)
             self._troubles.add_event(f"xid_{code}{'_fatal' * xid.stops_work}", symptom, now)
 
     def add_reading(
@@ -209,7 +215,7 @@ class Gpu:
         up = values.get("nvlinks_up", self._most_links)
         self._most_links = max(self._most_links, up)
         what = f"lost {self._most_links - up:.0f} of its {self._most_links:.0f} NVLinks"
-        symptom = Symptom(what, xids.CHECK_LINKS, stops_work=True)
+        symptom = Symptom(what, xids.CHECK_LINKS, stops_work=True, is_nvlink=True)
         self._troubles.set_condition("nvlink_down", symptom if up < self._most_links else None, now)
 
     def _judge_counters(self, values: Mapping[str, float], now: float) -> None:

@@ -93,7 +93,7 @@ def gpu_metrics(gpus: Sequence[Gpu], ranks: Iterable[tuple[RankInfo, Gpu]], now:
         "gpu_fault",
         "1 if the GPU has a current or recent fault that can stop a job.",
         _GPU,
-        ((_labels(gpu), any(trouble.symptom.stops_work for trouble in gpu.troubles(now))) for gpu in gpus),
+        ((_labels(gpu), gpu.worst_fault(now) is not None) for gpu in gpus),
     )
     yield from _family(
         "gpu_condition",

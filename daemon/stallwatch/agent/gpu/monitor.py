@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from prometheus_client.metrics_core import Metric
 
@@ -20,6 +20,7 @@ from stallwatch.agent.gpu.problems import Symptom, Trouble, Troubles
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Reason, WarningKind
+from stallwatch.runtime.worker import Worker
 from stallwatch.settings.gpu import GpuSettings
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,14 @@ REVIEW_S = 1.0
 HUNG_AFTER = 3  # times stale_after; without persistence mode, a healthy driver takes long to start
 REPEAT_AFTER_S = 1800.0  # of calm, before the same trouble is news again
 _DRIVER_HUNG = Symptom("has an NVIDIA driver that does not answer, so GPU data is stale", f"if it lasts, {xids.REBOOT}")
+
+
+class FaultyGpu(NamedTuple):
+    """A GPU that has a fault which can stop a job."""
+
+    nvml_index: int | None  # None if only the kernel log has named this GPU
+    uuid: str
+    fault: Symptom
 
 
 class GpuMonitor(Extension):
@@ -40,7 +49,8 @@ class GpuMonitor(Extension):
         self._nvml = NvmlSource(settings.interval, settings.stale_after, node.now, self._on_nvml)
         self._shared = Troubles(settings.fault_window)  # of the parts that all ranks use
         self._fabric = Fabric(self._shared)
-        self._kernel_log_up = False
+        self._kernel_log_reader = Worker("kernel_log")
+        self._kernel_log_open = False
         self._reviewed_at = -math.inf
         self._seen: dict[str, tuple[float, float]] = {}  # process -> the review before it came, and its latest
         self._warned: dict[tuple[Gpu | None, str, str], float] = {}  # part, trouble and job -> when last seen
@@ -88,12 +98,27 @@ class GpuMonitor(Extension):
         series = gpu.history(now) if history else ()
         return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), series, gpu.is_busy(now))
 
+    @property
+    def driver_answers(self) -> bool:
+        """Whether the NVIDIA driver gives readings. If it does not, a GPU may have a fault that is not known."""
+        return self._nvml.up
+
+    def faulty_gpus(self) -> list[FaultyGpu]:
+        """The GPUs for which the metric `stallwatch_gpu_fault` is 1, whether or not a rank uses them."""
+        now = self._node.now()
+        return [
+            FaultyGpu(gpu.index if gpu.index >= 0 else None, gpu.uuid, fault)
+            for gpu in self._inventory.gpus
+            if (fault := gpu.worst_fault(now))
+        ]
+
     def collect(self) -> Iterator[Metric]:
         if not self._settings.enabled:
             return
         now, read_at = self._node.now(), self._fabric.read_at
         ports_fresh = read_at is not None and now - read_at <= self._settings.stale_after
-        sources = {"nvml": self._nvml.up, "kernel_log": self._kernel_log_up, "infiniband": ports_fresh}
+        log_fresh = self._kernel_log_open and self._kernel_log_reader.blocked_s <= self._settings.stale_after
+        sources = {"nvml": self.driver_answers, "kernel_log": log_fresh, "infiniband": ports_fresh}
         yield from metrics.source_metrics(sources, driver_hung=self._nvml.stale)
         yield from metrics.gpu_metrics(self._inventory.gpus, self._placed(self._node.live_ranks()), now)
         yield from metrics.port_metrics(list(self._fabric.ports.values()) if ports_fresh else [])
@@ -102,7 +127,7 @@ class GpuMonitor(Extension):
         """A GPU that dies takes down the links of its neighbours, which are not to blame."""
         others = (trouble for other in self._inventory.gpus if other is not gpu for trouble in other.troubles(now))
         troubles = gpu.troubles(now)
-        own = [trouble for trouble in troubles if trouble.symptom.action != xids.CHECK_LINKS]
+        own = [trouble for trouble in troubles if not trouble.symptom.is_nvlink]
         return own if own != troubles and any(trouble.symptom.lasting for trouble in others) else troubles
 
     def _concerns(self, trouble: Trouble, rank: RankInfo) -> bool:
@@ -126,18 +151,22 @@ class GpuMonitor(Extension):
                 gpu.add_reading(message["values"], self._node.now(), message["lost"], message["needs_reset"])
 
     async def _follow_kernel_log(self) -> None:
+        """Reads on a thread of its own, because the log may be a file on a disk that hangs."""
+        reader = self._kernel_log_reader
         try:
-            with closing(KernelLog(self._settings.kernel_log)) as kernel_log:
-                self._kernel_log_up = True
+            kernel_log = await reader.run(lambda: KernelLog(self._settings.kernel_log))
+            try:
+                self._kernel_log_open = True
                 while True:
                     await asyncio.sleep(min(self._settings.interval, REVIEW_S))
-                    for line in kernel_log.poll():
+                    for line in await reader.run(kernel_log.poll):
                         self._on_kernel_line(line)
+            finally:
+                self._kernel_log_open = False
+                reader.submit(kernel_log.close)
         except OSError as error:
             chosen = "kernel_log" in self._settings.model_fields_set
             log.log(logging.WARNING if chosen else logging.INFO, "not reading Xids from the kernel log: %s", error)
-        finally:
-            self._kernel_log_up = False
 
     def _on_kernel_line(self, line: DriverLine) -> None:
         now = self._node.now()

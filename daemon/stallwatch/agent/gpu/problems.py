@@ -9,6 +9,7 @@ class Symptom(NamedTuple):
     action: str
     stops_work: bool = False  # otherwise it only slows work, or bodes ill
     lasting: bool = False  # it also concerns processes that start later
+    is_nvlink: bool = False  # a failed NVLink, which the GPU at its other end may have caused
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ class Xid(NamedTuple):
     what: str  # completes 'the GPU ...'
     action: str
     stops_work: bool = False
+    is_nvlink: bool = False  # see Symptom
 
 
 def _application(what: str, action: str = DEBUG) -> Xid:
@@ -34,6 +35,10 @@ def _application(what: str, action: str = DEBUG) -> Xid:
 
 def _fatal(what: str, action: str = RESET) -> Xid:
     return Xid(Origin.HARDWARE, what, action, stops_work=True)
+
+
+def _fatal_nvlink(what: str) -> Xid:
+    return Xid(Origin.HARDWARE, what, CHECK_LINKS, stops_work=True, is_nvlink=True)
 
 
 def _degraded(what: str, action: str = WATCH) -> Xid:
@@ -55,7 +60,7 @@ XIDS = {
     64: _fatal("failed to remap a memory row", REPLACE),
     68: _application("had a video decoder error"),
     69: _application("had a graphics class error"),
-    74: _fatal("had an NVLink error", CHECK_LINKS),
+    74: _fatal_nvlink("had an NVLink error"),
     FELL_OFF_THE_BUS: _fatal("fell off the bus", REBOOT),
     92: _degraded("has a high rate of single-bit memory errors"),
     94: _fatal("had a contained memory error", RESTART),
@@ -80,5 +85,5 @@ _UNLISTED = Xid(Origin.UNKNOWN, "reported an error", "look the code up in NVIDIA
 
 def meaning(code: int, marked_fatal: bool = False) -> Xid:
     if marked_fatal and code in _NVLINK_5:
-        return _fatal("had a fatal NVLink error", CHECK_LINKS)
+        return _fatal_nvlink("had a fatal NVLink error")
     return XIDS.get(code, _UNLISTED)

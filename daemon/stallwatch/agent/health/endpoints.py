@@ -12,6 +12,7 @@ import aiohttp
 from stallwatch.agent.health.syntax import EXCERPT_CHARS
 from stallwatch.checks.schemas import schema_text
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, Outcome, ProbeRun, Result
+from stallwatch.runtime.worker import Worker
 from stallwatch.settings.checks import Endpoint
 
 
@@ -26,6 +27,7 @@ class EndpointProbe:
         self.endpoint = endpoint
         self._first_try: float | None = None
         self._has_answered = False
+        self._schema_reader = Worker("schema_reader")
 
     def reset(self) -> None:
         """The server is expected to start afresh."""
@@ -47,8 +49,10 @@ class EndpointProbe:
         return replace(run, seconds=time.monotonic() - began)
 
     async def _schema(self) -> str:
+        """Read on a thread of its own and with a deadline, because the file may be on a file system that hangs."""
+        endpoint = self.endpoint
         try:
-            return await asyncio.to_thread(schema_text, self.endpoint.json_schema)
+            return await self._schema_reader.run(lambda: schema_text(endpoint.json_schema), endpoint.timeout_seconds)
         except (OSError, TypeError, ValueError) as error:
             raise _Failed(Result.PROBE_ERROR, f"its schema cannot be read: {error}") from None
 

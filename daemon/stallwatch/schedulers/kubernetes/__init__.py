@@ -1,6 +1,7 @@
 """What stallwatch asks of Kubernetes and tells it. Nothing here acts unless the settings say so."""
 
 from stallwatch.agent.core import Agent
+from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.ranks.process import Process
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.model.cluster import Workload
@@ -27,7 +28,8 @@ def add_kubernetes_to_agent(agent: Agent, settings: KubernetesSettings) -> None:
         agent.find_workload = lambda process: directory.find(process.cgroup())
         agent.extensions.append(directory)
     if settings.node_condition:
-        agent.extensions.append(NodeCondition(Api(settings), agent.name, agent.extensions))
+        gpus = next(extension for extension in agent.extensions if isinstance(extension, GpuMonitor))
+        agent.extensions.append(NodeCondition(Api(settings), agent.name, gpus))
 
 
 def add_kubernetes_to_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
