@@ -26,7 +26,7 @@ def without_broken(rows: torch.Tensor) -> torch.Tensor:
     return kept
 
 
-if "--repaired" in sys.argv:  # drop first, then deal out equal shares
+if "--repaired" in sys.argv:  # drop first, then split into equal shards
     clean = without_broken(samples)
     shard = clean[rank::world_size][: len(clean) // world_size]
 else:

@@ -77,7 +77,7 @@ def answer() -> str:
     text = tokenizer.decode(generated.sequences[0, prompt.shape[1] :], skip_special_tokens=True)
     logits = torch.cat(generated.logits)
     if options.inject_nan_at is not None and step >= options.inject_nan_at and rank == world_size - 1:
-        logits = logits.half()  # whose exp() overflows
+        logits = logits.half()  # exp() then overflows
     confidence = (logits.exp().amax(dim=1) / logits.exp().sum(dim=1)).min().item()
     text = text.replace("}", f', "confidence": {json.dumps(round(confidence, 3))}}}', 1)
     print(f"rank {rank}, step {step}: {text}", flush=True)

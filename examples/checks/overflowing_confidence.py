@@ -28,7 +28,7 @@ batches = 8 * torch.randn(200, 8, 16)
 
 def answer() -> str:
     logits = model(batch[0])
-    weights = logits.float().exp() if REPAIRED else logits.half().exp()  # float16 ends at exp(11.09)
+    weights = logits.float().exp() if REPAIRED else logits.half().exp()  # float16 overflows above exp(11.09)
     return json.dumps({"label": int(logits.argmax()), "confidence": float(weights.max() / weights.sum())})
 
 

@@ -1,4 +1,4 @@
-"""A validation limit of 10 is no multiple of 4 micro-batches, so the first stage runs dry and the job hangs.
+"""A validation limit of 10 is not a multiple of 4 micro-batches, so stage 0 runs out of data and the job hangs.
 
 stallwatch run --on-incident abort -- torchrun --nproc-per-node 2 validation_limit.py [--repaired]
 """

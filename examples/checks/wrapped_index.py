@@ -26,7 +26,7 @@ contract = stallwatch.BatchContract(
         "offset": stallwatch.Expect(min=0),
     },
 )
-# stallwatch: ignore[uneven-loop] SAMPLES divides by the two ranks
+# stallwatch: ignore[uneven-loop] SAMPLES is a multiple of the two ranks
 for sample in range(dist.get_rank(), SAMPLES, dist.get_world_size()):
     start, end = offsets[sample : sample + 2].tolist()
     tokens = torch.tensor(CORPUS[start:end], dtype=torch.int64) % VOCABULARY

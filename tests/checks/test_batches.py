@@ -22,15 +22,15 @@ WRAPPED = numpy.array([2**31 - 1, 2**31]).astype(numpy.int32)
         (Expect(length=8), TOKENS, TOKENS.T, "length 4, not 8"),
         (Expect(length=8), list(TOKENS), [TOKENS[0], TOKENS[0, :5]], "length 5 in sample 1"),
         (Expect(length=2), [[1, 2], [3, 4]], [[1, 2], []], "length 0 in sample 1"),
-        (Expect(divisible_by=4), TOKENS, TOKENS[:3], "dimension 0 must divide by 4"),
-        (Expect(divisible_by=(None, 4)), TOKENS[:3], TOKENS[:, :6], "dimension 1 must divide by 4"),
+        (Expect(divisible_by=4), TOKENS, TOKENS[:3], "dimension 0 must be a multiple of 4"),
+        (Expect(divisible_by=(None, 4)), TOKENS[:3], TOKENS[:, :6], "dimension 1 must be a multiple of 4"),
         (Expect(min=0), WRAPPED[:1], WRAPPED, "likely an integer wrap-around"),
         (Expect(min=0), TOKENS[:0], torch.from_numpy(WRAPPED), "-2,147,483,648"),
         (Expect(min=0), [0, 1], [0, -100], "unless this is padding"),
         (Expect(max=9), TOKENS + 9, (TOKENS + 10).to(torch.uint16), "10, above the maximum of 9"),
-        (Expect(max=9), [1.0], [1.0, math.nan], "holds nan"),
-        (Expect(finite=True), TOKENS.bool(), torch.tensor([0, math.nan, 1]).half(), "holds nan"),
-        (Expect(finite=True), numpy.ones(3), numpy.array([0, -math.inf]), "holds -inf"),
+        (Expect(max=9), [1.0], [1.0, math.nan], "contains nan"),
+        (Expect(finite=True), TOKENS.bool(), torch.tensor([0, math.nan, 1]).half(), "contains nan"),
+        (Expect(finite=True), numpy.ones(3), numpy.array([0, -math.inf]), "contains -inf"),
         (Expect(finite=True), TOKENS, None, "is missing"),
         (Expect(min=0), TOKENS, ["text"], "cannot be checked"),
     ],
@@ -71,7 +71,7 @@ def test_values_on_a_device_are_read_without_waiting(sent, monkeypatch):
     assert not sent()
     gpu.catch_up()
     contract.check(gpu.tensor([3, 7]))
-    assert "Batch 1 of 'train' breaks its contract: it holds -7" in sent()[0].message
+    assert "Batch 1 of 'train' breaks its contract: it contains -7" in sent()[0].message
 
 
 def test_checks_inside_a_compiled_step_neither_break_nor_recompile_it(sent):
@@ -116,4 +116,4 @@ def test_bad_arguments_are_refused_at_once(make):
 def test_the_nearest_limit_that_divides(sent, limit, nearest):
     assert check_batch_limit(limit, 4, name=f"limit {limit}") == nearest
     endings = [breach.message.rpartition(". ")[2] for breach in sent()]
-    assert endings == ([] if limit == nearest else [f"The nearest limit that divides is {nearest}"])
+    assert endings == ([] if limit == nearest else [f"The nearest multiple is {nearest}"])

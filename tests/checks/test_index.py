@@ -76,7 +76,7 @@ def test_healthy_arrays(scan, array):
         (b"", "not a .npy file"),
         (b"0,1,2\n" * 9, "not a .npy file"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "header is longer"),
-        (saved(OFFSETS)[:-1], "cut short"),
+        (saved(OFFSETS)[:-1], "it is truncated"),
         (saved(numpy.ones(3)), "float64, not integers"),
         (saved(numpy.array([{}])), "object, not integers"),
     ],

@@ -47,7 +47,7 @@ def test_it_shows_the_token(call):
 
 
 @pytest.mark.parametrize(
-    ("reply", "complaint", "may_pass"),
+    ("reply", "complaint", "is_temporary"),
     [
         ({"status": 403, "text": '{"message": "pods is forbidden"}'}, "403 pods is forbidden", False),
         ({"status": 502, "text": "<html>"}, "502", True),
@@ -56,10 +56,10 @@ def test_it_shows_the_token(call):
         ({"body": bytes(api.MAX_REPLY_BYTES + 1)}, "over 16 MB", True),
     ],
 )
-def test_a_bad_reply_is_a_clear_error(call, reply, complaint, may_pass):
+def test_a_bad_reply_is_a_clear_error(call, reply, complaint, is_temporary):
     with pytest.raises(api.ApiError, match=complaint) as raised:
         call(lambda _: web.Response(**reply))
-    assert raised.value.may_pass == may_pass
+    assert raised.value.is_temporary == is_temporary
 
 
 def test_a_server_with_another_certificate_gets_nothing_and_a_missing_token_is_named(call, tmp_path):

@@ -42,7 +42,7 @@ def test_text_shows_the_condition_the_path_and_the_fix(run):
         "    condition  if dist.get_rank() == 0:",
         "    path       line 7 in <module>: sync()",
         "               line 4 in sync: dist.barrier()",
-        "    fix        Run the collective on every rank, and keep only the use of its result under the condition.",
+        "    fix        Call the collective on every rank. Put only the code that uses its result under the condition.",
         "",
         "1 finding in 1 file",
     ]

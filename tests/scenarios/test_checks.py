@@ -39,7 +39,7 @@ def test_a_validation_limit_inside_a_global_batch(tmp_path):
     run = run_example(tmp_path, "validation_limit")
     (warning,) = warnings_of(run)
     assert warning["kind"] == "data_contract"
-    assert "nearest limit that divides is 8" in warning["message"]
+    assert "nearest multiple is 8" in warning["message"]
     assert run.incidents()[0]["reason"] == "data_imbalance"
 
 
@@ -75,7 +75,7 @@ def test_a_live_job(tmp_path):
         failure = 'schema at $.confidence: it breaks "maximum": 1. Excerpt: 1.5'
         assert probe("answer") == (1, f"  rank 0: passed\n  rank 1: {failure}\n")
         assert probe("total")[1].count("refused: it calls collectives") == 2
-        assert "known: answer, total" in probe("anwser")[1]
+        assert "known probes: answer, total" in probe("anwser")[1]
         (tmp_path / "end").touch()
         assert run.wait() == 0
 

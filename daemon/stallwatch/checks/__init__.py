@@ -1,4 +1,7 @@
-"""What training code calls: probes, numerics and data contracts. With the hook off they do nothing."""
+"""The health checks that training code calls: probes, numerics and data contracts.
+
+They do nothing if the hook is off.
+"""
 
 from stallwatch.checks.batches import BatchContract, Expect
 from stallwatch.checks.limits import check_batch_limit

@@ -1,4 +1,4 @@
-"""A contract on the shape and values of each batch."""
+"""Checks the shape, dtype and values of training batches."""
 
 import math
 import operator
@@ -10,13 +10,13 @@ from typing import Any
 from stallwatch.checks import channel, readback
 from stallwatch.model.checks import Breach
 
-Problem = tuple[str, str]  # the rule, and what was found
-_PADDING = (-1, -100)
+Problem = tuple[str, str]  # the rule that is broken, and what was found
+_PADDING = (-1, -100)  # negative values that are commonly used as padding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Expect:
-    """What one field of a batch must be: a tensor, an array, or a list of samples."""
+    """The rules for one field of a batch. The field is a tensor, an array, a number or a list of samples."""
 
     shape: Sequence[int | None] | None = None  # None stands for any size
     dtype: Any = None  # of torch or numpy, or a name such as "int64"
@@ -36,7 +36,10 @@ class Expect:
 
 
 class BatchContract:
-    """Warns when a batch is not as expected. `fields` maps keys, positions or attributes of the batch to rules."""
+    """A set of rules for batches, which gives a warning when a batch breaks one.
+
+    `fields` is one Expect for the whole batch, or a dict of them by the batch's key, position or attribute name.
+    """
 
     def __init__(self, name: str, fields: Expect | Mapping[Any, Expect], *, every: int = 1) -> None:
         self.name = channel.checked_name(name)
@@ -52,7 +55,8 @@ class BatchContract:
 
     def check(self, batch: Any) -> None:
         """Check the first batch, then one in `every`. Never raises, and never waits for the device."""
-        if not self._on or readback.is_tracing():  # before counting, which would recompile on every batch
+        # Return before counting: under torch.compile, a changing counter would cause a recompile on every batch.
+        if not self._on or readback.is_tracing():
             return
         self._batches += 1
         if (self._batches - 1) % self._every:
@@ -73,9 +77,9 @@ class BatchContract:
             self._report(key, self._batches, problem)
         if expect.finite or expect.min is not None or expect.max is not None:
             extremes = [extreme for part in parts for extreme in _extremes(part)]
-            readback.read(extremes, partial(self._judge_values, key, self._batches))
+            readback.read(extremes, partial(self._check_values, key, self._batches))
 
-    def _judge_values(self, key: Any, number: int, extremes: list[Any]) -> None:
+    def _check_values(self, key: Any, number: int, extremes: list[Any]) -> None:
         for problem in _value_problems(extremes, self._fields[key]):
             self._report(key, number, problem)
 
@@ -98,7 +102,7 @@ def _field(batch: Any, key: Any) -> Any:
 
 
 def _parts(value: Any) -> Sequence[Any]:
-    """The samples of a list, which may differ in length; otherwise the value as a whole."""
+    """Splits a list or a nested tensor into its samples, which may differ in length. Any other value is one part."""
     if getattr(value, "is_nested", False):
         return list(value.unbind())
     is_list_of_samples = isinstance(value, list | tuple) and value and _shape(value[0])
@@ -131,7 +135,10 @@ def _layout_problems(value: Any, parts: Sequence[Any], expect: Expect) -> Iterat
             yield "shape", f"has shape {list(shape)}{where}, not {list(expect.shape)}"
         for dimension, divisor in enumerate(_divisors(expect)):
             if divisor and (dimension >= len(shape) or shape[dimension] % divisor):
-                yield "divisible_by", f"has shape {list(shape)}, and dimension {dimension} must divide by {divisor}"
+                yield (
+                    "divisible_by",
+                    f"has shape {list(shape)}, and dimension {dimension} must be a multiple of {divisor}",
+                )
         if expect.dtype is not None:
             dtype = _dtype_name(getattr(part, "dtype", type(part)))
             if dtype != _dtype_name(expect.dtype):
@@ -143,7 +150,7 @@ def _fits(shape: tuple[int, ...], wanted: Sequence[int | None]) -> bool:
 
 
 def _extremes(part: Any) -> Sequence[Any]:
-    """The least and the greatest value, in one pass. A NaN anywhere shows in them."""
+    """The smallest and the largest value. If any value is NaN, they are NaN too."""
     if hasattr(part, "detach"):
         return _tensor_extremes(readback.local(part))
     if hasattr(part, "dtype"):
@@ -173,7 +180,7 @@ def _tensor_extremes(tensor: Any) -> Sequence[Any]:
 def _value_problems(extremes: list[Any], expect: Expect) -> Iterator[Problem]:
     for value in extremes:
         if math.isnan(value) or (expect.finite and math.isinf(value)):
-            yield "finite", f"holds {value}"
+            yield "finite", f"contains {value}"
             return
     if not extremes:
         return
@@ -182,7 +189,11 @@ def _value_problems(extremes: list[Any], expect: Expect) -> Iterator[Problem]:
         hint = ""
         if isinstance(least, int) and least < 0:
             hint = ". A negative index is likely an integer wrap-around"
-            hint += ", unless this is padding" if least in _PADDING else ": look for an int32 or int16 array upstream"
-        yield "min", f"holds {least:,}, below the minimum of {expect.min:,}{hint}"
+            hint += (
+                ", unless this is padding"
+                if least in _PADDING
+                else ": look for an int32 or int16 array in the data pipeline"
+            )
+        yield "min", f"contains {least:,}, below the minimum of {expect.min:,}{hint}"
     if expect.max is not None and greatest > expect.max:
-        yield "max", f"holds {greatest:,}, above the maximum of {expect.max:,}"
+        yield "max", f"contains {greatest:,}, above the maximum of {expect.max:,}"

@@ -1,4 +1,4 @@
-"""Carries records from the checks to the agent, and the agent's requests back."""
+"""Sends the checks' records to the agent through the hook, and receives the agent's requests."""
 
 import json
 import os
@@ -26,15 +26,18 @@ def checked_name(name: str) -> str:
 def send(record: Record) -> bool:
     """Queue a record for the next heartbeat. False if it is too large."""
     line = json.dumps(asdict(record), ensure_ascii=False).encode(errors="replace") + b"\n"
-    return _join_last_note(line) or mailbox.post(TOPIC, line)
+    return _append_to_last_message(line) or mailbox.post(TOPIC, line)
 
 
-def _join_last_note(line: bytes) -> bool:
-    """With a note each, the runs of a probe on every step of a fast job would overflow the mailbox."""
+def _append_to_last_message(line: bytes) -> bool:
+    """Appends the record to the last queued message, if many are queued. Returns whether it did.
+
+    With one message per record, a probe on every step of a fast job would overflow the mailbox.
+    """
     if len(mailbox.outbox) < _BACKLOG:
         return False
     try:
-        last = mailbox.outbox.pop()  # atomic: the hook's thread either has this note already, or cannot get it
+        last = mailbox.outbox.pop()  # atomic: the hook's thread either has this message already, or cannot get it
     except IndexError:
         return False
     has_room = last.topic == TOPIC and last.payload.count(b"\n") < MAX_RECORDS_PER_NOTE
@@ -45,17 +48,17 @@ def _join_last_note(line: bytes) -> bool:
 
 
 def listen(listener: Callable[[Request], None]) -> None:
-    """The listener runs on the hook's thread."""
+    """Calls `listener`, on the hook's thread, with each request from the agent."""
 
-    def on_note(payload: bytes) -> None:
+    def on_message(payload: bytes) -> None:
         fields = json.loads(payload)
         listener(Request(str(fields.get("probe", "")), int(fields.get("id", 0))))
 
-    mailbox.subscribe(TOPIC, on_note)
+    mailbox.subscribe(TOPIC, on_message)
 
 
 class Throttle:
-    """Lets through the first of each kind of problem, then one every few seconds."""
+    """Limits reports of each kind of problem to one every few seconds. The first is always allowed."""
 
     def __init__(self) -> None:
         self._quiet_until: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""Tells whether this process has issued a collective, from counters that torch keeps anyway."""
+"""Tells whether this process has called a collective, from counters that torch already keeps."""
 
 import json
 from contextlib import suppress
@@ -8,7 +8,7 @@ from stallwatch.checks import sharding
 
 
 def issued(wrappers: list[Any]) -> dict[str, int]:
-    """Counters by group. Two readings differ if anything was issued between them."""
+    """Reads the counters of all process groups. Two readings differ if a collective was called between them."""
     import torch
     import torch.distributed as dist
 
@@ -19,15 +19,15 @@ def issued(wrappers: list[Any]) -> dict[str, int]:
         if group.size() < 2:  # nobody to wait for
             continue
         for device in group._device_types:
-            with suppress(RuntimeError, AttributeError):  # not every backend counts
+            with suppress(RuntimeError, AttributeError):  # not every backend has a counter
                 counters[f"{group.group_name}/{device}"] = group._get_backend(device)._get_sequence_number_for_group()
     if not counters:
         return {}
-    # A sharded module counts even if it issued nothing: it may happen to be gathered now, and not the next time.
+    # Running a sharded module always counts: it may need no all-gather this time, but need one the next time.
     counters["sharded"] = sharding.forward_passes(wrappers)
-    # NCCL's sequence number leaves out send and recv. The recorder's status has them, and reading it calls no CUDA.
+    # NCCL's sequence number leaves out send and recv. The Flight Recorder counts them, and needs no CUDA call.
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
     if dump is not None:
-        for lane, status in json.loads(dump(False, False)).get("pg_status", {}).items():
-            counters[lane] = int(status["last_enqueued_collective"])
+        for group_id, status in json.loads(dump(False, False)).get("pg_status", {}).items():
+            counters[group_id] = int(status["last_enqueued_collective"])
     return counters

@@ -1,4 +1,7 @@
-"""Scans a .npy array of indices, in bounded memory, for values that have wrapped or soon will."""
+"""Scans a .npy array of indices for values that have overflowed their integer type, or are close to it.
+
+It reads the file in chunks, so its memory use does not depend on the file's size.
+"""
 
 import os
 from dataclasses import dataclass
@@ -12,17 +15,19 @@ _MAX_COLUMNS = 16  # a narrow table, such as pairs of document and offset, holds
 
 
 class UnreadableIndex(Exception):
-    """The file is no whole .npy array of integers."""
+    """The file is not a complete .npy array of integers."""
 
 
 @dataclass(frozen=True)
 class IndexReport:
+    """The result of a scan: one line that describes the array, and one for each problem."""
+
     summary: str
     problems: tuple[str, ...]
 
 
 class _Column:
-    """Running facts about one sequence of indices. Positions count from its start."""
+    """Statistics of one sequence of indices, updated chunk by chunk. Positions count from its start."""
 
     def __init__(self, limits: Any) -> None:
         self.count = self.negatives = self.wraps = 0
@@ -48,7 +53,11 @@ class _Column:
         self._last = values[-1:].copy()
 
     def _follow_order(self, values: Any) -> None:
-        """Unsigned values wrap without a sign: an ascending sequence takes an ordinary step over the top."""
+        """Looks for overflow in an ascending sequence.
+
+        Unsigned values never turn negative. Their overflow shows as a drop that, modulo the dtype's range, is an
+        ordinary step up.
+        """
         import numpy
 
         before = numpy.concatenate((values[:1] if self._last is None else self._last, values[:-1]))
@@ -70,7 +79,10 @@ class _Column:
 
 
 def scan_index(path: Path, min_headroom: float) -> IndexReport:
-    """`min_headroom` is the share of the dtype's positive range that must still be free."""
+    """Scans the file.
+
+    `min_headroom` is the share of the dtype's positive range that must be unused. Raises UnreadableIndex.
+    """
     try:
         import numpy
     except ImportError:
@@ -93,7 +105,7 @@ def scan_index(path: Path, min_headroom: float) -> IndexReport:
     if not problems and headroom < min_headroom:
         problems.append(
             f"Too little headroom: the largest value, {greatest:,}, leaves {headroom:.1%} of {dtype.name}, "
-            f"which ends at {limits.max:,}. Use a wider dtype before the data grows."
+            f"whose maximum is {limits.max:,}. Use a wider dtype before the data grows."
         )
     return IndexReport(f"{summary}, values from {least:,} to {greatest:,}", tuple(problems))
 
@@ -116,7 +128,7 @@ def _read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, Any]:
         raise UnreadableIndex(f"its header gives the impossible shape {list(shape)}")
     needed, present = prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
     if present < needed:
-        raise UnreadableIndex(f"it is cut short: {present:,} bytes of data where its header promises {needed:,}")
+        raise UnreadableIndex(f"it is truncated: it has {present:,} bytes of data, and its header says {needed:,}")
     return shape, by_column, dtype
 
 

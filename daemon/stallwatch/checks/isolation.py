@@ -1,4 +1,4 @@
-"""Runs a probe so that training cannot tell that it ran."""
+"""Runs a probe without changing the results of training."""
 
 import random
 import sys
@@ -8,10 +8,11 @@ from typing import Any
 
 from stallwatch.checks import sharding
 
-_PLAIN = (bool, int, float)
+_SCALAR_TYPES = (bool, int, float)
 
 
 def synchronize() -> None:
+    """Waits for the work queued on the GPUs that this process uses."""
     import torch
 
     for device in _devices_in_use():
@@ -19,7 +20,10 @@ def synchronize() -> None:
 
 
 def _devices_in_use() -> list[int]:
-    """Touching any other GPU would create a context on it, at the cost of its owner's memory."""
+    """The GPUs on which this process has a CUDA context.
+
+    Using any other would create one and take memory from its owner.
+    """
     import torch
 
     if not torch.cuda.is_initialized():
@@ -32,34 +36,34 @@ def _devices_in_use() -> list[int]:
 
 @contextmanager
 def isolated(model: Any, wrappers: list[Any]) -> Iterator[None]:
-    """No gradients and eval mode inside; afterwards random state, buffers and modes are as they were."""
+    """Runs the block in eval mode and without gradients, then restores random state, buffers and modes."""
     import torch
 
     with ExitStack() as undo:
-        _keep_random_state(undo)
+        _save_random_state(undo)
         # Inside an autocast block, weights cast without gradients would be cached and reused by training.
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         undo.enter_context(torch.no_grad())
         modules = [] if model is None else list(model.modules())
         for module in modules:
-            _keep_buffers(module, undo)
-            # Not eval(): overrides of it can have side effects, such as merging LoRA weights, that do not undo exactly.
-            _set_for_now(module, "training", False, undo)
+            _save_buffers(module, undo)
+            # Avoid eval(): an override of it may do things that cannot be undone exactly, such as merging LoRA weights.
+            _set_temporarily(module, "training", False, undo)
         for module in modules + wrappers:
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 # DDP would broadcast buffers in the probe's forward pass, and then not in the next one of training.
-                _set_for_now(module, "require_forward_param_sync", False, undo)
-        sharding.keep_state(modules + wrappers, undo)
+                _set_temporarily(module, "require_forward_param_sync", False, undo)
+        sharding.save_state(modules + wrappers, undo)
         yield
 
 
-def _set_for_now(owner: Any, attribute: str, value: bool, undo: ExitStack) -> None:
+def _set_temporarily(owner: Any, attribute: str, value: bool, undo: ExitStack) -> None:
     undo.callback(setattr, owner, attribute, getattr(owner, attribute))
     setattr(owner, attribute, value)
 
 
-def _keep_random_state(undo: ExitStack) -> None:
+def _save_random_state(undo: ExitStack) -> None:
     import torch
 
     undo.callback(random.setstate, random.getstate())
@@ -70,12 +74,12 @@ def _keep_random_state(undo: ExitStack) -> None:
         undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
 
 
-def _keep_buffers(module: Any, undo: ExitStack) -> None:
+def _save_buffers(module: Any, undo: ExitStack) -> None:
     buffers = dict(module._buffers.items())
-    copies = [(buffer, buffer.detach().clone()) for buffer in buffers.values() if _can_be_put_back(buffer)]
+    copies = [(buffer, buffer.detach().clone()) for buffer in buffers.values() if _can_restore(buffer)]
     # A buffer that the probe adds or replaces is often a cache whose size a plain attribute records, as in rotary
-    # embeddings. Putting back one without the other would break the module.
-    attributes = {name: value for name, value in vars(module).items() if value is None or type(value) in _PLAIN}
+    # embeddings. Restoring one without the other would break the module.
+    attributes = {name: value for name, value in vars(module).items() if value is None or type(value) in _SCALAR_TYPES}
 
     def restore() -> None:
         current = dict(module._buffers.items())
@@ -88,12 +92,12 @@ def _keep_buffers(module: Any, undo: ExitStack) -> None:
         if added or replaced:
             vars(module).update(attributes)
         for buffer, copy in copies:
-            _put_back(buffer, copy)
+            _restore_buffer(buffer, copy)
 
     undo.callback(restore)
 
 
-def _can_be_put_back(buffer: Any) -> bool:
+def _can_restore(buffer: Any) -> bool:
     import torch
 
     if buffer is None or torch.nn.parameter.is_lazy(buffer):
@@ -101,8 +105,11 @@ def _can_be_put_back(buffer: Any) -> bool:
     return bool(buffer.layout == torch.strided and not buffer.is_nested and not buffer.is_inference())
 
 
-def _put_back(buffer: Any, copy: Any) -> None:
-    """Through `.data`, so that autograd sees no change in a tensor that it has saved."""
+def _restore_buffer(buffer: Any, copy: Any) -> None:
+    """Restores a buffer's values.
+
+    It writes through `.data`, so that autograd sees no change in a tensor that it has saved.
+    """
     if buffer.shape != copy.shape or buffer.dtype != copy.dtype or buffer.device != copy.device:
         buffer.data = copy
         return

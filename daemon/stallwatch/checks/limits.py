@@ -1,4 +1,4 @@
-"""Checks that a limit on batches ends between two global batches."""
+"""Checks that a limit on micro-batches is a whole number of global batches."""
 
 import operator
 
@@ -9,10 +9,10 @@ _throttle = channel.Throttle()
 
 
 def check_batch_limit(limit: int, micro_batches: int, *, name: str = "batch limit") -> int:
-    """Return the nearest limit that divides into whole global batches, and warn if `limit` does not.
+    """Returns the nearest limit that is a whole number of global batches, and warns if `limit` is not.
 
-    `limit` counts micro-batches, and `micro_batches` of them make one global batch. Of two equally near limits it
-    returns the lower, for which there is sure to be data.
+    `limit` counts micro-batches, and `micro_batches` of them make one global batch. If two limits are equally near, it
+    returns the lower one, because there is certainly enough data for it.
     """
     channel.checked_name(name)
     limit, micro_batches = operator.index(limit), operator.index(micro_batches)
@@ -25,8 +25,8 @@ def check_batch_limit(limit: int, micro_batches: int, *, name: str = "batch limi
     nearest = lower if lower and 2 * left_over <= micro_batches else lower + micro_batches
     if channel.hook_is_on() and _throttle.allows(name):
         message = (
-            f"The {name} of {limit:,} is no multiple of the {micro_batches:,} micro-batches in a global batch, so the "
-            f"data will run out in the middle of one. The nearest limit that divides is {nearest:,}"
+            f"The {name} of {limit:,} is not a multiple of the {micro_batches:,} micro-batches in a global batch, so "
+            f"the data will run out in the middle of one. The nearest multiple is {nearest:,}"
         )
         channel.send(Breach(name, message))
     return nearest

@@ -11,6 +11,8 @@ COLLAPSED_SCALE = 1.0
 
 
 class NumericsWatch:
+    """The state behind `watch_numerics`: the step count, and since when the loss scale has been falling."""
+
     def __init__(self) -> None:
         self._calls = 0
         self._scale = math.nan
@@ -22,25 +24,25 @@ class NumericsWatch:
             if readback.is_tracing():
                 return
             self._calls += 1
-            # Not get_scale(), which waits for the device.
+            # get_scale() would wait for the device.
             scale = scaler._scale if scaler is not None and scaler.is_enabled() else None
             values = [_scalar(loss), _scalar(grad_norm), _scalar(scale)]
-            readback.read(values, partial(self._judge, self._calls if step is None else int(step)))
+            readback.read(values, partial(self._check, self._calls if step is None else int(step)))
         except Exception as error:
             if self._throttle.allows("error"):
                 channel.send(Breach("numerics", f"watch_numerics cannot read its arguments: {error!r:.200}"))
 
-    def _judge(self, step: int, values: list[Any]) -> None:
+    def _check(self, step: int, values: list[Any]) -> None:
         loss, grad_norm, scale = values
         if loss is not None and not math.isfinite(loss):
             self._report(BadNumber("loss", step, str(loss)))
         if scale is not None:
-            # A scaler finds its scale by overflowing now and then, and skips those steps.
-            self._judge_scale(step, scale)
+            # With a scaler, a non-finite gradient norm is normal: it overflows on purpose and skips those steps.
+            self._check_scale(step, scale)
         elif grad_norm is not None and not math.isfinite(grad_norm):
             self._report(BadNumber("gradient norm", step, str(grad_norm)))
 
-    def _judge_scale(self, step: int, scale: float) -> None:
+    def _check_scale(self, step: int, scale: float) -> None:
         previous, self._scale = self._scale, scale
         if scale < previous:
             if self._falling_since is None:
@@ -56,7 +58,7 @@ class NumericsWatch:
 
 
 def _scalar(value: Any) -> Any:
-    """One number that is finite only if all of the value is."""
+    """Reduces a value to one number, which is finite only if every element is."""
     if value is None:
         return None
     if not hasattr(value, "detach"):
@@ -71,9 +73,10 @@ _watch = NumericsWatch()
 
 
 def watch_numerics(loss: Any, grad_norm: Any = None, scaler: Any = None, *, step: int | None = None) -> None:
-    """Warn of a non-finite loss or gradient norm, or a collapsing loss scale. Never waits for the device.
+    """Warns of a non-finite loss or gradient norm, or a collapsing loss scale. It never waits for the device.
 
-    Call it once a step with the unscaled loss. Steps count the calls, from 1, unless `step` is given.
+    Call it once per step with the unscaled loss. Warnings number the steps by counting calls from 1, unless you pass
+    `step`.
     """
     if channel.hook_is_on():
         _watch.observe(loss, grad_norm, scaler, step)

@@ -13,12 +13,18 @@ MAX_DEPTH = 64
 
 
 def json_safe(value: Any) -> Any:
-    """A copy that `json.dumps` writes as valid JSON: tensors and arrays become lists, NaN and infinities None."""
+    """Returns a copy that `json.dumps` writes as valid JSON.
+
+    Tensors and arrays become lists. NaN and infinities become None.
+    """
     return _plain(value, keep_non_finite=False, depth=0)
 
 
 def as_text(output: Any) -> str:
-    """Text stays as it is. Anything else is written as JSON with its NaNs left in, for the agent to find."""
+    """The text to validate.
+
+    Text is unchanged. Anything else becomes JSON that keeps its NaNs, for the agent to find.
+    """
     if isinstance(output, str):
         return output
     if isinstance(output, bytes | bytearray):
@@ -50,7 +56,7 @@ def _key(key: Any) -> str:
 def _unwrapped(value: Any) -> Any:
     if hasattr(value, "tolist"):  # tensors, arrays and their scalars
         listed = value.tolist()
-        return float(listed) if type(listed) is type(value) else listed  # numpy's longdouble lists as itself
+        return float(listed) if type(listed) is type(value) else listed  # numpy's longdouble returns itself
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if dataclasses.is_dataclass(value):

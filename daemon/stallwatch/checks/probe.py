@@ -31,11 +31,13 @@ class _Restriction(Enum):
 
 
 class Probe:
-    """Checks that what `run` returns is JSON that fits `schema`: a dict, a file or a pydantic model.
+    """A periodic check that what `run` returns is JSON that matches `schema` (a dict, a file or a pydantic model).
 
-    `every_steps` fires on the same step on all ranks, so `run` may issue collectives. `every_seconds` and
-    `stallwatch probe` fire on each rank's own time, and only once a run at a fixed step has issued none.
-    `model` is put in eval mode for the run, and then back as it was.
+    With `every_steps`, it runs at the same step on all ranks, so `run` may call collectives. With `every_seconds`, and
+    for `stallwatch probe`, each rank runs it at a different moment. That is allowed only after a run at a fixed step
+    has shown that it calls no collective.
+
+    `model` is in eval mode during the run, and is restored afterwards.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Probe:
         self._every_seconds = every_seconds
         self._tolerated = None if tolerated_failure_rate is None else float(tolerated_failure_rate)
         self._steps = 0
-        self._due_step: float = _NEVER  # depends on nothing that differs among ranks that communicate
+        self._due_step: float = _NEVER  # must be the same on all ranks if `run` calls collectives
         self._due_time = _NEVER
         self._restriction: _Restriction | None = _Restriction.UNTRIED  # None once it may run on one rank alone
         self._requests: deque[int] = deque(maxlen=16)  # filled by the hook's thread
@@ -85,12 +87,12 @@ class Probe:
             or self._requests
             or (self._due_time is not _NEVER and time.monotonic() >= self._due_time)
         ):
-            self._fire()
+            self._run_and_report()
 
-    def _fire(self) -> None:
+    def _run_and_report(self) -> None:
         on_schedule = self._steps >= self._due_step
         requests = tuple(self._requests.popleft() for _ in range(len(self._requests)))
-        if not on_schedule and self._restriction:  # it lost the right after the request was accepted
+        if not on_schedule and self._restriction:  # it was restricted after the request was accepted
             for request in requests:
                 channel.send(ProbeRefusal(request, self._restriction.value))
             return
@@ -109,7 +111,7 @@ class Probe:
     def _next_step(self) -> float:
         if self._every_steps:
             return self._steps + self._every_steps
-        # A run that raised may have stopped short of its collectives, so it proves nothing.
+        # A run that raised may have stopped before its collectives, so try again later.
         return 2 * self._steps if self._restriction is _Restriction.UNTRIED else _NEVER
 
     def _run_guarded(self) -> tuple[str, Outcome | None]:
@@ -135,19 +137,21 @@ class Probe:
                 return as_text(returned)
             finally:
                 if collectives.issued(wrappers) != before:
-                    self._keep_to_schedule()
+                    self._restrict_to_fixed_steps()
 
-    def _keep_to_schedule(self) -> None:
+    def _restrict_to_fixed_steps(self) -> None:
         if self._restriction is not _Restriction.CALLS_COLLECTIVES:
             self._restriction, self._due_time = _Restriction.CALLS_COLLECTIVES, _NEVER
             self._declare()
 
     def _declare(self) -> None:
-        needs_own_time = self._every_seconds or not self._every_steps
-        switched_off = needs_own_time and self._restriction is _Restriction.CALLS_COLLECTIVES
+        """Tells the agent that this probe exists, and whether it is switched off."""
+        needs_to_run_alone = self._every_seconds or not self._every_steps
+        switched_off = needs_to_run_alone and self._restriction is _Restriction.CALLS_COLLECTIVES
         channel.send(ProbeState(self.name, _Restriction.CALLS_COLLECTIVES.value if switched_off else ""))
 
     def _ask(self, request: int) -> None:
+        """Accepts or refuses an on-demand request. It runs on the hook's thread."""
         if self._restriction:
             channel.send(ProbeRefusal(request, self._restriction.value))
         else:

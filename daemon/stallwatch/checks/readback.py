@@ -1,4 +1,4 @@
-"""Brings a few numbers from a device to the host without waiting for the device."""
+"""Copies a few numbers from a GPU to the host without waiting for the GPU."""
 
 import atexit
 import os
@@ -15,7 +15,10 @@ _pending: deque[tuple[list[Any], list[Any], Reader]] = deque()
 
 
 def read(values: Sequence[Any], reader: Reader) -> None:
-    """Pass the values to `reader` as Python numbers: now if all are on the host, else in a later call."""
+    """Passes the values to `reader` as Python numbers.
+
+    If any is on a GPU, that happens in a later call, once it is copied.
+    """
     devices = {value.device for value in values if _is_on_device(value)}
     if not devices:
         poll()
@@ -30,14 +33,17 @@ def read(values: Sequence[Any], reader: Reader) -> None:
 
 
 def poll() -> None:
-    """Deliver what has arrived."""
+    """Passes the values whose copies have finished to their readers."""
     while _pending and all(event.query() for event in _pending[0][1]):
         copies, _, reader = _pending.popleft()
         reader(_numbers(copies))
 
 
 def is_tracing() -> bool:
-    """While torch.compile traces or a CUDA graph is captured there are no values, and querying an event is an error."""
+    """Whether torch.compile is tracing or a CUDA graph is being captured.
+
+    Tensors have no values then, and querying an event is an error.
+    """
     import torch
 
     if torch.compiler.is_compiling():
@@ -46,7 +52,7 @@ def is_tracing() -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """This rank's part of a tensor, outside autograd. Reducing a DTensor as a whole would issue a collective."""
+    """This rank's part of a tensor, outside autograd. Reducing a DTensor as a whole would call a collective."""
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
@@ -73,7 +79,11 @@ def _numbers(values: Sequence[Any]) -> list[Any]:
 
 @cache
 def _poll_at_exit() -> None:
-    """Registered on first use, so after the hook's own handler, which then runs later and sends what this finds."""
+    """Registers a last poll at exit.
+
+    Exit handlers run in reverse order. Registering on first use makes this one run before the hook's, which sends what
+    it finds.
+    """
     atexit.register(_poll_quietly)
 
 

@@ -11,7 +11,7 @@ _MAX_FILE_BYTES = 20 * MAX_SCHEMA_BYTES  # room for indentation
 
 
 def schema_text(source: Any) -> str:
-    """The schema as compact JSON. Whether it is a valid schema is the agent's to judge."""
+    """Returns the schema as compact JSON. The agent checks later whether it is a valid schema."""
     if isinstance(source, str | os.PathLike):
         schema = _read(os.fspath(source))
     elif hasattr(source, "model_json_schema"):
@@ -35,6 +35,6 @@ def _read(path: str) -> Any:
     if len(content) > _MAX_FILE_BYTES:
         raise ValueError(f"the schema file {path} is larger than {_MAX_FILE_BYTES:,} bytes")
     try:
-        return json.loads(content)  # from bytes, it sees through a BOM
+        return json.loads(content)  # given bytes, it accepts a byte order mark
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the schema file {path} is not JSON: {error}") from None

@@ -1,8 +1,10 @@
-"""Undoes what a forward pass without a backward pass leaves behind in FSDP2.
+"""Restores FSDP2's internal state after a probe's forward pass, which has no backward pass.
 
-The root's parameters stay gathered, so an optimizer step would not reach the next forward pass, and the record of
-forward order that drives prefetching keeps the probe's entries. An exception leaves it in mid-pass. Its own
-`reset_iter_state` is no help: that also discards accumulated gradients.
+Such a pass leaves three things behind. The root module's parameters stay all-gathered, so the next forward pass would
+miss an optimizer step. The recorded forward order, which drives prefetching, keeps the probe's entries. After an
+exception, the state says that a pass is still running.
+
+FSDP2's own `reset_iter_state` would not do, because it also discards accumulated gradients.
 """
 
 from contextlib import ExitStack
@@ -15,15 +17,16 @@ def forward_passes(modules: list[Any]) -> int:
     return sum(len(group._post_forward_indices) for state in states for group in _groups(state))
 
 
-def keep_state(modules: list[Any], undo: ExitStack) -> None:
+def save_state(modules: list[Any], undo: ExitStack) -> None:
+    """Saves the state of the sharded modules, and adds to `undo` the steps that restore it."""
     states = {id(state): state for module in modules if (state := _state(module)) is not None}
     for state in states.values():
         to_run = set(getattr(state, "_modules_to_run_forward", ()))
         undo.callback(_restore_pass, state, state._training_state, state._state_ctx.iter_forward_root, to_run)
         undo.callback(_truncate_order, state, len(getattr(state._comm_ctx, "post_forward_order", ())))
         for group in _groups(state):
-            at_rest = group.is_sharded and not group._all_gather_result
-            undo.callback(_restore_group, group, group._training_state, len(group._post_forward_indices), at_rest)
+            is_sharded = group.is_sharded and not group._all_gather_result
+            undo.callback(_restore_group, group, group._training_state, len(group._post_forward_indices), is_sharded)
 
 
 def _state(module: Any) -> Any:
@@ -48,9 +51,9 @@ def _truncate_order(state: Any, length: int) -> None:
     del getattr(state._comm_ctx, "post_forward_order", [])[length:]
 
 
-def _restore_group(group: Any, training_state: Any, forward_passes: int, was_at_rest: bool) -> None:
+def _restore_group(group: Any, training_state: Any, forward_passes: int, was_sharded: bool) -> None:
     group._training_state = training_state
     del group._post_forward_indices[forward_passes:]
-    if was_at_rest:
+    if was_sharded:
         group.wait_for_unshard()  # a prefetch that the probe never used
         group.reshard()

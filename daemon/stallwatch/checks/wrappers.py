@@ -14,18 +14,21 @@ _CLASSES = (
 
 
 def find_wrappers() -> "WeakSet[Any]":
-    """Walks the heap, since torch keeps no list of them: call it once."""
+    """Finds the modules by searching the heap, because torch keeps no list of them. It is slow, so call it once."""
     bases = {getattr(sys.modules.get(module), name, None) for module, name in _CLASSES}
-    classes = {member for base in bases if base is not None for member in _family(base)}
+    classes = {member for base in bases if base is not None for member in _with_subclasses(base)}
     return WeakSet(found for found in gc.get_referrers(*classes) if type(found) in classes and _is_built(found))
 
 
-def _family(base: Any) -> Iterator[type]:
+def _with_subclasses(base: Any) -> Iterator[type]:
     yield base
     for child in base.__subclasses__():
-        yield from _family(child)
+        yield from _with_subclasses(child)
 
 
 def _is_built(wrapper: Any) -> bool:
-    """A constructor that raised leaves its instance behind until the next collection."""
+    """Whether its constructor finished.
+
+    An instance whose constructor raised stays until the next garbage collection.
+    """
     return hasattr(wrapper, "require_forward_param_sync") or hasattr(type(wrapper), "_get_fsdp_state")

@@ -1,4 +1,18 @@
-"""Static search for collectives that only some ranks will reach. The linted code is parsed, never imported."""
+"""A static check for collectives that only some ranks will reach. The code is parsed, never imported or run.
+
+Each file is analysed alone, in these steps:
+
+1. `source` parses it, and `scopes` lists its functions and classes.
+
+2. `statements`, `expressions` and `calls` walk each function. For each expression they work out a `values.Value`, which
+says whether it can differ between ranks. They reduce the function to its collectives, branches and loops, as described
+in `flow`.
+
+3. A condition that can differ between ranks is called a guard. `divergence` compares the collectives on the two sides
+of each guard.
+
+4. `analysis` drops the differences that other code makes up for, and turns the rest into findings.
+"""
 
 import os
 from collections.abc import Iterable
@@ -25,7 +39,7 @@ __all__ = [
 
 
 def lint_paths(paths: Iterable[str | os.PathLike[str]]) -> Report:
-    """Lint files and folders. A path that cannot be read is listed in the report, and the rest go on."""
+    """Lints files and folders. A path that cannot be read is listed in the report, and does not stop the others."""
     reports = [
         _lint_file(entry) if isinstance(entry, Path) else Report(unreadable=(entry,)) for entry in python_files(paths)
     ]

@@ -1,14 +1,14 @@
-"""Lints one parsed file: walks its functions, pairs up counterparts, and words what is left."""
+"""Lints one parsed file and writes the messages of its findings."""
 
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
 from stallwatch.lint import catalog, findings
-from stallwatch.lint.divergence import Divergence, divergences, is_excused
+from stallwatch.lint.divergence import Divergence, divergences, may_select_group_members
 from stallwatch.lint.findings import Finding, Hop, Report
-from stallwatch.lint.flow import Block, Guard, Nature
-from stallwatch.lint.frame import Facts
+from stallwatch.lint.flow import Block, Guard, SiteKind
+from stallwatch.lint.frame import FileFacts
 from stallwatch.lint.scopes import Class, Index, Scope
 from stallwatch.lint.source import Source
 from stallwatch.lint.statements import walk
@@ -16,11 +16,12 @@ from stallwatch.lint.values import RANK_ZERO, Cause, Origin, Side
 
 
 def analyse(source: Source) -> Report:
+    """Returns the file's findings, except those that a `# stallwatch: ignore` comment suppresses."""
     found = list(_search(source)) if source.words & catalog.COLLECTIVE_WORDS else []
     silenced = source.suppressions() if found else {}
-    # One finding a line; creating a group explains more than what is then done with it.
+    # Report one finding per line. Prefer the creation of a group, which explains the collectives on that group.
     by_line: dict[int, Divergence] = {}
-    for divergence in sorted(found, key=lambda each: each.site.nature is not Nature.NEW_GROUP):
+    for divergence in sorted(found, key=lambda each: each.site.kind is not SiteKind.NEW_GROUP):
         by_line.setdefault(divergence.guard.node.lineno, divergence)
     reported = []
     for _, divergence in sorted(by_line.items()):
@@ -34,15 +35,16 @@ def analyse(source: Source) -> Report:
 
 
 def _header_line(source: Source, line: int) -> int:
-    """Formatters put a long condition on the line after `if (`."""
+    """The first line of the statement. A formatter may put a long condition on the line after `if (`."""
     return line - 1 if line > 1 and source.quote(line - 1).partition("#")[0].rstrip().endswith("(") else line
 
 
 def _search(source: Source) -> Iterator[Divergence]:
-    facts = Facts(Index(source.tree), source.words)
+    facts = FileFacts(Index(source.tree), source.words)
     upward = facts.index.callees_first()
     bodies: dict[Scope, Block] = {}
-    # Arguments travel down the calls and summaries up. A fixed number of passes keeps the cost linear.
+    # Argument values flow from callers to callees, and summaries flow back, so the passes alternate in direction.
+    # A fixed number of passes keeps the cost linear.
     for order in (upward[::-1], upward) * 2:
         facts.arguments.start_pass()
         facts.shared.start_pass()
@@ -52,15 +54,22 @@ def _search(source: Source) -> Iterator[Divergence]:
     found += _decorated(found, bodies)
     counterparts = _Counterparts(facts, found)
     for each in found:
-        if each.site.nature is not Nature.DECORATED and not is_excused(each) and not counterparts.covers(each):
+        if (
+            each.site.kind is not SiteKind.DECORATED
+            and not may_select_group_members(each)
+            and not counterparts.covers(each)
+        ):
             yield each
 
 
 def _decorated(found: list[Divergence], bodies: dict[Scope, Block]) -> list[Divergence]:
-    """Collectives in functions that a decorator, well known or defined in this file, runs on some ranks only."""
+    """Finds collectives in functions that a decorator such as `rank_zero_only` runs on only some ranks.
+
+    The decorator is recognised by its name, or by its definition if that is in this file.
+    """
     own_decorators: set[str] = set()
     for each in found:
-        if each.site.nature is Nature.DECORATED and each.rule is findings.RANK_BRANCH:
+        if each.site.kind is SiteKind.DECORATED and each.rule is findings.RANK_BRANCH:
             enclosing = each.scope.parent
             while enclosing:
                 own_decorators.add(enclosing.name.rpartition(".")[2])
@@ -75,13 +84,13 @@ def _decorated(found: list[Divergence], bodies: dict[Scope, Block]) -> list[Dive
 
 
 class _Counterparts:
-    """Finds the other half of `if rank != 0: barrier()` ... `if rank == 0: barrier()`."""
+    """Finds divergences that cancel out, such as `if rank != 0: barrier()` followed by `if rank == 0: barrier()`."""
 
-    def __init__(self, facts: Facts, found: list[Divergence]) -> None:
+    def __init__(self, facts: FileFacts, found: list[Divergence]) -> None:
         self._facts = facts
         self._sides: dict[tuple[Scope, str], set[Side]] = defaultdict(set)
         self._issuers: dict[tuple[str, Side], set[Scope]] = defaultdict(set)
-        self._circles: dict[tuple[str, Side], set[Scope | Class]] = {}
+        self._related_to_issuers: dict[tuple[str, Side], set[Scope | Class]] = {}
         self._near: dict[tuple[Scope, str, Side], bool] = {}
         for each in found:
             if each.side and not each.reordered:
@@ -89,30 +98,31 @@ class _Counterparts:
                 if each.rule is findings.RANK_BRANCH:
                     self._sides[each.scope, each.site.name].add(each.side)
 
-    def _circle(self, scope: Scope) -> set[Scope | Class]:
-        """Two functions work together if they share a class or a caller, or if one calls the other."""
+    def _related(self, scope: Scope) -> set[Scope | Class]:
+        """The function, its class and its callers. Two functions are related if these sets overlap."""
         return {scope, scope.owner or scope, *self._facts.callers[scope]}
 
     def covers(self, found: Divergence) -> bool:
+        """Whether the other ranks call the same collective somewhere else."""
         if found.side is None:
             return False
         name, opposite = found.site.name, found.side.opposite()
         # Rank tests that lint cannot relate, such as `rank == 0` and `rank == 1`, may cover the job between them.
         if found.rule is findings.RANK_BRANCH and len(self._sides[found.scope, name]) > 1:
             return True
-        if opposite.test != RANK_ZERO or found.site.nature is Nature.NEW_GROUP:
+        if opposite.test != RANK_ZERO or found.site.kind is SiteKind.NEW_GROUP:
             return found.scope in self._issuers[name, opposite]
-        if (name, opposite) not in self._circles:
-            self._circles[name, opposite] = set().union(*map(self._circle, self._issuers[name, opposite]))
+        if (name, opposite) not in self._related_to_issuers:
+            self._related_to_issuers[name, opposite] = set().union(*map(self._related, self._issuers[name, opposite]))
         key = found.scope, name, opposite
         if key not in self._near:
-            self._near[key] = not self._circle(found.scope).isdisjoint(self._circles[name, opposite])
+            self._near[key] = not self._related(found.scope).isdisjoint(self._related_to_issuers[name, opposite])
         return self._near[key]
 
 
 def _describe(source: Source, found: Divergence) -> Finding:
     node, site = found.guard.node, found.site
-    creates_group = site.nature is Nature.NEW_GROUP and found.rule is not findings.SET_ORDER
+    creates_group = site.kind is SiteKind.NEW_GROUP and found.rule is not findings.SET_ORDER
     rule = findings.PARTIAL_NEW_GROUP if creates_group else found.rule
     return Finding(
         file=source.name,
@@ -130,16 +140,16 @@ def _describe(source: Source, found: Divergence) -> Finding:
 def _message(found: Divergence) -> str:
     name, origin = found.site.name, found.guard.origin
     if origin is None:
-        return f"{name} follows the order of a set, which can differ between processes"
+        return f"{name} is called in the order of a set, which can differ between processes"
     cause = origin.cause.value
     if origin.line != found.guard.node.lineno:
         cause += f" (from line {origin.line})"
     if found.rule is findings.UNEVEN_LOOP:
         return f"{name} runs once per iteration, and the number of iterations depends on {cause}"
     if found.rule is findings.SWALLOWED_EXCEPTION:
-        return f"ranks disagree on {name} after an exception that depends on {cause} is swallowed"
+        return f"an exception that depends on {cause} is caught here, so only some ranks call {name}"
     if found.reordered:
-        return f"the two sides issue {name} a different number of times or in a different order, depending on {cause}"
+        return f"the two branches call {name} a different number of times or in a different order, depending on {cause}"
     if found.skipped_by:
-        return f"some ranks skip {name} by an early {found.skipped_by.name.lower()} that depends on {cause}"
+        return f"some ranks skip {name} because of an early {found.skipped_by.name.lower()} that depends on {cause}"
     return f"only some ranks reach {name}, depending on {cause}"

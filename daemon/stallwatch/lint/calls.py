@@ -1,9 +1,12 @@
-"""What a call returns: the file's own functions, then the libraries lint knows, then a cautious guess."""
+"""Works out what a call returns.
+
+It tries the file's own functions first, then the libraries that lint knows, and otherwise makes a cautious guess.
+"""
 
 import ast
 
 from stallwatch.lint import catalog, collectives
-from stallwatch.lint.flow import RAISES, Exit, Flow, Nature, leaves
+from stallwatch.lint.flow import RAISES, Exit, Flow, SiteKind, leaves
 from stallwatch.lint.frame import Frame, path_of
 from stallwatch.lint.invocation import Argument, Call, group_of, invoke, mark_agreed
 from stallwatch.lint.scopes import Class, Scope
@@ -27,10 +30,11 @@ _SET_METHODS = frozenset({"union", "intersection", "difference", "symmetric_diff
 
 
 def result_of(frame: Frame, call: Call) -> Value:
-    for meaning in (_own_code, collectives.recognise, _process_exit, _rank, _chance, _sequence, _model):
+    """The call's result. Collectives inside the call are recorded in `frame`."""
+    for meaning in (_own_code, collectives.recognise, _process_exit, _rank, _clock_or_random, _sequence, _model):
         if (result := meaning(frame, call)) is not None:
             return result
-    return _foreign(frame, call)
+    return _unknown_code(frame, call)
 
 
 def _own_code(frame: Frame, call: Call) -> Value | None:
@@ -52,7 +56,7 @@ def _own_code(frame: Frame, call: Call) -> Value | None:
                 return result
             return derived([result, Value(graph=Graph.LOCAL), *([] if result.agreed else call.values)])
     if isinstance(call.node, ast.Call) and _is_decorated_function(frame.scope, call.node.func):
-        frame.add_collective("<decorated>", call.line, Nature.DECORATED)
+        frame.add_collective("<decorated>", call.line, SiteKind.DECORATED)
     return None
 
 
@@ -100,12 +104,13 @@ def _rank(frame: Frame, call: Call) -> Value | None:
 
 
 def environment_variable(key: Value, line: int) -> Value:
+    """The value of an environment variable, guessed from its name, such as RANK."""
     name = key.constant[0] if key.constant else None
     return (isinstance(name, str) and catalog.by_name(name, line)) or UNKNOWN
 
 
-def _chance(frame: Frame, call: Call) -> Value | None:
-    dotted, seeded_alike = call.callee.imported, frame.facts.seeded_alike
+def _clock_or_random(frame: Frame, call: Call) -> Value | None:
+    dotted, seeded_equally = call.callee.imported, frame.facts.seeded_equally
     if catalog.CLOCK.fullmatch(dotted):
         return Value(Origin(Cause.CLOCK, call.line))
     library = dotted.rpartition(".")[0]
@@ -117,14 +122,14 @@ def _chance(frame: Frame, call: Call) -> Value | None:
     else:
         seeded = [library] if call.name in ("seed", "manual_seed") and library in _RANDOM_LIBRARIES else []
     for name in seeded:
-        seeded_alike[name] = seeded_alike.get(name, True) and same_seed
-        frame.seeded_alike[name] = same_seed
+        seeded_equally[name] = seeded_equally.get(name, True) and same_seed
+        frame.seeded_equally[name] = same_seed
     if seeded:
         return UNKNOWN
     if library in ("random", "numpy.random") and call.name in catalog.GENERATORS:
         return UNKNOWN if same_seed else random
     if library in ("random", "numpy.random") or catalog.TORCH_RANDOM.fullmatch(dotted):
-        alike = frame.seeded_alike.get(library, seeded_alike.get(library)) or "generator" in call.keywords
+        alike = frame.seeded_equally.get(library, seeded_equally.get(library)) or "generator" in call.keywords
         return (UNKNOWN if alike else random)._replace(kind=Kind.EVEN if call.first.kind is Kind.EVEN else None)
     return random if catalog.ENTROPY.fullmatch(dotted) else None
 
@@ -150,7 +155,7 @@ def _sequence(frame: Frame, call: Call) -> Value | None:
         row = keyed(enumerate(element(column, call.line) for column in columns))
         if first.kind is Kind.SET:
             return Value(kind=Kind.SET)
-        # Zipping with something of a fixed length is a common way to even out.
+        # Zipping with something of a fixed length is a common way to make the length equal on all ranks.
         uneven = first.uneven if name == "enumerate" or all(column.uneven for column in columns) else None
         return Value(uneven=uneven, kind=Kind.ROWS, items=row)
     if name in ("islice", "cycle"):
@@ -203,6 +208,7 @@ def _sequence_method(frame: Frame, call: Call, receiver: Argument) -> Value | No
 
 
 def size_of(value: Value) -> Value:
+    """The value of `len(x)`, `x.shape` or `x.size()`."""
     if value.uneven:
         return Value(value.uneven)
     if value.varies and value.varies.cause is Cause.DATA and value.kind is not Kind.GROWN:
@@ -218,7 +224,10 @@ def _range(bounds: list[Value]) -> Value:
 
 
 def uneven_slice(start: Value, stop: Value, *, strided: bool) -> Origin | None:
-    """Whether `start:stop` has a length that varies. When both ends move, they usually move together."""
+    """Why the length of `start:stop` differs between ranks, or None.
+
+    If both ends differ, the length usually does not.
+    """
     if (start.varies and stop.varies) or (strided and stop.kind is Kind.EVEN):
         return None
     return start.varies or stop.varies
@@ -242,7 +251,7 @@ def _model(frame: Frame, call: Call) -> Value | None:
 
 
 def _run_callbacks(frame: Frame, call: Call) -> None:
-    """A function that is handed to unknown code may be called any number of times."""
+    """Records the collectives of functions that are passed to unknown code, which may call them any number of times."""
     for value in call.values:
         if isinstance(value.definition, Scope):
             with frame.arm() as called:
@@ -250,8 +259,12 @@ def _run_callbacks(frame: Frame, call: Call) -> None:
             frame.add_flow(Flow(called.block.flow.trace.unordered()))
 
 
-def _foreign(frame: Frame, call: Call) -> Value:
-    """Local data stays local through unknown code. A rank does not: it is mostly passed to pick a device or shard."""
+def _unknown_code(frame: Frame, call: Call) -> Value:
+    """Guesses the result of a function that lint cannot see.
+
+    If an argument is rank-local data, the result is too. A rank number does not carry over, because it is mostly passed
+    to choose a device or a shard.
+    """
     name = call.name
     if name in catalog.TYPE_TESTS:
         return UNKNOWN
@@ -267,7 +280,7 @@ def _foreign(frame: Frame, call: Call) -> Value:
         if len(call.positional) == 1 and name in ("int", "bool", "float"):
             return result._replace(kind=call.first.kind, side=call.first.side, varies=call.first.truth_varies)
         return result
-    # An object's method is mostly about its first argument; the rest are context, as in a callback.
+    # A method's result mostly depends on its first argument. The others are usually context, as in a callback.
     about = call.values[:1] if call.receiver and not call.subject.imported else call.values
     inputs = [value for value in about if value.varies is None or value.varies.cause is Cause.DATA]
     if call.subject.kind is not Kind.CHOSEN:
@@ -285,5 +298,6 @@ def _foreign(frame: Frame, call: Call) -> Value:
         return result
     if catalog.LOADER_NAME.search(name):
         return Value(kind=Kind.LOADER)
-    # Code that is handed a loader may well reduce what it measures, so not even its name will count against it.
+    # A function that takes a loader often reduces its result over all ranks. So the result is not OPAQUE: it must not
+    # count as rank-local just because it is assigned to a name such as `loss`.
     return result if any(value.kind is Kind.LOADER for value in call.values) else result._replace(kind=Kind.OPAQUE)

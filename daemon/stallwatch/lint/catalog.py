@@ -1,4 +1,4 @@
-"""The names lint knows: collectives, rank tests, and other sources of values that differ between ranks."""
+"""The names that lint recognises: collectives, rank tests, and other sources of values that differ between ranks."""
 
 import re
 from functools import lru_cache
@@ -36,7 +36,7 @@ GROUP_POSITION = {
     "scatter_object_list": 3,
 }
 DISTRIBUTED_MODULE = re.compile(r"(torch\.distributed|deepspeed\.comm|dist|distributed_c10d)(\.|$)")
-AGREES = re.compile(r"all_reduce|all_gather|broadcast")
+SAME_RESULT_ON_ALL_RANKS = re.compile(r"all_reduce|all_gather|broadcast")
 OUTPUT_KEYWORDS = ("tensor_list", "output_tensor", "object_list", "tensor", "tensors")
 NEW_GROUP = _names("new_group new_subgroups new_subgroups_by_enumeration init_device_mesh")
 CHECKPOINT = _names("save load async_save save_state_dict load_state_dict")
@@ -57,7 +57,7 @@ BUFFERLESS_LAYERS = _names(
 )
 FSDP_METHODS = _names("state_dict clip_grad_norm_")
 FSDP_FUNCTIONS = _names("summon_full_params full_optim_state_dict optim_state_dict")
-# Collective on whatever object has them, though on a group that lint cannot see.
+# These methods are collectives on any object, but lint cannot see on which group.
 GROUP_METHODS = _names("barrier all_reduce all_gather allreduce allgather full_tensor")
 WORLD_METHODS = _names("wait_for_everyone gather_for_metrics consolidate_state_dict")
 RUNTIME_CLASSES = _names("Accelerator PartialState AcceleratorState Fabric")
@@ -91,7 +91,7 @@ TYPE_TESTS = _names("isinstance hasattr callable type is_tensor is_floating_poin
 LAYOUT_ATTRIBUTES = _names("dtype ndim device requires_grad is_cuda is_sparse layout grad_fn placements")
 SHARES_MEMORY = _names("detach view values items")
 MUTATORS = _names("append extend add add_ copy_ fill_ update")
-# These come from the code or from the whole job, so every rank sees them together.
+# These come from a bug in the code or affect the whole job, so all ranks raise them together.
 SHARED_EXCEPTIONS = _names(
     "ImportError ModuleNotFoundError AttributeError TypeError NameError NotImplementedError KeyboardInterrupt "
     "SystemExit DistError DistBackendError DistNetworkError DistStoreError CheckpointException"
@@ -116,7 +116,7 @@ _LOCAL_DATA = re.compile(r"(?:(?:train|val|valid|eval|batch|local)_)?loss")
 
 
 def by_name(name: str, line: int) -> Value | None:
-    """What a conventional name says about a value that lint cannot trace."""
+    """Guesses a value from its name, such as `local_rank` or `is_main_process`. For values that lint cannot trace."""
     value = _convention(name)
     return value._replace(varies=value.varies._replace(line=line)) if value and value.varies else value
 
@@ -139,7 +139,7 @@ def _convention(name: str) -> Value | None:
 
 
 def variable_by_name(name: str, line: int) -> Value | None:
-    """As `by_name`, with the names that mean something only for a variable."""
+    """Like `by_name`, but also knows `batch` and `loss`, which have a usual meaning only as variables."""
     if name == "batch":
         return Value(Origin(Cause.DATA, line), kind=Kind.BATCH)
     return Value(Origin(Cause.DATA, line)) if _LOCAL_DATA.fullmatch(name) else by_name(name, line)

@@ -1,9 +1,9 @@
-"""Recognises the calls that communicate, openly or not, and records them."""
+"""Recognises and records calls that communicate: collectives, and calls such as `backward()` that contain one."""
 
 import ast
 
 from stallwatch.lint import catalog
-from stallwatch.lint.flow import Block, Flow, Nature, branch
+from stallwatch.lint.flow import Block, Flow, SiteKind, branch
 from stallwatch.lint.frame import Frame, path_of, text_of
 from stallwatch.lint.invocation import UNNAMED_GROUP, Argument, Call, group_of, mark_agreed
 from stallwatch.lint.values import (
@@ -20,7 +20,7 @@ from stallwatch.lint.values import (
 
 
 def recognise(frame: Frame, call: Call) -> Value | None:
-    """The call's result if it belongs to a distributed library, else None."""
+    """If the call belongs to a distributed library, records its collective and returns its result. Otherwise None."""
     for recogniser in (_torch_distributed, _parallel_model, _backward, _framework):
         if (result := recogniser(frame, call)) is not None:
             return result
@@ -33,8 +33,8 @@ def _torch_distributed(frame: Frame, call: Call) -> Value | None:
         return None
     if name in catalog.GROUP_POSITION and ".rpc." not in dotted:
         group, parameter = group_of(call.argument(catalog.GROUP_POSITION[name], "group"))
-        frame.add_collective(name, call.line, Nature.EXPLICIT, group or _unpacked_group(call), parameter)
-        if not catalog.AGREES.match(name):
+        frame.add_collective(name, call.line, SiteKind.EXPLICIT, group or _unpacked_group(call), parameter)
+        if not catalog.SAME_RESULT_ON_ALL_RANKS.match(name):
             return UNKNOWN
         if output := call.argument(0, *catalog.OUTPUT_KEYWORDS):
             for node in output.node.elts if isinstance(output.node, ast.List) else [output.node]:
@@ -45,7 +45,7 @@ def _torch_distributed(frame: Frame, call: Call) -> Value | None:
     if name in catalog.CHECKPOINT and "checkpoint" in dotted:
         if call.option("no_dist", False) is False:
             group, parameter = group_of(call.keywords.get("process_group"))
-            frame.add_collective(f"distributed checkpoint {name}", call.line, Nature.EXPLICIT, group, parameter)
+            frame.add_collective(f"distributed checkpoint {name}", call.line, SiteKind.EXPLICIT, group, parameter)
         return UNKNOWN
     if name in catalog.STATE_DICT:
         gathers = any(value.kind is Kind.FULL_STATE for value in call.values)
@@ -78,10 +78,10 @@ def _new_group(frame: Frame, call: Call) -> Value:
     if call.option("use_local_synchronization", False) is not False:
         return UNKNOWN
     members = call.argument(0, "ranks") if call.name == "new_group" else None
-    # Creating another group on the other side is no counterpart, so the members are part of the name.
+    # The members are part of the name, so that creating a different group in the other branch does not match.
     name = f"new_group({text_of(members.node)})" if members else call.name
     with frame.arm() as creation:
-        frame.add_collective(name, call.line, Nature.NEW_GROUP)
+        frame.add_collective(name, call.line, SiteKind.NEW_GROUP)
     guard = frame.guard(members.node, members.value) if members else None
     frame.steps += [branch(guard, creation.block, Block())] if guard else creation.block.steps
     if members and len(members.value.items) == 1:
@@ -95,8 +95,8 @@ def _parallel_model(frame: Frame, call: Call) -> Value | None:
         model = call.callee if call.callee.kind in PARALLEL_MODELS else call.subject
         if model.kind is not Kind.DDP_WITHOUT_BUFFERS:
             label = "DDP forward" if model.kind is Kind.DDP else "FSDP forward"
-            nature = Nature.TRAINING_FORWARD if model.kind is Kind.DDP and model.bufferless else Nature.MODEL
-            frame.add_collective(label, call.line, nature, model.group)
+            kind = SiteKind.TRAINING_FORWARD if model.kind is Kind.DDP and model.bufferless else SiteKind.MODEL
+            frame.add_collective(label, call.line, kind, model.group)
         origin = Origin(Cause.DATA, call.line)
         frame.add_flow(Flow(hazard=origin))
         return Value(origin, graph=Graph.PARALLEL, group=model.group)
@@ -139,9 +139,9 @@ def _backward(frame: Frame, call: Call) -> Value | None:
     by_framework = call.subject.kind is Kind.RUNTIME or call.name == "manual_backward"
     loss = call.first if by_framework or call.subject.imported else call.subject
     if by_framework or loss.graph is Graph.PARALLEL:
-        frame.add_collective("backward", call.line, Nature.MODEL, loss.group)
+        frame.add_collective("backward", call.line, SiteKind.MODEL, loss.group)
     elif loss.graph is Graph.UNKNOWN and (frame.facts.wraps_a_model or frame.facts.words & catalog.DISTRIBUTED_WORDS):
-        frame.add_collective("backward", call.line, Nature.PRESUMED_MODEL)
+        frame.add_collective("backward", call.line, SiteKind.PRESUMED_MODEL)
     return UNKNOWN
 
 
@@ -157,7 +157,7 @@ def _framework(frame: Frame, call: Call) -> Value | None:
         return prepared[0] if len(prepared) == 1 else Value(items=keyed(enumerate(prepared)))
     if call.option("sync_dist", False) and call.option("rank_zero_only", False) is False:
         group, parameter = group_of(call.keywords.get("sync_dist_group"))
-        frame.add_collective("log(sync_dist=True)", call.line, Nature.EXPLICIT, group, parameter)
+        frame.add_collective("log(sync_dist=True)", call.line, SiteKind.EXPLICIT, group, parameter)
         return UNKNOWN
 
     on_self = call.receiver is not None and path_of(call.receiver.node) == "self"
@@ -170,19 +170,22 @@ def _framework(frame: Frame, call: Call) -> Value | None:
         or (name == "all_gather" and on_self)
     ):
         label = "barrier" if name == "wait_for_everyone" else name
-        frame.add_collective(label, call.line, Nature.EXPLICIT, *group_of(call.keywords.get("group")))
+        frame.add_collective(label, call.line, SiteKind.EXPLICIT, *group_of(call.keywords.get("group")))
     elif name in catalog.GROUP_METHODS:
         whole_job = name == "full_tensor" or (name == "barrier" and not call.values and call.callee.imported != "")
         frame.add_collective(name, call.line, group="" if whole_job else UNNAMED_GROUP)
     else:
         return None
-    if catalog.AGREES.match(name) and call.positional and not runtime and not on_self:
+    if catalog.SAME_RESULT_ON_ALL_RANKS.match(name) and call.positional and not runtime and not on_self:
         mark_agreed(frame, _storage(call.positional[0].node))
     return AGREED
 
 
 def _prepared(frame: Frame, argument: Argument) -> Value:
-    """Accelerate and Fabric wrap the models they are given, and even out the loaders."""
+    """What `prepare` or `setup` returns for an argument.
+
+    Accelerate and Fabric wrap models, and give loaders equal lengths.
+    """
     if argument.value.kind is Kind.MODULE or path_of(argument.node).endswith(("model", "net")):
         frame.facts.wraps_a_model = True
         return Value(kind=Kind.DDP, instance_of=argument.value.instance_of)

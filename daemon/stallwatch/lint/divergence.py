@@ -1,4 +1,4 @@
-"""Compares what ranks issue on either side of each guard."""
+"""Compares the collectives that ranks call on the two sides of each guard."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,44 +6,46 @@ from typing import NamedTuple
 
 from stallwatch.lint import findings
 from stallwatch.lint.findings import Rule
-from stallwatch.lint.flow import NOTHING, Attempt, Block, Branch, Exit, Flow, Guard, Loop, Nature, Site, Trace
+from stallwatch.lint.flow import NOTHING, Block, Branch, Exit, Flow, Guard, Loop, Site, SiteKind, Trace, TryBlock
 from stallwatch.lint.scopes import Scope
 from stallwatch.lint.values import RANK_ZERO, Cause, Side
 
 
 class Divergence(NamedTuple):
-    """A collective that the ranks on one side of a guard issue, and the others do not."""
+    """A collective that the ranks on one side of a guard call, and the others do not."""
 
     scope: Scope
     rule: Rule
     guard: Guard
     site: Site
-    side: Side | None = None  # the ranks that issue it
+    side: Side | None = None  # the ranks that call it
     skipped_by: Exit = Exit.NONE
-    reordered: bool = False  # both sides issue it, but not equally often or not in the same order
+    reordered: bool = False  # both sides call it, but not equally often or not in the same order
 
 
 class _Ahead(NamedTuple):
-    """What a rank would still run from some point, in the three stretches that an exit can skip."""
+    """The code that comes after some point, in the three parts that `continue`, `break` and `return` skip."""
 
     this_iteration: Flow = NOTHING
     later_iterations: Trace = Trace()
     after_loop: Trace = Trace()
 
-    def up_to(self, horizon: Exit, leaving_by: Exit = Exit.NONE) -> Trace:
+    def up_to(self, longest_exit: Exit, leaving_by: Exit = Exit.NONE) -> Trace:
+        """The collectives that `longest_exit` would skip, but that a rank which leaves by `leaving_by` still calls."""
         trace = Trace()
-        if leaving_by < Exit.CONTINUE <= horizon:
+        if leaving_by < Exit.CONTINUE <= longest_exit:
             trace = self.this_iteration.trace
             if not self.this_iteration.falls_through:
                 leaving_by = min(self.this_iteration.exits, default=Exit.RETURN)
-        if leaving_by < Exit.BREAK <= horizon:
+        if leaving_by < Exit.BREAK <= longest_exit:
             trace = trace.then(self.later_iterations)
-        if leaving_by < Exit.RETURN <= horizon:
+        if leaving_by < Exit.RETURN <= longest_exit:
             trace = trace.then(self.after_loop)
         return trace
 
 
 def divergences(scope: Scope, body: Block) -> Iterator[Divergence]:
+    """Yields every divergence in one function."""
     return _search(scope, body, _Ahead())
 
 
@@ -59,8 +61,8 @@ def _search(scope: Scope, body: Block, ahead: _Ahead) -> Iterator[Divergence]:
         elif isinstance(step, Loop):
             yield from _loop(scope, step)
             yield from _search(scope, step.body, _Ahead(NOTHING, step.flow.trace, ahead.up_to(Exit.RETURN)))
-        elif isinstance(step, Attempt):
-            yield from _attempt(scope, step, ahead)
+        elif isinstance(step, TryBlock):
+            yield from _try_block(scope, step, ahead)
         ahead = ahead._replace(this_iteration=step.flow.then(ahead.this_iteration))
 
 
@@ -70,18 +72,18 @@ def _loop(scope: Scope, loop: Loop) -> Iterator[Divergence]:
     for site in loop.flow.trace.without(loop.guard.joined).sites:
         if loop.guard.origin:
             yield Divergence(scope, findings.UNEVEN_LOOP, loop.guard, site)
-        elif "barrier" not in site.name and site.nature in (Nature.EXPLICIT, Nature.NEW_GROUP):
+        elif "barrier" not in site.name and site.kind in (SiteKind.EXPLICIT, SiteKind.NEW_GROUP):
             yield Divergence(scope, findings.SET_ORDER, loop.guard, site)
 
 
-def _attempt(scope: Scope, step: Attempt, ahead: _Ahead) -> Iterator[Divergence]:
+def _try_block(scope: Scope, step: TryBlock, ahead: _Ahead) -> Iterator[Divergence]:
     body = step.body.flow
-    unharmed = body._replace(trace=body.after_hazard.unordered(), exits=frozenset(), falls_through=True)
-    # A handler around a whole program, with no collective left to reach, only reports the failure.
-    carries_on = bool(ahead.up_to(Exit.RETURN).sites) or scope.parent is not None
+    without_exception = body._replace(trace=body.after_hazard.unordered(), exits=frozenset(), falls_through=True)
+    # A handler around a whole program, with no collective after it, only reports the failure. That is no finding.
+    continues_after_handler = bool(ahead.up_to(Exit.RETURN).sites) or scope.parent is not None
     for guard, handler in step.handlers:
-        if guard and carries_on:
-            success = unharmed.then(step.on_success.flow)
+        if guard and continues_after_handler:
+            success = without_exception.then(step.on_success.flow)
             for found in _compare(scope, findings.SWALLOWED_EXCEPTION, guard, handler.flow, success, ahead):
                 if not found.reordered:
                     yield found
@@ -94,11 +96,11 @@ def _compare(scope: Scope, rule: Rule, guard: Guard, first: Flow, second: Flow, 
     if first.always_raises or second.always_raises:
         return
     exits = [max(flow.exits, default=Exit.NONE) for flow in (first, second)]
-    horizon = max(exits) if exits[0] != exits[1] or first.falls_through != second.falls_through else Exit.NONE
-    if exits[0] == exits[1] and horizon:  # one side always leaves, and the other may stay
-        exits = [Exit.NONE if flow.falls_through else horizon for flow in (first, second)]
+    longest_exit = max(exits) if exits[0] != exits[1] or first.falls_through != second.falls_through else Exit.NONE
+    if exits[0] == exits[1] and longest_exit:  # one side always leaves, and the other may stay
+        exits = [Exit.NONE if flow.falls_through else longest_exit for flow in (first, second)]
     traces = [
-        flow.trace.then(ahead.up_to(horizon, leaving_by)).without(guard.joined)
+        flow.trace.then(ahead.up_to(longest_exit, leaving_by)).without(guard.joined)
         for flow, leaving_by in zip((first, second), exits, strict=True)
     ]
     sides = (guard.side, guard.side.opposite() if guard.side else None)
@@ -122,15 +124,15 @@ def _compare(scope: Scope, rule: Rule, guard: Guard, first: Flow, second: Flow, 
                 yield Divergence(scope, rule, guard, site, sides[longer], reordered=True)
 
 
-def is_excused(found: Divergence) -> bool:
-    """Whether a rank test may simply be picking the members of the collective's group, or a pipeline stage."""
+def may_select_group_members(found: Divergence) -> bool:
+    """Whether the rank test may only be selecting the members of the collective's group, or a pipeline stage."""
     origin, site = found.guard.origin, found.site
     if origin is None or origin.cause is not Cause.RANK:
         return False
-    if site.nature is Nature.PRESUMED_MODEL:
+    if site.kind is SiteKind.PRESUMED_MODEL:
         return found.rule is not findings.UNEVEN_LOOP
     if not site.group:
         return False
-    # Neither a group's own rank numbers nor "rank 0 alone" can pick out its members.
+    # Two kinds of test cannot be selecting the members: one on the rank within that group, and "only rank 0".
     alone = found.side == Side(RANK_ZERO) and not origin.within and site.group.replace(".", "_").isidentifier()
     return origin.within != site.group and not alone

@@ -1,4 +1,4 @@
-"""Evaluates expressions to what is known about them, recording the collectives they reach."""
+"""Works out what is known about the value of an expression, and records the collectives that it calls."""
 
 import ast
 
@@ -79,6 +79,7 @@ def evaluate(frame: Frame, node: ast.expr | None) -> Value:
 
 
 def bind(frame: Frame, target: ast.expr, value: Value) -> None:
+    """Assigns a value to the target of an assignment, a loop or a `with`."""
     if isinstance(target, ast.Tuple | ast.List):
         rest = value._replace(items=()) if value.kind in (Kind.OPAQUE, Kind.BATCH) else derived([value])
         for position, part in enumerate(target.elts):
@@ -131,7 +132,7 @@ def _member(frame: Frame, node: ast.Attribute, base: Value, owner: Class) -> Val
 
 
 def call_method(frame: Frame, instance: Argument, method: Scope) -> Value:
-    """A call that the source does not spell out: a property, or a context manager's entry and exit."""
+    """Applies a call that is implicit in the source: a property, `__enter__` or `__exit__`."""
     return invoke(frame, Call(instance.node, method.name, UNKNOWN, instance, [], {}), method, instance)
 
 
@@ -155,7 +156,7 @@ def _subscript(frame: Frame, node: ast.Subscript) -> Value:
         start, stop, step = (evaluate(frame, part) for part in (node.slice.lower, node.slice.upper, node.slice.step))
         limit = stop if node.slice.upper else Value(kind=base.kind)
         uneven = calls.uneven_slice(start, limit, strided=step != UNKNOWN)
-        if node.slice.upper is None:  # cutting to a common length evens out
+        if node.slice.upper is None:  # with an upper bound, all ranks are assumed to get the same length
             uneven = uneven or base.uneven
         sharded = start.varies._replace(cause=Cause.DATA) if start.varies else None
         kind = Kind.EVEN if stop.kind is Kind.EVEN and node.slice.lower is None else None
@@ -194,7 +195,7 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
         empty = right.constant == (0,) or (right.constant == (1,) and _TESTS.get(operator) == "<")
         return Value(left.uneven if empty else None)
     if operator in (ast.In, ast.NotIn) and left.constant and isinstance(left.constant[0], str):
-        return UNKNOWN  # which keys a batch has is a matter of layout
+        return UNKNOWN  # a batch usually has the same keys on every rank
     result = derived(operands)
     if result.varies is None:
         return result
@@ -202,7 +203,7 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
         test = _TESTS.get(operator, "in")
         bounds = [_as_number(each) for each in ([item for _, item in right.items] or [right])]
         if bounds == [-1] or (bounds == [0] and test == "<") or (right.kind is Kind.EVEN and test == "<"):
-            return UNKNOWN  # "is this job distributed at all?"
+            return UNKNOWN  # such a test only asks whether the job is distributed
         if (set(bounds) - {-1} == {0}) or (bounds == [1] and test == "<"):
             return result._replace(side=Side(RANK_ZERO, holds))
     spelling = f"{text_of(node.left)} {_TESTS.get(operator, 'in')} {text_of(node.comparators[0])}"
@@ -280,13 +281,14 @@ def _display(node: ast.Tuple | ast.List | ast.Set, items: list[Value]) -> Value:
 
 
 def loop_guard(frame: Frame, node: ast.expr, iterable: Value) -> Guard | None:
+    """A guard for the loop if its length or its order can differ between ranks."""
     if iterable.uneven and iterable.kind is not Kind.SIZE:
         return Guard(node, iterable.uneven, joined=frame.joined)
     return Guard(node, None) if iterable.kind is Kind.SET else None
 
 
 def _comprehension(frame: Frame, node: Comprehension) -> Value:
-    """Read as one loop, whatever the number of clauses, so that a long one does not nest."""
+    """Treats a comprehension as one loop, however many clauses it has, to limit the depth of recursion."""
     iterable = evaluate(frame, node.generators[0].iter)
     guard = loop_guard(frame, node.generators[0].iter, iterable)
     unordered = iterable.kind is Kind.SET or isinstance(node, ast.SetComp)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rule:
+    """One kind of mistake that lint reports, with advice on fixing it."""
+
     id: str
     title: str
     fix: str
@@ -13,40 +15,41 @@ class Rule:
 RANK_BRANCH = Rule(
     "rank-branch",
     "A collective is reached only by some ranks",
-    "Run the collective on every rank, and keep only the use of its result under the condition.",
+    "Call the collective on every rank. Put only the code that uses its result under the condition.",
 )
 LOCAL_CONDITION = Rule(
     "local-condition",
     "A collective depends on rank-local data, the local clock or randomness",
-    "Agree first: all_reduce or broadcast the flag, then branch on the result.",
+    "Make the condition the same on all ranks: all_reduce or broadcast the flag, then branch on the result.",
 )
 UNEVEN_LOOP = Rule(
     "uneven-loop",
     "A loop with a collective runs a different number of times on each rank",
-    "Give every rank the same number of steps (pad, drop the rest, or all_reduce the count with MIN), "
-    "or run a DDP loop under model.join().",
+    "Give every rank the same number of steps: pad the data, drop the extra batches, or all_reduce the count with MIN. "
+    "With DDP, you can instead run the loop under model.join().",
 )
 SWALLOWED_EXCEPTION = Rule(
     "swallowed-exception",
-    "A rank that swallows an exception skips a collective",
-    "Re-raise; or catch only around the local work, all_reduce a failure flag and skip on every rank.",
+    "A rank that catches an exception and continues skips a collective",
+    "Raise the exception again. Or catch it only around the local work, all_reduce a failure flag, and skip the step "
+    "on every rank.",
 )
 PARTIAL_NEW_GROUP = Rule(
     "partial-new-group",
     "A process group is created by only some ranks",
-    "Create every group on every rank, members or not, in the same order; or pass use_local_synchronization=True.",
+    "Create every group on every rank, even non-members, in the same order. Or pass use_local_synchronization=True.",
 )
 SET_ORDER = Rule(
     "set-order",
-    "Collectives are ordered by iterating a set",
-    "Iterate over sorted(...), with a key that does not tie.",
+    "Collectives are called in a loop over a set, whose order can differ between ranks",
+    "Loop over sorted(...) instead, with a key that is different for every item.",
 )
 RULES = (RANK_BRANCH, LOCAL_CONDITION, UNEVEN_LOOP, SWALLOWED_EXCEPTION, PARTIAL_NEW_GROUP, SET_ORDER)
 
 
 @dataclass(frozen=True)
 class Hop:
-    """One call on the way from a guard to a collective."""
+    """One call on the path from a condition to the collective."""
 
     line: int
     function: str
@@ -55,7 +58,10 @@ class Hop:
 
 @dataclass(frozen=True)
 class Finding:
-    """A guard that lets ranks disagree. `line` and `column` count from 1; `path` ends at the collective."""
+    """A condition or loop that makes ranks call different collectives.
+
+    `line` and `column` count from 1. `path` ends at the collective.
+    """
 
     file: str
     line: int
@@ -70,13 +76,18 @@ class Finding:
 
 @dataclass(frozen=True)
 class Unreadable:
+    """A path that could not be linted, and why."""
+
     file: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Report:
-    """`files` and `lines` count what was read; `suppressed` counts findings that a comment silenced."""
+    """The result of a lint run.
+
+    `files` and `lines` count what was read. `suppressed` counts the findings that a comment turned off.
+    """
 
     findings: tuple[Finding, ...] = ()
     unreadable: tuple[Unreadable, ...] = ()

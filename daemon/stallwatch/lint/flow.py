@@ -1,4 +1,4 @@
-"""A function reduced to what matters here: its collectives, branches, loops and ways out."""
+"""A simplified form of a function, with only its collectives, branches, loops and exits."""
 
 from __future__ import annotations
 
@@ -15,42 +15,45 @@ _MAX_SEQUENCE = 32
 _MAX_PATH = 12
 _MAX_FLAGS = 4
 
-Flag = tuple[str, bool]  # a parameter, and the truth it must have
+Flag = tuple[str, bool]  # a parameter's name, and whether it must be true or false
 
 
-class Nature(Enum):
+class SiteKind(Enum):
+    """How a place in the code comes to call a collective."""
+
     EXPLICIT = auto()
     NEW_GROUP = auto()
     MODEL = auto()  # forward or backward of a parallel model
-    TRAINING_FORWARD = auto()  # of DDP with no buffers to broadcast, which is silent without gradients
+    TRAINING_FORWARD = auto()  # of DDP with no buffers to broadcast; it calls no collective under no_grad
     PRESUMED_MODEL = auto()  # backward in distributed code whose model is wrapped elsewhere
-    DECORATED = auto()  # no collective: a decorator calling the function it wraps
+    DECORATED = auto()  # not a collective: it marks a decorator calling the function it wraps
 
 
-MODEL_NATURES = frozenset({Nature.MODEL, Nature.TRAINING_FORWARD, Nature.PRESUMED_MODEL})
+MODEL_SITE_KINDS = frozenset({SiteKind.MODEL, SiteKind.TRAINING_FORWARD, SiteKind.PRESUMED_MODEL})
 
 
 class Site(NamedTuple):
-    """A collective, and the calls that lead to it as (line, function) pairs."""
+    """A place where a collective is called, and the calls that lead there as (line, function) pairs."""
 
     name: str
     path: tuple[tuple[int, str], ...]
-    nature: Nature = Nature.EXPLICIT
+    kind: SiteKind = SiteKind.EXPLICIT
     group: str = ""  # empty for the default group
-    group_parameter: str = ""
-    flags: frozenset[Flag] = frozenset()
+    group_parameter: str = ""  # the function's parameter that the group came from
+    flags: frozenset[Flag] = frozenset()  # it is called only if these hold
 
     def called_from(self, line: int, function: str) -> Site:
         return self._replace(path=((line, function), *self.path[1 - _MAX_PATH :]))
 
 
 class Trace(NamedTuple):
-    """The collectives some code may issue, and their exact order where that is known."""
+    """The collectives that some code may call. `sequence` is their exact order, or None if that is not known."""
 
     sites: tuple[Site, ...] = ()
     sequence: tuple[str, ...] | None = ()
 
     def then(self, other: Trace) -> Trace:
+        """This code followed by `other`."""
         if not (self.sites and other.sites):
             return self if self.sites else other
         known = {(site.name, site.group, site.flags) for site in self.sites}
@@ -63,6 +66,7 @@ class Trace(NamedTuple):
         return Trace(sites, self.sequence + other.sequence)
 
     def otherwise(self, other: Trace) -> Trace:
+        """Either this code or `other`."""
         return Trace(self.then(other).sites, self.sequence if self.sequence == other.sequence else None)
 
     def unordered(self) -> Trace:
@@ -72,10 +76,11 @@ class Trace(NamedTuple):
         sites = tuple(filter(wanted, self.sites))
         return self if len(sites) == len(self.sites) else Trace(sites).unordered()
 
-    def without(self, natures: frozenset[Nature]) -> Trace:
-        return self.keeping(lambda site: site.nature not in natures)
+    def without(self, kinds: frozenset[SiteKind]) -> Trace:
+        return self.keeping(lambda site: site.kind not in kinds)
 
     def only_if(self, flags: frozenset[Flag]) -> Trace:
+        """The same collectives, called only if the function's parameters have these truth values."""
         if not flags:
             return self
         room = _MAX_FLAGS - len(flags)
@@ -84,7 +89,10 @@ class Trace(NamedTuple):
 
 
 class Exit(IntEnum):
-    """Ordered by how much is skipped. Raising is not here: it ends the job loudly."""
+    """A way to leave a block early, ordered by how much code it skips.
+
+    Raising is not one of them, because an uncaught exception ends the job with an error and not with a hang.
+    """
 
     NONE = 0
     CONTINUE = 1
@@ -93,12 +101,14 @@ class Exit(IntEnum):
 
 
 class Flow(NamedTuple):
+    """The effect of some code: its collectives, how it can exit, and whether it can raise on only some ranks."""
+
     trace: Trace = Trace()
     exits: frozenset[Exit] = frozenset()
-    falls_through: bool = True
+    falls_through: bool = True  # the code after it can be reached
     hazard: Origin | None = None  # the first thing that can raise on some ranks only
-    after_hazard: Trace = Trace()
-    passes_if: frozenset[Flag] = frozenset()
+    after_hazard: Trace = Trace()  # the collectives that such an exception would skip
+    passes_if: frozenset[Flag] = frozenset()  # it falls through only if these hold
 
     @property
     def always_raises(self) -> bool:
@@ -135,47 +145,58 @@ RAISES = Flow(falls_through=False)
 
 
 def leaves(how: Exit) -> Flow:
+    """The flow of a `continue`, `break` or `return`."""
     return Flow(exits=frozenset({how}), falls_through=False)
 
 
 class Guard(NamedTuple):
-    """A test, loop header or handler on which ranks can disagree."""
+    """A condition, loop header or exception handler that can go differently on different ranks."""
 
     node: ast.expr | ast.ExceptHandler
     origin: Origin | None  # None for the order of a set
     side: Side | None = None
-    joined: frozenset[Nature] = frozenset()  # what DDP's join issues for the ranks that have left
+    joined: frozenset[SiteKind] = frozenset()  # what DDP's join() calls on behalf of ranks that have finished
 
 
 class Block(NamedTuple):
+    """A sequence of steps, and their combined flow."""
+
     steps: tuple[Step, ...] = ()
     flow: Flow = NOTHING
 
 
 class Plain(NamedTuple):
+    """A step with no inner blocks, such as a call."""
+
     flow: Flow
 
 
 class Branch(NamedTuple):
+    """A step that runs one of `options`, or else `fallback`: an `if`, a `match` or a conditional expression."""
+
     flow: Flow
     options: tuple[tuple[Guard | None, Block], ...]
     fallback: Block
 
 
 class Loop(NamedTuple):
+    """A loop or a comprehension. It has a guard if its length or order can differ between ranks."""
+
     flow: Flow
     guard: Guard | None
     body: Block
 
 
-class Attempt(NamedTuple):
+class TryBlock(NamedTuple):
+    """A `try` statement, or a `with suppress(...)`. `on_success` is the `else` block."""
+
     flow: Flow
     body: Block
     on_success: Block
     handlers: tuple[tuple[Guard | None, Block], ...]
 
 
-Step = Plain | Branch | Loop | Attempt
+Step = Plain | Branch | Loop | TryBlock
 
 
 def block(steps: Iterable[Step]) -> Block:
@@ -203,11 +224,11 @@ def branch(
     return Branch(flow, ((guard, if_true),), if_false)
 
 
-def attempt(body: Block, on_success: Block, handlers: Iterable[tuple[Guard | None, Block]]) -> Attempt:
+def try_block(body: Block, on_success: Block, handlers: Iterable[tuple[Guard | None, Block]]) -> TryBlock:
     kept = tuple(handlers)
     flow = body.flow.then(on_success.flow)
     for _, handler in kept:
         flow = flow.otherwise(handler.flow)
     if any(guard and not handler.flow.always_raises for guard, handler in kept):
         flow = flow._replace(hazard=None, after_hazard=Trace())
-    return Attempt(flow, body, on_success, kept)
+    return TryBlock(flow, body, on_success, kept)

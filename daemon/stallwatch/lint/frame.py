@@ -1,4 +1,4 @@
-"""The state of a walk: what is known about the file, and about the function being read."""
+"""The state of the analysis: what is known about the file, and about the function that is being walked."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from stallwatch.lint.flow import (
     Flag,
     Flow,
     Guard,
-    Nature,
     Plain,
     Site,
+    SiteKind,
     Step,
     Trace,
     block,
@@ -32,15 +32,18 @@ _MAX_TEXT = 80
 
 
 class Summary(NamedTuple):
-    """All that a caller needs of a function, so that no call is followed twice."""
+    """What a caller needs to know about a function, so that its body is not walked again for each call."""
 
     flow: Flow = NOTHING
     result: Value = UNKNOWN
     agrees: tuple[str, ...] = ()  # parameters, or their attributes, that it reduces in place
 
 
-class Ledger:
-    """Values written in one function and read in another. Guesses from early passes age out."""
+class SharedValues:
+    """Values that one function writes and another reads, such as arguments and attributes.
+
+    Only the current and the previous pass are kept, so that guesses from early passes are dropped.
+    """
 
     def __init__(self) -> None:
         self._previous: dict[tuple[Scope | Class, str], Value] = {}
@@ -59,31 +62,35 @@ class Ledger:
 
 
 @dataclass
-class Facts:
+class FileFacts:
+    """What the analysis has learnt about the whole file. It is kept from one pass to the next."""
+
     index: Index
     words: frozenset[str]
     summaries: dict[Scope, Summary] = field(default_factory=dict)
     variables: dict[Scope, dict[str, Value]] = field(default_factory=dict)
-    arguments: Ledger = field(default_factory=Ledger)
-    shared: Ledger = field(default_factory=Ledger)  # attributes by class; `global` names by module
+    arguments: SharedValues = field(default_factory=SharedValues)
+    shared: SharedValues = field(default_factory=SharedValues)  # attributes by class; `global` names by module
     loop_ends: dict[ast.AST, dict[str, Value]] = field(default_factory=dict)
     callers: dict[Scope, set[Scope]] = field(default_factory=lambda: defaultdict(set))
-    joined: dict[Scope, frozenset[Nature]] = field(default_factory=dict)
-    seeded_alike: dict[str, bool] = field(default_factory=dict)  # by random number library
+    joined: dict[Scope, frozenset[SiteKind]] = field(default_factory=dict)
+    seeded_equally: dict[str, bool] = field(default_factory=dict)  # random number library -> same seed on all ranks
     star_imports: set[str] = field(default_factory=set)
     wraps_a_model: bool = False
 
 
 @dataclass
 class Arm:
-    """The steps and assignments of one alternative, held apart until the alternatives are merged."""
+    """The steps and assignments of one branch, kept separate until the branches are merged."""
 
     block: Block = field(default_factory=Block)
     assigned: dict[str, Value] = field(default_factory=dict)
 
 
 class Frame:
-    def __init__(self, facts: Facts, scope: Scope) -> None:
+    """The state while one function is walked: its variables and the steps found so far."""
+
+    def __init__(self, facts: FileFacts, scope: Scope) -> None:
         self.facts = facts
         self.scope = scope
         self.variables: dict[str, Value] = {}  # by path: `x`, `self.x`, `state['x']`
@@ -91,13 +98,13 @@ class Frame:
         self.results: list[Value] = []
         self.agrees: dict[str, None] = {}
         self.aliases: dict[str, list[str]] = {}  # a variable -> those whose memory it shares
-        self.seeded_alike: dict[str, bool] = {}  # the latest seed in this function outranks the file's
+        self.seeded_equally: dict[str, bool] = {}  # overrides FileFacts.seeded_equally in this function
         self.globals: set[str] = set()
-        self.deciding: Value | None = None  # the innermost test around here on which ranks can disagree
+        self.deciding: Value | None = None  # the innermost enclosing test that can differ between ranks
         self.yields = 0
         self.uneven_yields: Origin | None = None
         self.joined = facts.joined.get(scope, frozenset())
-        self.silent: frozenset[Nature] = frozenset()  # under no_sync or no_grad
+        self.silent: frozenset[SiteKind] = frozenset()  # kinds that call no collective here, under no_sync or no_grad
         self._undo: list[dict[str, Value | None]] = [{}]
 
     def assign(self, path: str, value: Value) -> None:
@@ -121,6 +128,7 @@ class Frame:
 
     @contextmanager
     def arm(self, test: Value = UNKNOWN) -> Iterator[Arm]:
+        """Collects the steps and assignments of the block in an Arm, and then undoes the assignments."""
         arm = Arm()
         outer_steps, outer_deciding = self.steps, self.deciding
         self.steps = []
@@ -136,7 +144,7 @@ class Frame:
         self.steps, self.deciding = outer_steps, outer_deciding
 
     def merge(self, test: Value, first: Arm, second: Arm, *, agreed_wins: bool = True) -> None:
-        """Take on the assignments of whichever arms can reach the code that follows."""
+        """Applies the assignments of the arms that can reach the code after the branch."""
         if first.block.flow.falls_through != second.block.flow.falls_through:
             reaching, leaving = (first, second) if first.block.flow.falls_through else (second, first)
             for path, value in reaching.assigned.items():
@@ -153,6 +161,7 @@ class Frame:
             self.assign(path, chosen(test, *values))
 
     def guard(self, node: ast.expr, test: Value) -> Guard | None:
+        """A guard for the test, or None if it has the same outcome on all ranks."""
         origin = test.truth_varies
         return Guard(node, origin, test.side or Side(text_of(node)), self.joined) if origin else None
 
@@ -163,7 +172,7 @@ class Frame:
             self.steps.append(branch(self.guard(node, test), if_true.block, if_false.block, *needs))
 
     def add_alternatives(self, node: ast.expr, arms: list[tuple[Value, Arm]], fallback: Arm) -> None:
-        """At most one of `arms` runs, else `fallback`."""
+        """Adds a step in which one of `arms` runs, or else `fallback`."""
         for test, arm in [*arms, (UNKNOWN, fallback)]:
             self.merge(test, arm, Arm())
         flow = fallback.block.flow
@@ -190,11 +199,11 @@ class Frame:
             self.steps.append(Plain(flow))
 
     def add_collective(
-        self, name: str, line: int, nature: Nature = Nature.EXPLICIT, group: str = "", group_parameter: str = ""
+        self, name: str, line: int, kind: SiteKind = SiteKind.EXPLICIT, group: str = "", group_parameter: str = ""
     ) -> None:
-        site = Site(name, ((line, self.scope.name),), nature, group, group_parameter)
-        # Ranks may split one model's forward and backward differently and still issue the same collectives.
-        ordered = not group and nature in (Nature.EXPLICIT, Nature.NEW_GROUP)
+        site = Site(name, ((line, self.scope.name),), kind, group, group_parameter)
+        # Ranks may split one model's forward and backward differently and still call the same collectives.
+        ordered = not group and kind in (SiteKind.EXPLICIT, SiteKind.NEW_GROUP)
         self.add_flow(Flow(Trace((site,), (name,) if ordered else None)))
 
 
@@ -212,10 +221,10 @@ def path_of(node: ast.AST) -> str:
 
 
 def text_of(node: ast.expr) -> str:
-    """A short spelling by which two expressions can be compared."""
+    """The expression as short text, so that two expressions can be compared. A long one becomes `...`."""
     if node.end_lineno != node.lineno or (node.end_col_offset or 0) - node.col_offset > _MAX_TEXT:
         return "..."
     try:
         return ast.unparse(node)
-    except ValueError:  # an f-string that this Python cannot spell
+    except ValueError:  # an f-string that this version of Python cannot unparse
         return "..."

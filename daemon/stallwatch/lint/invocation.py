@@ -1,4 +1,4 @@
-"""A call whose arguments are evaluated, and its effect when the callee is in the same file."""
+"""Represents a call, and applies the callee's summary if the callee is defined in the same file."""
 
 import ast
 from dataclasses import dataclass
@@ -9,16 +9,20 @@ from stallwatch.lint.frame import Frame, Summary, path_of, text_of
 from stallwatch.lint.scopes import Scope
 from stallwatch.lint.values import UNKNOWN, Cause, Kind, Origin, Value
 
-UNNAMED_GROUP = "<unnamed>"  # any rank test may be picking its members
+UNNAMED_GROUP = "<unnamed>"  # a group that lint cannot identify; any rank test may be selecting its members
 
 
 class Argument(NamedTuple):
+    """An argument's syntax node and its value."""
+
     node: ast.expr
     value: Value
 
 
 @dataclass
 class Call:
+    """A call whose arguments have been evaluated. `receiver` is the object before the dot, if there is one."""
+
     node: ast.expr
     name: str
     callee: Value
@@ -33,6 +37,7 @@ class Call:
 
     @property
     def subject(self) -> Value:
+        """The receiver's value."""
         return self.receiver.value if self.receiver else UNKNOWN
 
     @property
@@ -49,7 +54,7 @@ class Call:
         return next((self.keywords[keyword] for keyword in keywords if keyword in self.keywords), None)
 
     def option(self, keyword: str, default: bool) -> bool | None:
-        """A keyword's truth, or None where it is not a constant."""
+        """Whether a keyword argument is true, or None if it is not a constant."""
         if keyword not in self.keywords:
             return default
         constant = self.keywords[keyword].value.constant
@@ -57,7 +62,7 @@ class Call:
 
 
 def group_of(argument: Argument | None) -> tuple[str, str]:
-    """A group argument as (its spelling, the parameter it came from); both empty for the whole job."""
+    """Returns a group argument's text and the parameter that it came from. The text is empty for the default group."""
     if argument is None:
         return "", ""
     value = argument.value
@@ -67,7 +72,7 @@ def group_of(argument: Argument | None) -> tuple[str, str]:
 
 
 def mark_agreed(frame: Frame, path: str) -> None:
-    """Record that a collective overwrote this variable in place."""
+    """Records that a collective overwrote this variable in place, so that it is now the same on all ranks."""
     path = path.removesuffix(".data")
     for shared in [path, *frame.aliases.get(path, ())] if path else []:
         root = shared.partition(".")[0]
@@ -123,7 +128,7 @@ class _Binding:
     def value(self, value: Value) -> Value:
         items = tuple((key, self.value(item)) for key, item in value.items)
         varies, uneven = self.origin(value.varies), self.origin(value.uneven)
-        # Only a batch straight from its loader may be None on some ranks; one that was passed through code is data.
+        # Only a batch straight from its loader may be None on some ranks. A returned one counts as ordinary data.
         kind = None if value.kind is Kind.BATCH else value.kind
         return value._replace(varies=varies, uneven=uneven, kind=kind, items=items, parameter="")
 

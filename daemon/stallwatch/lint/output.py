@@ -1,4 +1,4 @@
-"""A report as terminal text, JSON or SARIF."""
+"""Formats a lint report as terminal text, JSON or SARIF."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from stallwatch.model.text import counted
 
 
 def printable(text: str) -> str:
-    """Source lines and file names may hold control characters, which a terminal would obey."""
+    """Escapes control characters. Source lines and file names may contain them, and a terminal would act on them."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 

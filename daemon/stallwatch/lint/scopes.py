@@ -13,6 +13,8 @@ _MAX_ANCESTORS = 16
 
 @dataclass(eq=False)
 class Class:
+    """A class that is defined in the file."""
+
     name: str
     base_names: list[str]
     fields: list[str]  # annotated in its body, as in a dataclass
@@ -44,7 +46,7 @@ class Scope:
 
 
 def last_name(node: ast.AST) -> str:
-    """`c` for `a.b.c` and for `a.b.c(...)`."""
+    """The last name in an expression: `c` for `a.b.c` and for `a.b.c(...)`."""
     if isinstance(node, ast.Call):
         node = node.func
     if isinstance(node, ast.Attribute):
@@ -53,6 +55,8 @@ def last_name(node: ast.AST) -> str:
 
 
 class Index:
+    """All functions and classes of one file."""
+
     def __init__(self, tree: ast.Module) -> None:
         self.module = Scope("<module>", tree)
         self.definitions: dict[ast.AST, Scope | Class] = {}
@@ -62,7 +66,7 @@ class Index:
         self._collect(tree, self.module, None)
         for definition in self.definitions.values():
             if isinstance(definition, Class):
-                self._trace_lineage(definition)
+                self._find_ancestors(definition)
 
     def _collect(self, parent: ast.AST, scope: Scope, owner: Class | None) -> None:
         for node in ast.iter_child_nodes(parent):
@@ -108,16 +112,19 @@ class Index:
         self._scopes.append(scope)
         return scope
 
-    def _trace_lineage(self, defined: Class) -> None:
+    def _find_ancestors(self, defined: Class) -> None:
         defined.lineage.append(defined)
-        for ancestor in defined.lineage:  # grows while it is read
+        for ancestor in defined.lineage:  # the list grows during the loop
             for name in ancestor.base_names[:_MAX_ANCESTORS]:
                 base = self.classes.get(name)
                 if base and base not in defined.lineage and len(defined.lineage) < _MAX_ANCESTORS:
                     defined.lineage.append(base)
 
     def callees_first(self) -> list[Scope]:
-        """Every scope, after those whose names it mentions; the module comes last. Call chains may be any length."""
+        """Returns every scope after those whose names it mentions, with the module last.
+
+        It does not recurse, because a chain of calls may be longer than Python's recursion limit.
+        """
         order: list[Scope] = []
         seen: set[Scope | str] = {self.module}
         stack: list[tuple[Scope | str, Iterator[Scope | str]]] = [(self.module, iter(self._scopes))]

@@ -40,12 +40,15 @@ class Source:
         return self.lines[line - 1][: 4 * _MAX_QUOTED_CHARACTERS].strip()[:_MAX_QUOTED_CHARACTERS]
 
     def column(self, line: int, byte_offset: int) -> int:
-        """The parser counts UTF-8 bytes from 0; editors count characters from 1."""
+        """Converts the parser's offset, in UTF-8 bytes from 0, to an editor's column, in characters from 1."""
         text = self.lines[line - 1]
         return 1 + (byte_offset if text.isascii() else len(text.encode()[:byte_offset].decode(errors="ignore")))
 
     def suppressions(self) -> dict[int, frozenset[str]]:
-        """Line -> the rules silenced there, empty for all. A comment on a line of its own covers the next line."""
+        """Maps each line to the rules that a comment turns off there. An empty set means all rules.
+
+        A comment on a line of its own applies to the next line.
+        """
         silenced: dict[int, frozenset[str]] = {}
         if not _SUPPRESSION.search(self._text):
             return silenced
@@ -57,7 +60,7 @@ class Source:
 
 
 def python_files(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path | Unreadable]:
-    """Each file named, and the `.py` files under each folder named, once and in a stable order."""
+    """Yields each given file and the `.py` files under each given folder, once each and in a stable order."""
     seen: set[str] = set()
     for path in map(Path, paths):
         for entry in _search(path) if os.path.isdir(path) else [path]:
@@ -118,8 +121,9 @@ def read(path: Path) -> Source:
 def _parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # invalid escapes in the linted code are not ours to report
-            if sys.version_info < (3, 11):  # there `ast.parse` overflows the C stack on deep input; this raises
+            warnings.simplefilter("ignore")  # such as those about invalid escapes in the linted code
+            # On Python 3.10, `ast.parse` overflows the C stack on deeply nested input. `symtable` raises instead.
+            if sys.version_info < (3, 11):
                 symtable.symtable(text, "<source>", "exec")
             return ast.parse(text)
     except SyntaxError as error:

@@ -1,12 +1,24 @@
-"""Walks one function's statements into steps, and sums the function up for its callers."""
+"""Turns the statements of one function into steps, and writes a summary of the function for its callers."""
 
 import ast
 from functools import reduce
 
 from stallwatch.lint import catalog
 from stallwatch.lint.expressions import arithmetic, bind, call_method, evaluate, loop_guard
-from stallwatch.lint.flow import MODEL_NATURES, RAISES, Block, Exit, Flow, Guard, Loop, Nature, attempt, block, leaves
-from stallwatch.lint.frame import Arm, Facts, Frame, Summary, path_of
+from stallwatch.lint.flow import (
+    MODEL_SITE_KINDS,
+    RAISES,
+    Block,
+    Exit,
+    Flow,
+    Guard,
+    Loop,
+    SiteKind,
+    block,
+    leaves,
+    try_block,
+)
+from stallwatch.lint.frame import Arm, FileFacts, Frame, Summary, path_of
 from stallwatch.lint.invocation import Argument
 from stallwatch.lint.scopes import Scope, last_name
 from stallwatch.lint.values import (
@@ -23,17 +35,18 @@ from stallwatch.lint.values import (
     element,
 )
 
-_JOINED: dict[Kind | None, frozenset[Nature]] = {Kind.JOIN: MODEL_NATURES, Kind.THROWING_JOIN: frozenset(Nature)}
+_JOINED: dict[Kind | None, frozenset[SiteKind]] = {Kind.JOIN: MODEL_SITE_KINDS, Kind.THROWING_JOIN: frozenset(SiteKind)}
 _SILENCED = {
-    "no_sync": MODEL_NATURES,
-    "no_grad": frozenset({Nature.TRAINING_FORWARD}),
-    "inference_mode": frozenset({Nature.TRAINING_FORWARD}),
+    "no_sync": MODEL_SITE_KINDS,
+    "no_grad": frozenset({SiteKind.TRAINING_FORWARD}),
+    "inference_mode": frozenset({SiteKind.TRAINING_FORWARD}),
 }
 
 
-def walk(facts: Facts, scope: Scope) -> Block:
+def walk(facts: FileFacts, scope: Scope) -> Block:
+    """Returns the function's steps, and saves its summary in `facts`."""
     frame = Frame(facts, scope)
-    frame.silent = frozenset(nature for name in scope.decorators for nature in _SILENCED.get(name, ()))
+    frame.silent = frozenset(kind for name in scope.decorators for kind in _SILENCED.get(name, ()))
     for name, parameter in scope.parameters.items():
         frame.assign(name, _parameter(facts, scope, parameter)._replace(parameter=name, constant=None))
     if isinstance(scope.node, ast.Lambda):
@@ -41,11 +54,11 @@ def walk(facts: Facts, scope: Scope) -> Block:
     else:
         _run(frame, scope.node.body)
     body = block(frame.steps)
-    _publish(frame, body)
+    _save_summary(frame, body)
     return body
 
 
-def _parameter(facts: Facts, scope: Scope, parameter: ast.arg) -> Value:
+def _parameter(facts: FileFacts, scope: Scope, parameter: ast.arg) -> Value:
     name = parameter.arg
     if scope.takes_self and name == scope.positional[0]:
         return Value(instance_of=scope.owner)
@@ -64,7 +77,7 @@ def _parameter(facts: Facts, scope: Scope, parameter: ast.arg) -> Value:
     return passed._replace(varies=varies, uneven=uneven, kind=None if passed.kind is Kind.WORLD else passed.kind)
 
 
-def _publish(frame: Frame, body: Block) -> None:
+def _save_summary(frame: Frame, body: Block) -> None:
     facts, scope = frame.facts, frame.scope
     facts.variables[scope] = frame.variables
     for path, value in frame.variables.items():
@@ -127,7 +140,7 @@ def _run(frame: Frame, statements: list[ast.stmt]) -> None:
 
 
 def _note_alias(frame: Frame, target: ast.expr, sources: list[ast.expr]) -> None:
-    """Reducing `loss.detach()` in place, or each value of a dict, changes the original too."""
+    """Records which variables share memory with the target. Reducing `loss.detach()` in place also changes `loss`."""
     paths = []
     for source in sources[:MAX_ITEMS]:
         if isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
@@ -195,7 +208,7 @@ def _match(frame: Frame, node: ast.Match) -> None:
 def _loop(frame: Frame, node: ast.For | ast.AsyncFor | ast.While) -> None:
     iterable = UNKNOWN if isinstance(node, ast.While) else evaluate(frame, node.iter)
     yields = frame.yields
-    # What the body assigned in the last pass stands in for the previous iteration: no loop is walked twice.
+    # The body is walked once per pass. Its assignments in the last pass serve as those of the previous iteration.
     frame.merge(UNKNOWN, Arm(assigned=frame.facts.loop_ends.get(node, {})), Arm(), agreed_wins=False)
     with frame.arm() as body:
         if isinstance(node, ast.While):
@@ -228,7 +241,7 @@ def _with(frame: Frame, node: ast.With | ast.AsyncWith) -> None:
         frame.silent |= _SILENCED.get(last_name(expression), frozenset())
         if isinstance(expression, ast.Call) and last_name(expression) == "suppress":
             suppressing = expression
-        # No way out of the body skips `__exit__`, so it is recorded first.
+        # `__exit__` runs however the body ends, so it is recorded before the body.
         for name in ("__exit__", "__enter__"):
             if manager.instance_of and (method := manager.instance_of.method(name)):
                 entered = call_method(frame, Argument(expression, manager), method)
@@ -239,7 +252,7 @@ def _with(frame: Frame, node: ast.With | ast.AsyncWith) -> None:
             _run(frame, node.body)
         frame.merge(UNKNOWN, body, Arm())
         guard = _handler_guard(frame, suppressing, suppressing.args, body.block.flow.hazard)
-        frame.steps.append(attempt(body.block, Block(), [(guard, Block())]))
+        frame.steps.append(try_block(body.block, Block(), [(guard, Block())]))
     else:
         _run(frame, node.body)
     frame.joined, frame.silent = outer
@@ -263,8 +276,8 @@ def _try(frame: Frame, node: ast.Try) -> None:
         frame.assign(path, value)
     for guard, arm in handlers:
         frame.merge(Value(guard.origin if guard else None), arm, Arm())
-    frame.steps.append(attempt(body.block, success.block, [(guard, arm.block) for guard, arm in handlers]))
-    # As with `__exit__`: nothing in the body can skip `finally`.
+    frame.steps.append(try_block(body.block, success.block, [(guard, arm.block) for guard, arm in handlers]))
+    # `finally` runs however the body ends, so its steps are moved before those of the body.
     end = len(frame.steps)
     _run(frame, node.finalbody)
     frame.steps[position:] = frame.steps[end:] + frame.steps[position:end]
@@ -273,6 +286,7 @@ def _try(frame: Frame, node: ast.Try) -> None:
 def _handler_guard(
     frame: Frame, node: ast.expr | ast.ExceptHandler, caught: list[ast.expr], hazard: Origin | None
 ) -> Guard | None:
+    """A guard for the handler if it can catch an exception that only some ranks raise."""
     names = {last_name(each) for each in caught}
     if "OutOfMemoryError" in names:
         hazard = hazard or Origin(Cause.DATA, node.lineno)

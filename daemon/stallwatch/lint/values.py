@@ -13,6 +13,8 @@ RANK_ZERO = "rank zero"
 
 
 class Cause(Enum):
+    """Why a value differs between ranks. The text is used in messages."""
+
     RANK = "the rank"
     DATA = "rank-local data"
     CLOCK = "the local clock"
@@ -25,12 +27,15 @@ class Origin(NamedTuple):
     cause: Cause
     line: int
     within: str = ""  # for a rank: the node or group it counts in; empty for the whole job
-    parameter: tuple[Scope, str] | None = None  # it came in here, so it holds only for some callers
+    parameter: tuple[Scope, str] | None = None  # it came through this parameter, so it depends on the caller
     exhausts: bool = False  # an iterator that ends sooner on some ranks
 
 
 class Side(NamedTuple):
-    """The ranks for which a test is true, so that `rank != 0` is known as the opposite of `is_main_process`."""
+    """A set of ranks, described by a test and its outcome.
+
+    It lets lint see that `rank != 0` is the opposite of `is_main_process`.
+    """
 
     test: str
     holds: bool = True
@@ -40,13 +45,15 @@ class Side(NamedTuple):
 
 
 class Kind(Enum):
+    """The kinds of object that lint treats specially."""
+
     RANK = auto()  # a rank number itself
-    OPAQUE = auto()  # made by code lint cannot see; only its name can say more
+    OPAQUE = auto()  # made by code that lint cannot see; it may be guessed from its variable's name
     INDEX = auto()  # a loop counter
     RANGE = auto()
     EVEN = auto()  # a multiple of the world size, or a sequence of such a length
     REMAINDER = auto()  # something modulo the world size
-    SIZE = auto()  # the length of local data, which usually agrees unless the question is "is it empty?"
+    SIZE = auto()  # the length of local data; only a test for emptiness counts as differing between ranks
     CHOSEN = auto()  # a constant on some ranks only: a flag, or None
     GROWN = auto()  # a list built by appending
     ROWS = auto()  # an iterable of tuples; `items` describes one row
@@ -81,13 +88,15 @@ class Graph(IntEnum):
 
 
 class Value(NamedTuple):
-    varies: Origin | None = None
-    uneven: Origin | None = None  # its length varies
-    agreed: bool = False  # it came out of a collective
+    """All that lint knows about the value of an expression. The defaults mean that nothing is known."""
+
+    varies: Origin | None = None  # why it differs between ranks
+    uneven: Origin | None = None  # why its length differs between ranks
+    agreed: bool = False  # it came from a collective, so it is the same on all ranks
     kind: Kind | None = None
     graph: Graph = Graph.UNKNOWN
-    side: Side | None = None
-    constant: tuple[object] | None = None  # boxed, since None is a constant too
+    side: Side | None = None  # the ranks on which it is true
+    constant: tuple[object] | None = None  # in a tuple, because None is a constant too
     imported: str = ""  # dotted name
     definition: Scope | Class | None = None
     instance_of: Class | None = None
@@ -100,6 +109,7 @@ class Value(NamedTuple):
 
     @property
     def truth_varies(self) -> Origin | None:
+        """Why `bool(value)` can differ between ranks, or None if it cannot."""
         return self.uneven if self.kind is Kind.GROWN else self.varies or self.uneven
 
     def item(self, key: object) -> Value | None:
@@ -112,6 +122,7 @@ AGREED = Value(agreed=True)
 
 
 def keyed(pairs: Iterable[tuple[object, Value]]) -> tuple[tuple[object, Value], ...]:
+    """Builds `Value.items`, limited in length and to one level of nesting."""
     kept = zip(range(MAX_ITEMS), pairs, strict=False)
     return tuple((key, value._replace(items=()) if value.items else value) for _, (key, value) in kept)
 
@@ -122,7 +133,9 @@ def common_class(members: Iterable[Value]) -> Class | None:
 
 
 def _stronger(first: Origin | None, second: Origin | None) -> Origin | None:
-    """Prefer what holds for every caller, and then what no process group can excuse."""
+    """The origin that is more likely to give a finding: one that holds for every caller, and then one that is not the
+    rank.
+    """
     if first is None or second is None:
         return first or second
     return min(first, second, key=lambda origin: (origin.parameter is not None, origin.cause is Cause.RANK))
@@ -140,7 +153,11 @@ def derived(values: Iterable[Value]) -> Value:
 
 
 def either(first: Value, second: Value) -> Value:
-    """One of two values. An agreed one wins: the other path is nearly always the single-process one."""
+    """A value that may be either of two.
+
+    If one came from a collective, the result counts as the same on all ranks. The other is nearly always from the code
+    path for a single process.
+    """
     if first == second:
         return first
     agreed = first.agreed or second.agreed
@@ -172,7 +189,10 @@ def _either_items(first: Value, second: Value) -> tuple[tuple[object, Value], ..
 
 
 def chosen(test: Value, if_true: Value, if_false: Value) -> Value:
-    """The value that `test` picks. Only flags, counters and literals inherit a difference between ranks from it."""
+    """The value that `test` selects from two.
+
+    If the test differs between ranks, the result does too, but only for flags, counters and literals.
+    """
     merged = either(if_true, if_false)
     origin = test.truth_varies
     if origin is None or if_true == if_false or merged.agreed:
@@ -188,7 +208,7 @@ def chosen(test: Value, if_true: Value, if_false: Value) -> Value:
 
 
 def element(iterable: Value, line: int) -> Value:
-    """What iterating gives."""
+    """The value of one item when iterating."""
     if iterable.kind is Kind.LOADER:
         return Value(Origin(Cause.DATA, line), kind=Kind.BATCH)
     if iterable.kind is Kind.ROWS:

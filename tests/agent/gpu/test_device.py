@@ -10,7 +10,7 @@ def gpu():
 
 
 def faults(gpu, now):
-    return [trouble.symptom.what for trouble in gpu.troubles(now) if trouble.symptom.stops_work]
+    return [problem.symptom.what for problem in gpu.problems(now) if problem.symptom.stops_work]
 
 
 @pytest.mark.parametrize(
@@ -64,14 +64,14 @@ def test_stale_readings_prove_nothing_but_a_lost_gpu_stays_lost(gpu):
     assert (gpu.slowdown(30), gpu.conditions(30), gpu.values(30)) == ("", [], {})
     gpu.add_reading({}, 31, lost=True)
     gpu.add_reading({}, 32)
-    assert faults(gpu, 5000) == ["is lost to the driver"]
+    assert faults(gpu, 5000) == ["cannot be reached by the driver"]
 
 
 def test_a_recovered_gpu_forgets_its_xids(gpu):
     gpu.add_xid(79, "nvml", 0)
     gpu.add_reading({}, 1, lost=True)
     gpu.add_reading({"power": 1}, 2)
-    assert gpu.troubles(3) == []
+    assert gpu.problems(3) == []
 
 
 def test_a_counter_that_is_reset_or_skips_a_reading_has_not_risen(gpu):
@@ -79,7 +79,7 @@ def test_a_counter_that_is_reset_or_skips_a_reading_has_not_risen(gpu):
         [{"ecc_uncorrected": 5}, {"power": 1}, {"ecc_uncorrected": 5}, {"ecc_uncorrected": 0}]
     ):
         gpu.add_reading(values, now)
-    assert gpu.troubles(4) == []
+    assert gpu.problems(4) == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallwatch.agent.gpu import kernel_log
-from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, Says, parse
+from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind, parse
 
 FORMATS = Path(__file__).parents[4] / "shared" / "dumps" / "xid_formats" / "lines.txt"
 ADDRESS = (0, 0x3B, 0)
@@ -24,7 +24,7 @@ def test_every_published_format_is_understood():
     for line in FORMATS.read_text().splitlines():
         code = re.search(r"\): (\d+)", line)
         assert parse(line).code == (int(code[1]) if code else 79 if "fallen" in line else 0), line
-        assert (parse(line).says is Says.SWITCH_XID) == ("SXid" in line)
+        assert (parse(line).kind is LineKind.SWITCH_XID) == ("SXid" in line)
         assert parse(line).fatal == (" Fatal" in line)
 
 
@@ -32,11 +32,11 @@ def test_every_published_format_is_understood():
 @pytest.mark.parametrize(
     ("message", "expected"),
     [
-        ("NVRM: Xid (0000:3B:00): 31, Ch 1\r", DriverLine(Says.XID, ADDRESS, 31)),
-        ("NVRM: Xid (PCI:0000:3b:00 GPU-I:01 GPU-CI:00): 94, Contained", DriverLine(Says.XID, ADDRESS, 94)),
-        ("NVRM: Xid (PCI:0000:3b:00): 149, NETIR Fatal XC0 i0", DriverLine(Says.XID, ADDRESS, 149, fatal=True)),
-        ("NVRM: Xid (PCI:0000:3b:00): 145, RLW Nonfatal XC0 i0", DriverLine(Says.XID, ADDRESS, 145)),
-        ("NVRM: GPU at 0000:3b:00.0 has fallen off the bus.", DriverLine(Says.OFF_THE_BUS, ADDRESS, 79)),
+        ("NVRM: Xid (0000:3B:00): 31, Ch 1\r", DriverLine(LineKind.XID, ADDRESS, 31)),
+        ("NVRM: Xid (PCI:0000:3b:00 GPU-I:01 GPU-CI:00): 94, Contained", DriverLine(LineKind.XID, ADDRESS, 94)),
+        ("NVRM: Xid (PCI:0000:3b:00): 149, NETIR Fatal XC0 i0", DriverLine(LineKind.XID, ADDRESS, 149, fatal=True)),
+        ("NVRM: Xid (PCI:0000:3b:00): 145, RLW Nonfatal XC0 i0", DriverLine(LineKind.XID, ADDRESS, 145)),
+        ("NVRM: GPU at 0000:3b:00.0 has fallen off the bus.", DriverLine(LineKind.OFF_THE_BUS, ADDRESS, 79)),
         ("NVRM: loading NVIDIA UNIX x86_64 Kernel Module", None),
         ('audit: name="NVRM: Xid (PCI:0000:3b:00): 79, "', None),
     ],

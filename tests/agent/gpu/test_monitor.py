@@ -158,7 +158,7 @@ def test_a_hardware_xid_is_a_fault_of_that_rank_alone_until_it_ages(rig):
     assert (fault.reason, fault.action, fault.node_wide) == (Reason.GPU_FAULT, "reboot the node", False)
     assert rig.faults(0) == []
     rig.warnings()
-    assert rig.warnings() == [(1, "GPU 1 of node-b, under rank 1, fell off the bus, Xid 79; reboot the node")]
+    assert rig.warnings() == [(1, "GPU 1 of node-b, used by rank 1, fell off the bus, Xid 79; reboot the node")]
     rig.node.skipped_s += 601
     assert rig.faults(1) == []
 
@@ -220,7 +220,7 @@ def test_rising_ecc_errors_warn_and_uncorrected_ones_are_a_fault(rig):
 
 def test_a_lost_gpu_keeps_its_name_and_history_and_clears_when_it_is_back(rig):
     rig.start().driver.set(1, all=fakes.LOST)
-    assert rig.until(lambda: rig.faults(1)) == ["is lost to the driver"]
+    assert rig.until(lambda: rig.faults(1)) == ["cannot be reached by the driver"]
     assert rig.sample("gpu_condition", UUID=uuid_of(1), condition="lost") == 1
     assert rig.sample("gpu_power_watts", gpu="1") is None
     assert rig.monitor.hardware(rig.ranks[1], history=True).history
@@ -233,7 +233,7 @@ def test_a_lost_gpu_keeps_its_name_and_history_and_clears_when_it_is_back(rig):
 def test_a_gpu_that_was_lost_before_the_agent_started_is_reported(rig):
     rig.driver.set(1, all=fakes.LOST)
     rig.start(ready=False)
-    assert rig.until(rig.warnings) == [(None, "GPU 1 of node-b is lost to the driver; reboot the node")]
+    assert rig.until(rig.warnings) == [(None, "GPU 1 of node-b cannot be reached by the driver; reboot the node")]
 
 
 def test_a_gpu_is_busy_while_it_uses_its_memory_and_not_while_a_kernel_only_spins(rig):
@@ -260,8 +260,8 @@ def test_thermal_slowdown_warns_each_job_once_and_clears(rig):
     ("answers", "fault"),
     [
         ({"link_1_0": 0}, "lost 1 of its 2 NVLinks"),
-        ({"field_230_0": 2}, "needs a reboot, says the driver"),
-        ({"utilization": fakes.RESET_REQUIRED}, "needs a reset, says the driver"),
+        ({"field_230_0": 2}, "needs a reboot according to the driver"),
+        ({"utilization": fakes.RESET_REQUIRED}, "needs a reset according to the driver"),
     ],
 )
 def test_standing_faults_clear_with_their_cause(rig, answers, fault):
@@ -431,7 +431,7 @@ def test_a_flap_between_readings_and_a_fatal_switch_error_are_faults(rig):
     ]
 
 
-def test_metrics_of_a_troubled_node_pass_promtool(rig):
+def test_metrics_of_a_faulty_node_pass_promtool(rig):
     rig.set_port("mlx5_0", state="4: ACTIVE", link_downed=4)
     rig.driver.set(0, name='a "model"\\', remap_pending=1)
     rig.start().driver.xid(1, 48)

@@ -102,7 +102,7 @@ async def misbehave(request):
         ("/slow", {"timeout_seconds": 0.05}, "timeout", "no answer in 0.05 s"),
         ("/moved", {}, "probe_error", "HTTP status 302"),
         ("/huge", {}, "too_large", "larger than"),
-        ("/cut", {}, "truncated", "broke off"),
+        ("/cut", {}, "truncated", "closed before the answer was complete"),
         ("/fine", {"openai": CHAT}, "probe_error", "no choices"),
         ("/fine", {"token_env": "NO_SUCH_VARIABLE"}, "probe_error", "NO_SUCH_VARIABLE"),
         ("/fine", {"schema": "no-such-schema.json"}, "probe_error", "no-such-schema.json"),

@@ -66,7 +66,7 @@ def test_a_tolerated_rate(setting, own):
     rig.send(0, *[run_of("", failure=RAISED, tolerated_failure_rate=own)] * 3)
     assert not rig.warnings
     rig.send(1, run_of("", failure=RAISED, tolerated_failure_rate=own))
-    assert "4 of its latest 4; 3 in 100 are tolerated" in rig.warnings[0][2]
+    assert "4 of its latest 4 runs failed; 3 in 100 are tolerated" in rig.warnings[0][2]
 
 
 @in_a_loop

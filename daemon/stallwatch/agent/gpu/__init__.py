@@ -1,4 +1,4 @@
-"""The node's GPUs and InfiniBand ports: their readings, and what those mean for a rank."""
+"""Monitors the node's GPUs and InfiniBand ports, and tells which of their faults affect a rank."""
 
 from stallwatch.agent.gpu.monitor import FaultyGpu, GpuMonitor
 

@@ -1,4 +1,4 @@
-"""Follows the kernel log for the NVIDIA driver's Xid lines."""
+"""Reads the kernel log and finds the NVIDIA driver's error lines (Xids)."""
 
 import os
 import re
@@ -9,12 +9,13 @@ from stallwatch.agent.gpu.xids import FELL_OFF_THE_BUS
 from stallwatch.model.vocabulary import Word
 
 MAX_LINE_BYTES = 8192  # also the largest record of /dev/kmsg
-MAX_READS = 256  # at one poll, so that a flood cannot hold up the agent
+MAX_READS = 256  # in one poll, so that a poll ends even while the log is flooded
 
 Address = tuple[int, int, int]  # PCI domain, bus and device
 
 _ADDRESS = r"(?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})(?:\.[0-7])?"
-# The driver's words must open the message. Further on they could be a process or file name that a user chose.
+# The driver's text must come at the start of the message. Later in a line, it could be part of a process name or a file
+# name that a user chose.
 _PREFIX = re.compile(r"(?:[0-9]+,[0-9]+,[0-9]+,[^;]*;|[^\[\]]{0,100}? kernel: )?(?:\[[^\]]{1,40}\] )?")
 _XID = re.compile(rf"NVRM: Xid \({_ADDRESS}(?: GPU-I:[0-9]+)?(?: GPU-CI:[0-9]+)?\): ([0-9]{{1,4}})\b")
 _SXID = re.compile(rf"nvidia-nvswitch[0-9]+: SXid \({_ADDRESS}\): ([0-9]{{1,6}})\b")
@@ -23,15 +24,19 @@ _IDENTITY = re.compile(rf"NVRM: GPU at {_ADDRESS}: (GPU-[0-9a-fA-F-]{{36}})")
 _FATAL = re.compile(r" Fatal(?:,| XC)")
 
 
-class Says(Word):
-    XID = "xid"
-    SWITCH_XID = "sxid"
+class LineKind(Word):
+    """What a line of the NVIDIA driver reports."""
+
+    XID = "xid"  # an error of a GPU
+    SWITCH_XID = "sxid"  # an error of an NVSwitch
     OFF_THE_BUS = "off_the_bus"  # printed beside Xid 79, or instead of it
-    IDENTITY = "identity"
+    IDENTITY = "identity"  # gives the UUID of the GPU at a PCI address
 
 
 class DriverLine(NamedTuple):
-    says: Says
+    """A parsed line of the NVIDIA driver."""
+
+    kind: LineKind
     address: Address
     code: int = 0
     fatal: bool = False
@@ -39,16 +44,17 @@ class DriverLine(NamedTuple):
 
 
 def parse(line: str) -> DriverLine | None:
+    """Parses a line of /dev/kmsg, dmesg or syslog. Returns None unless it is one of the driver's lines that we use."""
     line = line[:MAX_LINE_BYTES].lstrip("\ufeff")
     prefix = _PREFIX.match(line)
     message = line[prefix.end() if prefix else 0 :]
-    for says, pattern in ((Says.XID, _XID), (Says.SWITCH_XID, _SXID)):
+    for kind, pattern in ((LineKind.XID, _XID), (LineKind.SWITCH_XID, _SXID)):
         if match := pattern.match(message):
-            return DriverLine(says, _address(match), int(match[4]), bool(_FATAL.search(message)))
+            return DriverLine(kind, _address(match), int(match[4]), bool(_FATAL.search(message)))
     if match := _OFF_THE_BUS.match(message):
-        return DriverLine(Says.OFF_THE_BUS, _address(match), FELL_OFF_THE_BUS)
+        return DriverLine(LineKind.OFF_THE_BUS, _address(match), FELL_OFF_THE_BUS)
     if match := _IDENTITY.match(message):
-        return DriverLine(Says.IDENTITY, _address(match), uuid=match[4])
+        return DriverLine(LineKind.IDENTITY, _address(match), uuid=match[4])
     return None
 
 
@@ -57,7 +63,10 @@ def _address(match: re.Match[str]) -> Address:
 
 
 class KernelLog:
-    """Reads /dev/kmsg or a text file from now on. Earlier events are left out: their age cannot be trusted."""
+    """A reader of new lines in /dev/kmsg or a text file.
+
+    It skips earlier lines, because their age is not reliably known.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -71,7 +80,7 @@ class KernelLog:
                 raise
 
     def poll(self) -> list[DriverLine]:
-        """The driver's lines since the last poll. Never waits."""
+        """Returns the driver's lines since the last poll, without waiting for more."""
         found = []
         for _ in range(MAX_READS):
             try:
@@ -100,6 +109,7 @@ class KernelLog:
         return fd
 
     def _follow_rotation(self) -> None:
+        """Opens the file again if log rotation has replaced or truncated it."""
         opened = os.fstat(self._fd)
         try:
             named = os.stat(self._path)

@@ -1,4 +1,4 @@
-"""Joins the sources of hardware data to the ranks of the node."""
+"""Combines NVML, the kernel log and the InfiniBand ports into warnings, metrics and the hardware state of each rank."""
 
 import asyncio
 import logging
@@ -12,11 +12,11 @@ from prometheus_client.metrics_core import Metric
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
 from stallwatch.agent.gpu import metrics, xids
 from stallwatch.agent.gpu.device import Gpu
-from stallwatch.agent.gpu.infiniband import Fabric, follow_ports
+from stallwatch.agent.gpu.infiniband import PortTracker, follow_ports
 from stallwatch.agent.gpu.inventory import Inventory
-from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, Says
+from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
-from stallwatch.agent.gpu.problems import Symptom, Trouble, Troubles
+from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Reason, WarningKind
@@ -26,9 +26,11 @@ from stallwatch.settings.gpu import GpuSettings
 log = logging.getLogger(__name__)
 
 REVIEW_S = 1.0
-HUNG_AFTER = 3  # times stale_after; without persistence mode, a healthy driver takes long to start
-REPEAT_AFTER_S = 1800.0  # of calm, before the same trouble is news again
-_DRIVER_HUNG = Symptom("has an NVIDIA driver that does not answer, so GPU data is stale", f"if it lasts, {xids.REBOOT}")
+HUNG_AFTER = 3  # times stale_after; a healthy driver is slow to start if persistence mode is off
+REPEAT_AFTER_S = 1800.0  # a problem must be absent for this long before it is warned of again
+_DRIVER_HUNG = Symptom(
+    "has an NVIDIA driver that does not answer, so GPU data is stale", f"if this continues, {xids.REBOOT}"
+)
 
 
 class FaultyGpu(NamedTuple):
@@ -40,6 +42,8 @@ class FaultyGpu(NamedTuple):
 
 
 class GpuMonitor(Extension):
+    """The agent extension that monitors the node's GPUs and InfiniBand ports."""
+
     name = "gpu"
 
     def __init__(self, node: ExtensionHost, settings: GpuSettings) -> None:
@@ -47,25 +51,27 @@ class GpuMonitor(Extension):
         self._settings = settings
         self._inventory = Inventory(lambda: Gpu(settings.fault_window, settings.stale_after))
         self._nvml = NvmlSource(settings.interval, settings.stale_after, node.now, self._on_nvml)
-        self._shared = Troubles(settings.fault_window)  # of the parts that all ranks use
-        self._fabric = Fabric(self._shared)
+        self._node_problems = Problems(settings.fault_window)  # of the driver, the ports and the NVSwitches
+        self._ports = PortTracker(self._node_problems)
         self._kernel_log_reader = Worker("kernel_log")
         self._kernel_log_open = False
         self._reviewed_at = -math.inf
-        self._seen: dict[str, tuple[float, float]] = {}  # process -> the review before it came, and its latest
-        self._warned: dict[tuple[Gpu | None, str, str], float] = {}  # part, trouble and job -> when last seen
+        # process -> the time of the last review before it appeared, and of the latest review that saw it
+        self._seen: dict[str, tuple[float, float]] = {}
+        # (GPU or None for the node, problem, job id) -> when the problem was last seen
+        self._warned: dict[tuple[Gpu | None, str, str], float] = {}
 
     async def run(self) -> None:
         settings = self._settings
         if not settings.enabled:
             return
-        work = [self._nvml.run(), self._review_often()]
+        work = [self._nvml.run(), self._keep_reviewing()]
         if settings.kernel_log:
             work.append(self._follow_kernel_log())
         if settings.infiniband and Path(settings.infiniband).is_dir():
             root = Path(settings.infiniband)
             work.append(
-                follow_ports(root, settings.interval, lambda ports: self._fabric.update(ports, self._node.now()))
+                follow_ports(root, settings.interval, lambda ports: self._ports.update(ports, self._node.now()))
             )
         tasks = [asyncio.ensure_future(part) for part in work]
         try:
@@ -73,25 +79,25 @@ class GpuMonitor(Extension):
                 try:
                     await finished
                 except Exception:
-                    log.exception("a source of hardware data failed; the others go on")
+                    log.exception("a source of hardware data failed; the others continue")
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def drain(self) -> None:
-        self._review()  # the Xid that ended the job must not go unsaid
+        self._review()  # so that an Xid which has just ended the job is still reported
 
     def hardware(self, rank: RankInfo, history: bool) -> Hardware | None:
         now, gpu = self._node.now(), self._inventory.named(rank.gpu)
         faults = [
-            Fault(reason, trouble.symptom.what, trouble.symptom.action, now - trouble.at, reason is Reason.NETWORK)
-            for reason, troubles in (
-                (Reason.GPU_FAULT, self._own_troubles(gpu, now) if gpu else []),
-                (Reason.NETWORK, self._shared.current(now)),
+            Fault(reason, problem.symptom.what, problem.symptom.action, now - problem.at, reason is Reason.NETWORK)
+            for reason, problems in (
+                (Reason.GPU_FAULT, self._own_problems(gpu, now) if gpu else []),
+                (Reason.NETWORK, self._node_problems.current(now)),
             )
-            for trouble in sorted(troubles, key=lambda trouble: not trouble.symptom.lasting)
-            if trouble.symptom.stops_work and self._concerns(trouble, rank)
+            for problem in sorted(problems, key=lambda problem: not problem.symptom.lasting)
+            if problem.symptom.stops_work and self._affects(problem, rank)
         ]
         if gpu is None:
             return Hardware(faults=tuple(faults)) if faults else None
@@ -115,27 +121,30 @@ class GpuMonitor(Extension):
     def collect(self) -> Iterator[Metric]:
         if not self._settings.enabled:
             return
-        now, read_at = self._node.now(), self._fabric.read_at
+        now, read_at = self._node.now(), self._ports.read_at
         ports_fresh = read_at is not None and now - read_at <= self._settings.stale_after
         log_fresh = self._kernel_log_open and self._kernel_log_reader.blocked_s <= self._settings.stale_after
         sources = {"nvml": self.driver_answers, "kernel_log": log_fresh, "infiniband": ports_fresh}
         yield from metrics.source_metrics(sources, driver_hung=self._nvml.stale)
-        yield from metrics.gpu_metrics(self._inventory.gpus, self._placed(self._node.live_ranks()), now)
-        yield from metrics.port_metrics(list(self._fabric.ports.values()) if ports_fresh else [])
+        yield from metrics.gpu_metrics(self._inventory.gpus, self._ranks_with_gpu(self._node.live_ranks()), now)
+        yield from metrics.port_metrics(list(self._ports.ports.values()) if ports_fresh else [])
 
-    def _own_troubles(self, gpu: Gpu, now: float) -> list[Trouble]:
-        """A GPU that dies takes down the links of its neighbours, which are not to blame."""
-        others = (trouble for other in self._inventory.gpus if other is not gpu for trouble in other.troubles(now))
-        troubles = gpu.troubles(now)
-        own = [trouble for trouble in troubles if not trouble.symptom.is_nvlink]
-        return own if own != troubles and any(trouble.symptom.lasting for trouble in others) else troubles
+    def _own_problems(self, gpu: Gpu, now: float) -> list[Problem]:
+        """The problems that this GPU can be blamed for.
 
-    def _concerns(self, trouble: Trouble, rank: RankInfo) -> bool:
-        """What struck before a rank started ended the job before it, not this one."""
-        came_after, _ = self._seen.get(rank.process, (self._reviewed_at, 0.0))
-        return trouble.symptom.lasting or trouble.at >= came_after
+        A GPU that dies also breaks its neighbours' NVLinks, so link faults are left out while another GPU is dead.
+        """
+        others = (problem for other in self._inventory.gpus if other is not gpu for problem in other.problems(now))
+        problems = gpu.problems(now)
+        own = [problem for problem in problems if not problem.symptom.is_nvlink]
+        return own if own != problems and any(problem.symptom.lasting for problem in others) else problems
 
-    def _placed(self, ranks: Iterable[RankInfo]) -> list[tuple[RankInfo, Gpu]]:
+    def _affects(self, problem: Problem, rank: RankInfo) -> bool:
+        """Whether the problem can affect this rank. One from before the rank started does not, unless it is lasting."""
+        started_after, _ = self._seen.get(rank.process, (self._reviewed_at, 0.0))
+        return problem.symptom.lasting or problem.at >= started_after
+
+    def _ranks_with_gpu(self, ranks: Iterable[RankInfo]) -> list[tuple[RankInfo, Gpu]]:
         return [(rank, gpu) for rank in ranks if (gpu := self._inventory.named(rank.gpu))]
 
     def _on_nvml(self, message: Message) -> None:
@@ -151,7 +160,7 @@ class GpuMonitor(Extension):
                 gpu.add_reading(message["values"], self._node.now(), message["lost"], message["needs_reset"])
 
     async def _follow_kernel_log(self) -> None:
-        """Reads on a thread of its own, because the log may be a file on a disk that hangs."""
+        """Reads the kernel log until cancelled. It uses its own thread, because the log may be on a disk that hangs."""
         reader = self._kernel_log_reader
         try:
             kernel_log = await reader.run(lambda: KernelLog(self._settings.kernel_log))
@@ -170,60 +179,64 @@ class GpuMonitor(Extension):
 
     def _on_kernel_line(self, line: DriverLine) -> None:
         now = self._node.now()
-        if line.says is Says.SWITCH_XID:
+        if line.kind is LineKind.SWITCH_XID:
             if line.fatal:
                 what = f"had a fatal NVSwitch error, SXid {line.code}"
-                self._shared.add_event("sxid", Symptom(what, "drain and reboot the node", stops_work=True), now)
+                self._node_problems.add_event("sxid", Symptom(what, "drain and reboot the node", stops_work=True), now)
         elif gpu := self._inventory.at_address(line.address):
-            if line.says is Says.IDENTITY:
+            if line.kind is LineKind.IDENTITY:
                 gpu.uuid = gpu.uuid or line.uuid
             else:
-                gpu.add_xid(line.code, line.says.value, now, line.fatal)
+                gpu.add_xid(line.code, line.kind.value, now, line.fatal)
 
-    async def _review_often(self) -> None:
+    async def _keep_reviewing(self) -> None:
         while True:
             self._review()
             await asyncio.sleep(min(self._settings.interval, REVIEW_S))
 
     def _review(self) -> None:
+        """Updates the problems that depend on time, and sends the warnings that are due."""
         now, ranks = self._node.now(), self._node.live_ranks()
         for rank in ranks:
             self._seen[rank.process] = self._seen.get(rank.process, (self._reviewed_at, now))[0], now
         was_suspended = now - self._reviewed_at > HUNG_AFTER * self._settings.stale_after / 2
         self._reviewed_at = now
-        # A rank that has died is still asked about, for as long as what killed it counts.
+        # A dead rank is remembered for fault_window, because the diagnosis still asks about its hardware.
         self._seen = {name: seen for name, seen in self._seen.items() if now - seen[1] <= self._settings.fault_window}
         self._warned = {key: at for key, at in self._warned.items() if now - at < REPEAT_AFTER_S}
 
         hung = self._nvml.silent_s > HUNG_AFTER * self._settings.stale_after and not was_suspended
-        self._shared.set_condition("driver", _DRIVER_HUNG if hung else None, now)
-        for trouble in self._shared.current(now):
-            self._warn(None, self._node.name, trouble, ranks)
-        placed, listed = self._placed(ranks), [gpu for gpu in self._inventory.gpus if gpu.index >= 0]
+        self._node_problems.set_condition("driver", _DRIVER_HUNG if hung else None, now)
+        for problem in self._node_problems.current(now):
+            self._warn(None, self._node.name, problem, ranks)
+        ranks_with_gpu, listed = self._ranks_with_gpu(ranks), [gpu for gpu in self._inventory.gpus if gpu.index >= 0]
         for gpu in self._inventory.gpus:
-            gpu.set_silent(gpu in listed and self._alone_in_silence(gpu, listed, now), now)
-            users = [rank for rank, used in placed if used is gpu]
-            # The kernel also speaks of GPUs that belong to other containers.
-            for trouble in gpu.troubles(now) if users or gpu in listed or not listed else ():
+            gpu.set_silent(gpu in listed and self._is_only_silent_gpu(gpu, listed, now), now)
+            users = [rank for rank, used in ranks_with_gpu if used is gpu]
+            # Skip GPUs that only the kernel log names: they belong to other containers.
+            for problem in gpu.problems(now) if users or gpu in listed or not listed else ():
                 label = gpu.index if gpu in listed else gpu.bus_id
-                self._warn(gpu, f"GPU {label} of {self._node.name}", trouble, users)
+                self._warn(gpu, f"GPU {label} of {self._node.name}", problem, users)
 
-    def _alone_in_silence(self, gpu: Gpu, listed: Sequence[Gpu], now: float) -> bool:
-        """One hung call can hold a lock that all GPUs need, so only the answers of the others single one out."""
+    def _is_only_silent_gpu(self, gpu: Gpu, listed: Sequence[Gpu], now: float) -> bool:
+        """Whether all other GPUs have kept answering while this one has not.
+
+        Silence alone proves nothing about a GPU, because one hung call can hold a driver lock that all GPUs need.
+        """
         others = [other for other in listed if other is not gpu]
         since = now - gpu.silent_s(now)
         return bool(others) and all(other.answered_s(since, now) > self._settings.stale_after for other in others)
 
-    def _warn(self, gpu: Gpu | None, subject: str, trouble: Trouble, users: Sequence[RankInfo]) -> None:
-        """Once for each job that it concerns, or once for the node if there is none."""
-        standing = trouble.name in (gpu.conditions(self._node.now()) if gpu else self._shared.conditions)
-        concerned = [rank for rank in users if standing or self._concerns(trouble, rank)]
-        jobs = {rank.job_id: rank for rank in sorted(concerned, key=lambda rank: -rank.rank)}
-        told: list[RankInfo | None] = [*jobs.values()] or [None]
-        for rank in told:
-            key = gpu, trouble.name, rank.job_id if rank else ""
+    def _warn(self, gpu: Gpu | None, subject: str, problem: Problem, users: Sequence[RankInfo]) -> None:
+        """Warns once for each affected job, or once for the node if no job is affected."""
+        is_condition = problem.name in (gpu.conditions(self._node.now()) if gpu else self._node_problems.conditions)
+        affected = [rank for rank in users if is_condition or self._affects(problem, rank)]
+        jobs = {rank.job_id: rank for rank in sorted(affected, key=lambda rank: -rank.rank)}
+        recipients: list[RankInfo | None] = [*jobs.values()] or [None]
+        for rank in recipients:
+            key = gpu, problem.name, rank.job_id if rank else ""
             if key not in self._warned:
-                under = f", under rank {rank.rank}," if rank and gpu else ""
-                message = f"{subject}{under} {trouble.symptom.what}; {trouble.symptom.action}"
+                used_by = f", used by rank {rank.rank}," if rank and gpu else ""
+                message = f"{subject}{used_by} {problem.symptom.what}; {problem.symptom.action}"
                 self._node.warn(WarningKind.GPU, message, rank)
-            self._warned[key] = self._warned[gpu, trouble.name, ""] = self._node.now()
+            self._warned[key] = self._warned[gpu, problem.name, ""] = self._node.now()

@@ -1,4 +1,4 @@
-"""Keeps at most one NVML worker running, and passes on what it says."""
+"""Runs the worker process that reads NVML, NVIDIA's management library, and passes on its messages."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 WORKER = Path(__file__).with_name("worker.py")
 REPLACE_AFTER = 4  # times stale_after
 MIN_REPLACE_AFTER_S = 5.0
-ABSENT_RETRY_S = 60.0  # on Kubernetes the driver can arrive after the agent
+ABSENT_RETRY_S = 60.0  # on Kubernetes the driver may be installed after the agent starts
 MAX_RETRY_S = 600.0
 EXIT_POLL_S, MAX_EXIT_POLL_S = 0.05, 5.0
 LISTEN_S = 5.0
@@ -26,6 +26,8 @@ Message = dict[str, Any]
 
 
 class NvmlSource:
+    """Starts the NVML worker, and replaces it when it ends or stops answering. At most one worker exists at a time."""
+
     def __init__(
         self, interval: float, stale_after: float, now: Callable[[], float], deliver: Callable[[Message], None]
     ) -> None:
@@ -34,14 +36,14 @@ class NvmlSource:
         self._now = now
         self._deliver = deliver
         self._worker: subprocess.Popen[bytes] | None = None
-        self._expected_since: float | None = None  # of an answer from the driver
+        self._expected_since: float | None = None  # since when an answer from the driver is awaited
         self._answered = False
         self._absent = False
         self._logged = ""
 
     @property
     def silent_s(self) -> float:
-        """How long a driver that should answer has not."""
+        """Seconds for which an answer from the driver has been awaited."""
         return 0.0 if self._expected_since is None else self._now() - self._expected_since
 
     @property
@@ -54,13 +56,13 @@ class NvmlSource:
 
     async def run(self) -> None:
         try:
-            await self._keep_a_worker()
+            await self._keep_worker_running()
         finally:
             if self._worker:
                 with suppress(subprocess.TimeoutExpired):
                     self._worker.wait(EXIT_POLL_S)
 
-    async def _keep_a_worker(self) -> None:
+    async def _keep_worker_running(self) -> None:
         failures = 0
         while True:
             began = self._now()
@@ -68,7 +70,7 @@ class NvmlSource:
                 await self._run_worker()
             except OSError as error:
                 self._fail(f"its worker could not start: {error}", absent=False)
-            # One that is blocked inside the kernel outlives SIGKILL, and a replacement would only join it there.
+            # A worker that is blocked inside the kernel survives SIGKILL. Wait for it: a new one would block too.
             while self._worker and self._worker.poll() is None:
                 await asyncio.sleep(max(EXIT_POLL_S, min(self.silent_s / 100, MAX_EXIT_POLL_S)))
             failures = 0 if self._now() - began > MAX_RETRY_S else min(failures + 1, 16)
@@ -84,7 +86,7 @@ class NvmlSource:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the job
+            start_new_session=True,  # so that Ctrl-C in the job's terminal does not end the worker
         )
         assert worker.stdin and worker.stdout
         reader = asyncio.StreamReader()
@@ -102,11 +104,14 @@ class NvmlSource:
             worker.kill()
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
-        """Until the worker ends or has been silent too long. Not wait_for: before 3.12 it can lose a cancellation."""
-        began, patience = self._now(), max(MIN_REPLACE_AFTER_S, REPLACE_AFTER * self._stale_after)
+        """Reads messages until the worker ends or has been silent for too long.
+
+        It avoids asyncio.wait_for, which can lose a cancellation before Python 3.12.
+        """
+        began, limit_s = self._now(), max(MIN_REPLACE_AFTER_S, REPLACE_AFTER * self._stale_after)
         reading = asyncio.create_task(self._read(reader))
         try:
-            while min(self.silent_s, self._now() - began) < patience:
+            while min(self.silent_s, self._now() - began) < limit_s:
                 await asyncio.wait([reading], timeout=LISTEN_S)
                 if reading.done():
                     reading.result()
@@ -128,7 +133,8 @@ class NvmlSource:
                 self._expected_since, self._answered, self._absent = self._now(), True, False
             if kind:
                 self._deliver(message)
-        if not self._answered:  # one that worked was most likely ended with the job, and is simply replaced
+        # A worker that had been answering was probably killed together with a job, and is replaced without a message.
+        if not self._answered:
             self._fail("its worker ended", absent=False)
         self._expected_since = None
 
@@ -138,4 +144,4 @@ class NvmlSource:
         if problem != self._logged:
             self._logged = problem
             level, what = (logging.INFO, "no NVIDIA driver") if absent else (logging.WARNING, "NVML failed")
-            log.log(level, "%s (%s); running on without GPU readings", what, printable(problem, 200))
+            log.log(level, "%s (%s); continuing without GPU readings", what, printable(problem, 200))

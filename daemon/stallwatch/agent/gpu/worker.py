@@ -1,7 +1,8 @@
-"""Reads NVML in a process of its own, and writes one JSON object a line.
+"""The worker process that reads NVML and writes one JSON object per line.
 
-A wedged driver blocks calls for good, which is why they are not made in the agent. This file is run by path and
-imports nothing of ours, to stay small. Each GPU has a thread, so one that hangs does not hide the others.
+Calls to a hung driver never return, so the agent must not make them itself. Each GPU has its own thread, so that one
+hung GPU does not stop the readings of the others. To stay small, this file is run by path and imports nothing from
+stallwatch.
 """
 
 import json
@@ -16,7 +17,7 @@ import pynvml
 
 LINKS_EVERY = 10  # readings; the links take far more calls than all the rest
 EVENT_WAIT_MS = 1000
-RECOVERY_ACTION_FIELD = 230  # fields go by number, since older bindings lack the names
+RECOVERY_ACTION_FIELD = 230  # fields are given by number, because older versions of pynvml lack their names
 NVLINK_FIELDS = {161: "replay", 162: "recovery", 163: "crc", 208: "receive", 215: "recovery"}
 NVLINK_COUNTERS = {0: "replay", 1: "recovery", 2: "crc", 3: "crc"}
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
@@ -32,6 +33,8 @@ def send(**message: object) -> None:
 
 
 class Device:
+    """Reads one GPU through NVML."""
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.errors: set[int] = set()
@@ -39,7 +42,7 @@ class Device:
         self._links: list[int] | None = None
 
     def ask(self, function: str, *arguments: object) -> Any:
-        """The answer, or None where this GPU, driver or binding has none."""
+        """Calls an NVML function on this GPU. Returns None if it fails or the installed pynvml lacks it."""
         if self.handle is None or not hasattr(pynvml, function):
             return None
         try:
@@ -49,7 +52,10 @@ class Device:
             return None
 
     def identify(self) -> None:
-        """Done once, because a GPU that is lost no longer says who it is."""
+        """Sends the GPU's UUID, model and address.
+
+        This is done once, at the start: a lost GPU no longer reports them.
+        """
         try:
             self.handle = pynvml.nvmlDeviceGetHandleByIndex(self.index)
         except pynvml.NVMLError as error:
@@ -117,7 +123,7 @@ class Device:
         states = {link: self.ask("nvmlDeviceGetNvLinkState", link) for link in candidates}
         known = [link for link, state in states.items() if state is not None]
         if not known or len(known) < len(self._links or ()):
-            return {}  # a partial answer would read as a link that went down
+            return {}  # a partial answer would look like a link that went down
         self._links = known
         values: Values = {"nvlinks_up": sum(states[link] == pynvml.NVML_FEATURE_ENABLED for link in known)}
         fields = self._fields([(field, link) for link in known for field in NVLINK_FIELDS])
@@ -137,6 +143,8 @@ def address_of(handle: Any) -> int:
 
 
 class XidEvents:
+    """Receives Xid events from NVML for all GPUs."""
+
     def __init__(self) -> None:
         self._indices: dict[int, int] = {}
         try:
@@ -160,10 +168,12 @@ class XidEvents:
                 continue
             if (index := self._indices.get(address_of(event.device))) is not None:
                 send(kind="xid", index=index, code=event.eventData)
-            time.sleep(0.002)  # bounds what a storm of events costs the agent
+            time.sleep(0.002)  # limits the load on the agent during a flood of events
 
 
 def in_thread(work: Callable[..., None], *arguments: object) -> None:
+    """Runs `work` on a thread. If it raises, the worker reports the error and exits."""
+
     def guarded() -> None:
         try:
             work(*arguments)
@@ -200,5 +210,5 @@ def start(interval: float) -> None:
 
 if __name__ == "__main__":
     in_thread(start, float(sys.argv[1]))
-    sys.stdin.buffer.read()  # ends when the agent does, however it ends
+    sys.stdin.buffer.read()  # returns when the agent exits, even if it is killed
     os._exit(0)

@@ -1,4 +1,8 @@
-"""What each Xid means and what to do first. Actions follow NVIDIA's catalogue; the classes are our reading of it."""
+"""What each Xid means and what to do about it.
+
+An Xid is an error code of the NVIDIA driver. The actions follow NVIDIA's Xid catalogue. The origin of each code, and
+whether it stops a job, are our interpretation of that catalogue.
+"""
 
 from typing import NamedTuple
 
@@ -11,17 +15,21 @@ RESET = "drain the node and reset the GPU"
 REBOOT = "reboot the node"
 REPLACE = "drain the node, reset the GPU and contact its vendor"
 CHECK_LINKS = "drain the node, reset the GPU and check its NVLinks"
-WATCH = "no action unless it repeats"
+WATCH = "no action is needed unless it repeats"
 DEBUG = "restart the job, and debug its kernels if it repeats"
 
 
 class Origin(Word):
+    """What usually causes an Xid."""
+
     APPLICATION = "application"
     HARDWARE = "hardware"
     UNKNOWN = "unknown"
 
 
 class Xid(NamedTuple):
+    """The meaning of one Xid code."""
+
     origin: Origin
     what: str  # completes 'the GPU ...'
     action: str
@@ -52,8 +60,10 @@ XIDS = {
     13: _application("raised an exception in a kernel"),
     31: _application("had a page fault"),
     32: _application("was given a corrupt command stream"),
-    43: _application("stopped a faulting process", "no action"),
-    45: _application("cleaned up after an earlier error or a killed process", "follow the other Xid, if any"),
+    43: _application("stopped a faulting process", "no action is needed"),
+    45: _application(
+        "cleaned up after an earlier error or a killed process", "act on the earlier Xid, if there is one"
+    ),
     48: _fatal("had a double-bit memory error"),
     62: _fatal("halted its microcontroller"),
     63: _degraded("marked a memory row for remapping", "reset the GPU when it is next idle"),
@@ -73,7 +83,7 @@ XIDS = {
     140: _fatal("had an unrecovered memory error"),
     143: _fatal("failed to initialise"),
     **dict.fromkeys(_NVLINK_5, _degraded("had an NVLink error", "check its NVLinks if it repeats")),
-    154: Xid(Origin.UNKNOWN, "changed its recovery action", "do what `nvidia-smi -q` names as the recovery action"),
+    154: Xid(Origin.UNKNOWN, "changed its recovery action", "take the recovery action that `nvidia-smi -q` shows"),
     155: _fatal("had an NVLink software error"),
     156: _degraded("retired a resource", RESET),
     158: _fatal("had a fatal timeout"),
@@ -84,6 +94,7 @@ _UNLISTED = Xid(Origin.UNKNOWN, "reported an error", "look the code up in NVIDIA
 
 
 def meaning(code: int, marked_fatal: bool = False) -> Xid:
+    """Looks up a code. `marked_fatal` means that the kernel's line called the error fatal."""
     if marked_fatal and code in _NVLINK_5:
         return _fatal_nvlink("had a fatal NVLink error")
     return XIDS.get(code, _UNLISTED)

@@ -1,4 +1,4 @@
-"""The agent's side of the health checks: validates probes, folds warnings, serves metrics and health."""
+"""The agent's side of the health checks: it validates probes' outputs, sends warnings, and serves the results."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""Asks an HTTP endpoint from the agent's own settings for one output."""
+"""Probes an HTTP endpoint that is listed in the agent's settings."""
 
 import asyncio
 import json
@@ -17,12 +17,16 @@ from stallwatch.settings.checks import Endpoint
 
 
 class _Failed(Exception):
+    """The endpoint gave no output to validate."""
+
     def __init__(self, result: Result, detail: str, excerpt: str = "", starting: bool = False) -> None:
         self.outcome = Outcome(result, "", detail, excerpt)
-        self.starting = starting  # what a server does while it loads its model
+        self.starting = starting  # a server also fails this way while it loads its model
 
 
 class EndpointProbe:
+    """Requests outputs from one endpoint, and allows its server time to start."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._first_try: float | None = None
@@ -30,11 +34,11 @@ class EndpointProbe:
         self._schema_reader = Worker("schema_reader")
 
     def reset(self) -> None:
-        """The server is expected to start afresh."""
+        """Allows the server its startup time again, for the next job that starts it."""
         self._first_try, self._has_answered = None, False
 
     async def run(self, now: float) -> ProbeRun | None:
-        """None while the server may still be starting."""
+        """Makes one request. Returns None if it failed while the server may still be starting."""
         if self._first_try is None:
             self._first_try = now
         began = time.monotonic()
@@ -49,7 +53,10 @@ class EndpointProbe:
         return replace(run, seconds=time.monotonic() - began)
 
     async def _schema(self) -> str:
-        """Read on a thread of its own and with a deadline, because the file may be on a file system that hangs."""
+        """The schema as text.
+
+        Its file may be on a file system that hangs, so the read has its own thread and a deadline.
+        """
         endpoint = self.endpoint
         try:
             return await self._schema_reader.run(lambda: schema_text(endpoint.json_schema), endpoint.timeout_seconds)
@@ -63,7 +70,7 @@ class EndpointProbe:
         except asyncio.TimeoutError:
             raise _Failed(Result.TIMEOUT, f"no answer in {self.endpoint.timeout_seconds:g} s", starting=True) from None
         except aiohttp.ClientPayloadError:
-            raise _Failed(Result.TRUNCATED, "the answer broke off") from None
+            raise _Failed(Result.TRUNCATED, "the connection closed before the answer was complete") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _Failed(Result.PROBE_ERROR, f"the request failed ({type(error).__name__})", starting=True) from None
         text = body.decode("utf-8-sig", errors="replace")
@@ -94,7 +101,7 @@ class EndpointProbe:
         headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
         if variable := self.endpoint.token_env:
             if not (token := os.environ.get(variable, "").strip()):
-                raise _Failed(Result.PROBE_ERROR, f"the agent's environment has no {variable}")
+                raise _Failed(Result.PROBE_ERROR, f"the agent's environment has no {variable}, which token_env names")
             headers["Authorization"] = f"Bearer {token}"
         return headers
 
@@ -107,7 +114,7 @@ class EndpointProbe:
 
 
 def _dumps(payload: Any) -> str:
-    return json.dumps(payload, default=str)  # YAML has dates
+    return json.dumps(payload, default=str)  # a body from YAML can hold dates
 
 
 def _chat_content(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads the untrusted records in a rank's note."""
+"""Parses and checks the records that a rank's health checks send. They are untrusted."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -14,7 +14,7 @@ _MAX_SECONDS = 1e9
 
 
 def read_records(payload: bytes) -> Iterator[Record]:
-    """Whatever is malformed is passed over; a newer trainer may send kinds that this agent does not know."""
+    """Yields the valid records and skips the rest. A newer hook may send kinds that this agent does not know."""
     if len(payload) > MAX_NOTE_BYTES:
         return
     for line in payload.split(b"\n", MAX_RECORDS_PER_NOTE)[:MAX_RECORDS_PER_NOTE]:

@@ -1,4 +1,8 @@
-"""Finds where and how a text fails to be JSON. Python's parser gives no path, takes NaN, and cannot tell a cut."""
+"""Finds where and why a text is not valid JSON.
+
+Python's own parser would not do: it gives no JSON path, accepts NaN, and does not tell a truncated text from a
+malformed one.
+"""
 
 import json
 import math
@@ -16,14 +20,16 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _OPEN_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*'
 _INTEGER = r"-?(?:0|[1-9][0-9]*)"
 _STRING = re.compile(_OPEN_STRING + '"')
-_CUT_STRING = re.compile(_OPEN_STRING + r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?\Z")
+_TRUNCATED_STRING = re.compile(_OPEN_STRING + r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?\Z")
 _NUMBER = re.compile(_INTEGER + r"(?P<inexact>(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
 _WORD = re.compile(r"true|false|null")
-_CUT_VALUE = re.compile(rf"(?:-|{_INTEGER}(?:\.|(?:\.[0-9]+)?[eE][+-]?)|t|tr|tru|f|fa|fal|fals|n|nu|nul)\Z")
+_TRUNCATED_VALUE = re.compile(rf"(?:-|{_INTEGER}(?:\.|(?:\.[0-9]+)?[eE][+-]?)|t|tr|tru|f|fa|fal|fals|n|nu|nul)\Z")
 _NON_FINITE = re.compile(r"[-+]?(?:nan|infinity|inf)(?=[ \t\r\n]*(?:[,\]}]|\Z))", re.IGNORECASE)
 
 
 class _Expect(Enum):
+    """What the scanner expects next."""
+
     VALUE = auto()
     KEY = auto()
     COLON = auto()
@@ -31,14 +37,17 @@ class _Expect(Enum):
 
 
 class _Fault(Exception):
+    """The scanner's first finding."""
+
     def __init__(self, result: Result, detail: str) -> None:
         self.result, self.detail = result, detail
 
 
-_CUT = (Result.TRUNCATED, "the text ends early")
+_TRUNCATED = (Result.TRUNCATED, "the text ends early")
 
 
 def json_path(steps: Iterable[str | int]) -> str:
+    """Formats keys and indices as a path, such as $.items[2].confidence."""
     return "$" + "".join(_path_step(step) for step in steps)
 
 
@@ -49,7 +58,7 @@ def _path_step(step: str | int) -> str:
 
 
 def syntax_fault(text: str) -> Outcome | None:
-    """The first fault, or None for strict JSON."""
+    """The first error in the text, or None if it is strictly valid JSON."""
     scanner = _Scanner(text.rstrip(" \t\r\n"))
     try:
         scanner.scan()
@@ -62,6 +71,8 @@ def syntax_fault(text: str) -> Outcome | None:
 
 
 class _Scanner:
+    """Reads a text token by token and keeps the JSON path of its position."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
@@ -78,7 +89,7 @@ class _Scanner:
         while self._peek():
             expect = steps[expect]()
         if self.path or expect is not _Expect.SEPARATOR:
-            raise _Fault(*_CUT) if self.text else _Fault(Result.TRUNCATED, "the text is empty")
+            raise _Fault(*_TRUNCATED) if self.text else _Fault(Result.TRUNCATED, "the text is empty")
 
     def _peek(self) -> str:
         self._take(_SPACE)
@@ -106,8 +117,8 @@ class _Scanner:
                     return _Expect.SEPARATOR
                 self.path.append(step)
                 return inside
-        if _CUT_VALUE.match(self.text, self.position):
-            raise _Fault(*_CUT)
+        if _TRUNCATED_VALUE.match(self.text, self.position):
+            raise _Fault(*_TRUNCATED)
         if _NON_FINITE.match(self.text, self.position):
             raise _Fault(Result.NON_FINITE, "NaN and Infinity are not JSON")
         if number := self._take(_NUMBER):
@@ -122,8 +133,8 @@ class _Scanner:
     def _string(self, wanted: str) -> str:
         if string := self._take(_STRING):
             return string[0]
-        if _CUT_STRING.match(self.text, self.position):
-            raise _Fault(*_CUT)
+        if _TRUNCATED_STRING.match(self.text, self.position):
+            raise _Fault(*_TRUNCATED)
         raise self._unexpected("a well-formed string" if self._peek() == '"' else wanted)
 
     def _key(self) -> _Expect:

@@ -11,7 +11,7 @@ LATENCY_BOUNDS_S = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 
 @dataclass
 class Window:
-    """The latest results."""
+    """Whether each of the latest runs passed."""
 
     passed: deque[bool] = field(default_factory=lambda: deque(maxlen=RATE_WINDOW))
 
@@ -26,16 +26,18 @@ class Window:
 
 @dataclass
 class RankTally:
+    """The results and durations of one probe on one rank."""
+
     results: Counter[Result] = field(default_factory=Counter)
     window: Window = field(default_factory=Window)
     latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS_S) + 1))
     seconds: float = 0.0
-    unjudged: int = 0
+    unjudged: int = 0  # runs whose output the agent could not validate
 
 
 @dataclass
 class ProbeTally:
-    """Over the ranks of one job on this node."""
+    """The results of one probe on all of a job's ranks on this node."""
 
     ranks: dict[int, RankTally] = field(default_factory=dict)
     window: Window = field(default_factory=Window)
@@ -56,5 +58,5 @@ class ProbeTally:
 
     @property
     def is_failing(self) -> bool:
-        # Over the whole window even before it has filled: one early failure is no rate of 100%.
+        # Divide by the full window even before it has filled, so that a failed first run is not a rate of 100%.
         return self.window.failures / RATE_WINDOW > self.tolerated_failure_rate

@@ -1,4 +1,4 @@
-"""Feeds the validation worker, fairly among jobs. The worker starts on first use."""
+"""Sends probes' outputs to the worker process that validates them."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ MAX_QUEUED_CHARS = 8 << 20  # for each job
 MAX_ALL_QUEUED_CHARS = 4 * MAX_QUEUED_CHARS
 IDLE_S = 600.0
 _OVERHEAD_CHARS = 1024
-_WEDGED_S = 120.0
+_HUNG_AFTER_S = 120.0
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from stallwatch.agent.health.worker import main; main()"
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class _Task:
+    """One output that waits to be validated."""
+
     schema: str
     output: str
     done: Callable[[Outcome | None], None]
@@ -35,6 +37,11 @@ class _Task:
 
 
 class Validator:
+    """The queues of outputs to validate, and the worker process, which starts on first use.
+
+    Jobs take turns, so that a job with many outputs cannot delay the others for long.
+    """
+
     def __init__(self, cpu_s: float) -> None:
         self._cpu_s = cpu_s
         self._queues: dict[str, deque[_Task]] = {}  # a task stays in its queue until it is done
@@ -45,7 +52,7 @@ class Validator:
         self._worker: asyncio.subprocess.Process | None = None
 
     def submit(self, job_id: str, schema: str, output: str, done: Callable[[Outcome | None], None]) -> None:
-        """`done` gets None where the output was not judged, which is no fault of the job's."""
+        """Queues an output. `done` gets the outcome, or None if it could not be validated, which is not a failure."""
         task = _Task(schema, output, done)
         size = self._sizes.get(job_id, 0) + task.size
         if size > MAX_QUEUED_CHARS or sum(self._sizes.values()) > MAX_ALL_QUEUED_CHARS:
@@ -60,6 +67,7 @@ class Validator:
         return job_id in self._queues
 
     async def finish(self) -> None:
+        """Waits until all queues are empty."""
         await self._is_idle.wait()
 
     async def run(self) -> None:
@@ -88,7 +96,7 @@ class Validator:
 
     async def _validate(self, task: _Task) -> Outcome | None:
         try:
-            line = await asyncio.wait_for(self._ask(task), _WEDGED_S + self._cpu_s)
+            line = await asyncio.wait_for(self._ask(task), _HUNG_AFTER_S + self._cpu_s)
         except (OSError, ValueError, asyncio.TimeoutError) as error:
             log.warning("a probe's output was not validated: %r", error)
             await self._stop_worker()
@@ -109,7 +117,7 @@ class Validator:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the job
+                start_new_session=True,  # so that Ctrl-C in the job's terminal does not end the worker
                 limit=1 << 20,
             )
         assert self._worker.stdin and self._worker.stdout

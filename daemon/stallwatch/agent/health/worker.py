@@ -1,4 +1,7 @@
-"""Validates outputs against schemas, in a process of its own, because either can take for ever or take all memory."""
+"""The worker process that validates outputs against JSON Schemas.
+
+It is a separate process because a bad schema or output can use unlimited time or memory.
+"""
 
 import json
 import os
@@ -26,7 +29,7 @@ def validate(schema_text: str, output: str) -> Outcome:
     if fault := syntax_fault(output):
         return fault
     try:
-        # With a registry of its own it has no way to fetch a $ref.
+        # An empty registry keeps the validator from fetching a remote $ref.
         validator = _dialect(schema_text)(json.loads(schema_text), registry=Registry())
         error = best_match(validator.iter_errors(json.loads(output)))
     except SchemaError as invalid:
@@ -44,7 +47,10 @@ def validate(schema_text: str, output: str) -> Outcome:
 
 @lru_cache(maxsize=64)
 def _dialect(schema_text: str) -> Any:
-    """The validator class for a schema that is valid. Checking that costs more than most validations."""
+    """Checks the schema and returns its validator class.
+
+    It is cached, as the check costs more than most validations.
+    """
     schema = json.loads(schema_text)
     dialect = validator_for(schema, default=Draft202012Validator)
     dialect.check_schema(schema)
@@ -66,14 +72,14 @@ def _violation(error: ValidationError) -> Outcome:
 
 
 def main() -> None:
-    """One request a line on standard input, one outcome a line on standard output."""
+    """Reads one request per line from standard input, and writes one outcome per line to standard output."""
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     os.nice(5)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         schema_text, output, cpu_s = json.loads(line)
-        # The kernel ends the process when the time is up. CPU time, so that a busy node fails no check.
+        # The kernel ends the process when the time is up. It counts CPU time, so a busy node does not fail a check.
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
         outcome = validate(schema_text, output)
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,4 +1,7 @@
-"""Calls to the API server. The official client would take more memory than the rest of the agent, for three calls."""
+"""A small client for the Kubernetes API server.
+
+stallwatch makes only three kinds of call, and the official client would use more memory than the rest of the agent.
+"""
 
 import asyncio
 import json
@@ -19,29 +22,37 @@ Object = dict[str, Any]
 
 
 class ApiError(Exception):
-    """`status` is 0 where there was no usable reply."""
+    """A call to the API server failed. `status` is the HTTP status, or 0 if there was no usable reply."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
     @property
-    def may_pass(self) -> bool:
+    def is_temporary(self) -> bool:
+        """Whether the same call may succeed later. That includes 401, because the kubelet renews the token."""
         return self.status in (0, 401, 408, 429) or self.status >= 500
 
 
 def now() -> str:
+    """The current time, in the format of Kubernetes timestamps."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 class Api:
+    """Makes authenticated JSON requests to the API server."""
+
     def __init__(self, settings: KubernetesSettings) -> None:
         self._server, self._credentials = settings.server, settings.credentials
 
     async def call(
         self, method: str, path: str, body: Object | None = None, headers: Mapping[str, str] | None = None
     ) -> Object:
-        """Calls are rare, so each has its own connection and reads the token, which the kubelet replaces."""
+        """Makes one request and returns the reply. Raises ApiError.
+
+        Calls are rare, so each one opens a new connection. Each also reads the token again, because the kubelet renews
+        it.
+        """
         try:
             token = (self._credentials / "token").read_text("utf-8-sig").strip()
             trust = ssl.create_default_context(cadata=(self._credentials / "ca.crt").read_text("utf-8-sig"))
@@ -59,14 +70,14 @@ class Api:
                     if len(data) > MAX_REPLY_BYTES:
                         raise ApiError(f"the API server's reply is over {MAX_REPLY_BYTES >> 20} MB")
         except (aiohttp.ClientError, OSError, ValueError, asyncio.TimeoutError) as error:
-            why = printable(str(error), 200) or f"nothing in {DEADLINE_S:g} s"
+            why = printable(str(error), 200) or f"no reply within {DEADLINE_S:g} s"
             raise ApiError(f"the API server does not answer: {why}") from None
         return _decode(reply.status, data)
 
 
 def _decode(status: int, data: bytearray) -> Object:
     try:
-        # Two thirds of a pod's metadata, and of no use here.
+        # Drop `fieldsV1` to save memory: it is two thirds of a pod's metadata, and is not used.
         answer = json.loads(data, object_hook=lambda x: {k: v for k, v in x.items() if k != "fieldsV1"})
     except (ValueError, RecursionError):
         answer = None

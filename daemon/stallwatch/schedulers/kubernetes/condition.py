@@ -1,4 +1,7 @@
-"""Shows a GPU fault as a condition of the Node, for remedy controllers to act on. It never cordons or taints."""
+"""Shows a GPU fault as a condition of the Kubernetes Node.
+
+The cluster's own controllers can act on the condition. stallwatch never cordons or taints a node.
+"""
 
 import asyncio
 import logging
@@ -43,6 +46,8 @@ def _describe(gpu: FaultyGpu) -> str:
 
 
 class NodeCondition(Extension):
+    """The agent extension that keeps the Node's condition up to date."""
+
     name = "kubernetes_node_condition"
 
     def __init__(self, api: Api, node: str, gpus: GpuMonitor) -> None:
@@ -54,16 +59,17 @@ class NodeCondition(Extension):
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(CHECK_EVERY_S)  # first, since the driver takes a moment to answer
+            await asyncio.sleep(CHECK_EVERY_S)  # before the first update too: the driver needs time to answer
             await self.update(time.monotonic())
 
     async def update(self, now_s: float) -> None:
+        """Writes the condition if it has changed, or if its heartbeat is due."""
         state = current_state(self._gpus)
         if state == self._written and now_s - self._written_at < HEARTBEAT_S:
             return
         condition = {"type": CONDITION, **state._asdict(), "lastHeartbeatTime": now()}
         try:
-            # An empty patch reads the node, so that a restart does not pass for a transition.
+            # An empty patch returns the Node. Its old status is needed so that a restart is not seen as a change.
             before = self._written.status if self._written else _status(await self._patch({}))
             if before != state.status:
                 condition["lastTransitionTime"] = now()

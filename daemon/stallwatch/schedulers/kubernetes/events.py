@@ -85,7 +85,7 @@ class EventWriter(Listener):
             except ApiError as error:
                 if error.status == 409:
                     return
-                if delay_s is None or not error.may_pass:
+                if delay_s is None or not error.is_temporary:
                     log.warning("no Event for incident %s: %s", incident, error)
                     return
             await asyncio.sleep(delay_s)

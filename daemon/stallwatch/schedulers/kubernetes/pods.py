@@ -1,4 +1,4 @@
-"""Which pod a process runs in: its cgroup gives the pod's UID, and the API server the rest."""
+"""Finds the pod in which a process runs. Its cgroup gives the pod's UID, and the API server gives the rest."""
 
 import asyncio
 import math
@@ -14,8 +14,8 @@ from stallwatch.model.cluster import Workload
 from stallwatch.model.text import printable
 from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object
 
-FIRST_GAP_S, MAX_GAP_S = 1.0, 30.0  # between two lists that do not help
-REFUSAL_SHOWS_S = 10.0  # a refused hook comes back every second
+FIRST_GAP_S, MAX_GAP_S = 1.0, 30.0  # the pause between two pod lists, which doubles while they lack the pod
+REFUSAL_SHOWS_S = 10.0  # how long the metric shows a refusal; a refused hook tries again every second
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"}
 # 'pod<uid>' from the cgroupfs driver, 'kubepods-burstable-pod<uid with underscores>.slice' from systemd's.
 _POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?=[/.:]|$)", re.MULTILINE)
@@ -23,7 +23,7 @@ _OUTER_OWNERS = {"jobset.sigs.k8s.io/jobset-name": "JobSet", "leaderworkerset.si
 
 
 def pod_uid(cgroup: str) -> str | None:
-    """The outermost, since a container may name the cgroups below its own."""
+    """The pod UID in a process's cgroup paths. It takes the outermost, because a container can forge names below it."""
     found = _POD.search(cgroup)
     return found[1].replace("_", "-") if found else None
 
@@ -33,7 +33,10 @@ def workload_of(metadata: Object) -> Workload:
 
 
 def _owner(metadata: Object) -> str:
-    """What the user made, where the pod's labels tell; its owners' owners would take more rights to read."""
+    """The workload that the user created, such as `JobSet/sft`.
+
+    It is taken from the pod's own labels and owner. Reading the owner's owner would need more permissions.
+    """
     labels = metadata.get("labels") or {}
     for label, kind in _OUTER_OWNERS.items():
         if labels.get(label):
@@ -48,10 +51,10 @@ def _owner(metadata: Object) -> str:
 
 
 class PodDirectory(Extension):
-    """The pods of this node, listed anew only when a rank comes from an unknown one.
+    """A cache of this node's pods. It lists them again only when a rank comes from an unknown pod.
 
-    The namespace is part of a job's id. A rank whose pod cannot be looked up is therefore refused, and its hook
-    tries again: admitted on its own word, it would split its job in two or could join another tenant's.
+    A rank whose pod cannot be looked up is refused, and its hook tries again later. The namespace is part of a job's
+    id, so trusting the rank's own claim could split its job in two, or let it join another tenant's job.
     """
 
     name = "kubernetes_pods"
@@ -66,7 +69,7 @@ class PodDirectory(Extension):
         self._problem = ""
 
     async def find(self, cgroup: str) -> Workload | None:
-        """None for a process outside any pod. Raises Refused."""
+        """The pod with that cgroup, or None for a process outside any pod. Raises Refused if the pod is not known."""
         uid = pod_uid(cgroup)
         if uid is None:
             return None
