@@ -103,7 +103,7 @@ def test_a_gap_in_the_evidence_is_not_held_against_a_rank(agent, tmp_path):
 def test_stacks_transfers_and_gpus(agent, tmp_path):
     save(tmp_path, *everything())
     now, failure, thread = agent.ask("get_stacks", rank=1)["stacks"]
-    assert {"ended on SIGKILL", "gap1"} <= set(now["facts"])
+    assert {"was killed by SIGKILL", "gap1"} <= set(now["facts"])
     assert now["frames"][-1] == {
         "file": "/srv/file1.py",
         "line": 2,

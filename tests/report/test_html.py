@@ -122,7 +122,7 @@ def test_stacks_are_grouped_by_ranks_with_the_culprit_first():
 def test_a_dump_is_not_passed_off_as_a_live_stack():
     _, evidence = mismatch()
     page = page_with(replace(evidence.ranks[0], stack=()))
-    assert "oldest unfinished operation issued at train.py:3" in page.one(".stack").text
+    assert "oldest unfinished operation called at train.py:3" in page.one(".stack").text
 
 
 @pytest.mark.parametrize("source", ["a\nb\nc\n", "\ufeffa\r\nb\r\nc", "a\rb\rc"])
@@ -156,7 +156,7 @@ def test_a_stuck_loader_worker_is_unfolded():
 
 def test_errors_about_a_peer_fold_though_their_messages_differ():
     ranks = [RankEvidence(rank, failure=Failure("RuntimeError", f"port {rank}", from_peer=True)) for rank in range(3)]
-    assert page_with(*ranks).texts("summary") == ["ranks 0-2 RuntimeError about a peer that is gone or late"]
+    assert page_with(*ranks).texts("summary") == ["ranks 0-2 RuntimeError because another rank is gone or late"]
 
 
 def test_a_pass_that_ran_out_shows_though_its_rank_has_begun_the_next():
@@ -164,7 +164,7 @@ def test_a_pass_that_ran_out_shows_though_its_rank_has_begun_the_next():
     ahead = RankEvidence(0, loaders=(old, LoaderPass("train.py:6", 2, 9, True), LoaderPass("train.py:6", 3, 1)))
     rows = page_with(ahead, RankEvidence(1, loaders=(old, LoaderPass("train.py:6", 2, 10)))).one("#loaders").rows()
     assert [[cell for cell in row[1:] if cell] for row in rows[1:]] == [
-        ["2", "rank 0", "9", "ran out"],
+        ["2", "rank 0", "9", "ran out of data"],
         ["2", "rank 1", "10", "has not run out"],
         ["3", "rank 0", "1", "has not run out"],
     ]
@@ -196,7 +196,7 @@ def test_the_timeline_gives_the_delay_and_the_time_left():
         "Diagnosed, 1.2 s later",
         "PyTorch's timeout is due, 10 min after that",
     ]
-    assert timeline.one(".lanes").texts(".remark") == ["last: all_gather 10", "last: all_reduce 10"]
+    assert timeline.one(".chart").texts(".remark") == ["last: all_gather #10", "last: all_reduce #10"]
 
 
 def test_a_plot_keeps_a_single_spike_and_drops_readings_that_are_no_numbers():

@@ -57,8 +57,8 @@ def test_identical_ranks_fold_and_the_odd_cell_is_marked():
         (member(1, done(1), done(2), issued=2), "A✓ A✓ \N{EN DASH}"),
         (member(1, pending(3), issued=3), "✓ ✓ A…"),  # a dump of unfinished entries only
         (member(1, issued=2), "· · \N{EN DASH}"),
-        (member(1), "? ? ? nothing outstanding in this group"),
-        (member(1, pending(1), generation=-1), "? ? ? in another round of init_process_group"),
+        (member(1), "? ? ? nothing unfinished in this group"),
+        (member(1, pending(1), generation=-1), "? ? ? has called init_process_group a different number of times"),
         (member(1, done(1), current=False), "A✓ ? ? its record may be out of date"),
         (member(1, issued=1, connecting=True), "~ \N{EN DASH} \N{EN DASH}"),
         (RankEvidence(1), "? ? ? has no record of this group"),
@@ -97,8 +97,8 @@ def test_the_window_follows_the_verdict_though_the_host_has_run_ahead():
     ahead = member(0, *map(done, range(1, 500)), *map(pending, range(500, 900)))
     rows = grid(section(ahead, member(1, pending(3)), verdict=verdict))
     assert "499 500 ▾ 501" in rows["collective"]
-    assert rows["rank 0"].endswith("A… issued up to 899")
-    assert rows["rank 1"].endswith("last issued 3; outstanding from 3")
+    assert rows["rank 0"].endswith("A… has called up to #899")
+    assert rows["rank 1"].endswith("last called #3; unfinished since #3")
 
 
 def test_an_innocent_minority_is_not_marked_odd():

@@ -56,7 +56,7 @@ def test_a_mismatch_reads_from_the_verdict_to_the_guard():
 def test_every_kind_of_evidence_is_there():
     found = sections(markdown_of(*everything()))
     assert "rank 0: waiting for rank 1 (what)" in found["Who waits for whom"]
-    assert "ended on SIGKILL" in found["Ranks"]
+    assert "was killed by SIGKILL" in found["Ranks"]
     assert "rank 0 (culprit) raised Error" in found["Stacks"]
     assert "pass 1: 9 batches, ran out" in found["Data loaders"]
     assert "its GPU fell off bus 0; reboot" in found["GPUs"]

@@ -1,4 +1,7 @@
-"""What the checks in a trainer and the agent tell each other: one JSON object a line, inside notes."""
+"""The messages between the checks in a training process and the agent.
+
+Each is a line of JSON inside an ExtensionMessage.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +16,7 @@ RATE_WINDOW = 100  # a probe's failure rate is taken over this many of its lates
 
 
 def is_name(name: object) -> bool:
-    """Whether it can name a check, and so be a label."""
+    """Whether a value may be the name of a check. The name becomes a label of metrics."""
     return isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()
 
 
@@ -32,6 +35,8 @@ class Result(Word):
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """The result of one run of a probe, with details if it failed."""
+
     result: Result
     path: str = ""  # such as $.items[2].confidence
     detail: str = ""  # quotes no value from the output
@@ -40,7 +45,7 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class ProbeState:
-    """A probe exists on this rank."""
+    """Tells the agent that a probe exists on this rank."""
 
     probe: str
     switched_off: str = ""  # why its timer has been switched off
@@ -49,7 +54,10 @@ class ProbeState:
 
 @dataclass(frozen=True, slots=True)
 class ProbeRun:
-    """Carries its schema, so that the agent needs no memory of earlier notes."""
+    """The output of one run of a probe, for the agent to validate.
+
+    It carries its schema, so that the agent need not remember earlier messages.
+    """
 
     probe: str
     step: int
@@ -64,6 +72,8 @@ class ProbeRun:
 
 @dataclass(frozen=True, slots=True)
 class ProbeRefusal:
+    """Tells the agent why a requested run of a probe will not happen."""
+
     request: int
     reason: str
     type: Literal["refusal"] = "refusal"
@@ -71,6 +81,8 @@ class ProbeRefusal:
 
 @dataclass(frozen=True, slots=True)
 class BadNumber:
+    """A loss, gradient norm or loss scale that shows that training has gone wrong, such as NaN."""
+
     quantity: Literal["loss", "gradient norm", "loss scale"]
     step: int
     value: str
@@ -79,7 +91,7 @@ class BadNumber:
 
 @dataclass(frozen=True, slots=True)
 class Breach:
-    """A broken data contract."""
+    """A violation of a data contract."""
 
     subject: str  # the same for repeats of one problem
     message: str
@@ -91,7 +103,7 @@ Record = ProbeState | ProbeRun | ProbeRefusal | BadNumber | Breach
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """From the agent: run this probe at its next step. Without a name: say what probes there are."""
+    """The agent's request to run a probe at the next step. With no name, it asks which probes exist."""
 
     probe: str = ""
     id: int = 0

@@ -1,4 +1,8 @@
-"""Process groups and the operations recorded in them."""
+"""Process groups, and the operations that PyTorch's Flight Recorder has recorded in them.
+
+A collective's position is its number within its group, counted from 1. All members must make the same call at the same
+position. Messages write it as `all_reduce #51`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -20,7 +24,7 @@ _DTYPE_ONLY = frozenset({"all_to_all", "sparse_all_reduce"})
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """One backend of one process group. Names agree across ranks only together with the members."""
+    """One backend of one process group. Two groups are the same only if their names and their members are equal."""
 
     name: str
     backend: str
@@ -29,7 +33,7 @@ class Group:
     timeout_s: float = field(default=0.0, compare=False)
     # It may reach processes outside the job. Its members are not known, so it lists only the rank that reports it.
     foreign: bool = field(default=False, compare=False)
-    untested_torch: bool = field(default=False, compare=False)
+    untested_torch: bool = field(default=False, compare=False)  # its torch is newer than any that was tested
 
     def __hash__(self) -> int:
         return hash((self.name, self.members.runs[:1]))  # groups are hashed for every rank of a large job
@@ -40,6 +44,7 @@ class Group:
 
     @property
     def label(self) -> str:
+        """Its name in messages, such as 'default_pg', 'tensor_parallel (3)' or '3'."""
         if self.description in ("", "undefined"):
             return self.name
         return self.description if self.is_default else f"{self.description} ({self.name})"
@@ -50,7 +55,7 @@ class Group:
 
     @property
     def on_host(self) -> bool:
-        """Whether operations run on the CPU, rather than queue on a device stream."""
+        """Whether its operations run on the CPU, and are not queued on a GPU."""
         return traits_of(self.backend).runs_on_host
 
 
@@ -72,7 +77,7 @@ def shared_numbers(groups: Iterable[Group]) -> frozenset[str]:
 
 @dataclass(frozen=True, slots=True)
 class TransferCount:
-    """How many sends to one peer, or receives from it, a rank has issued under one tag."""
+    """How many sends to one peer, or receives from it, a rank has called with one tag."""
 
     operation: str
     peer: int  # global rank
@@ -82,7 +87,7 @@ class TransferCount:
 
 @dataclass(frozen=True, slots=True)
 class Root:
-    """The root that a rank gave to one collective. No recorder keeps it."""
+    """The root that a rank named in one collective. The hook notes it, because the Flight Recorder does not."""
 
     position: int
     operation: str
@@ -91,24 +96,26 @@ class Root:
 
 @dataclass(frozen=True, slots=True)
 class GroupState:
-    """One rank's standing in one group."""
+    """How far one rank has come in one group."""
 
     group: Group
-    issued: int = UNKNOWN  # position of the last collective that this rank issued
+    issued: int = UNKNOWN  # position of the last collective that this rank called
     connecting: bool = False  # its first operation is still building the communicator
     error: BackendError = BackendError.NONE
     transfers: tuple[TransferCount, ...] = ()  # as the hook saw them
-    all_transfers_seen: bool = False  # the backend has counted no send or recv beyond those
+    all_transfers_seen: bool = False  # the backend has counted no send or recv that is missing from `transfers`
     roots: tuple[Root, ...] = ()  # of its latest collectives that have one
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """The dimensions of one tensor."""
+
     dimensions: tuple[int, ...]
 
 
 class Signature(NamedTuple):
-    """What must agree among the members at one position."""
+    """The part of a call that must be equal on all members of the group."""
 
     operation: str
     elements: int = UNKNOWN
@@ -117,7 +124,9 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    operation: str  # the same word on every backend
+    """An operation and its arguments."""
+
+    operation: str  # such as 'all_reduce'; the name is the same on every backend
     inputs: tuple[Shape, ...] = ()
     outputs: tuple[Shape, ...] = ()
     dtype: str = ""
@@ -128,7 +137,7 @@ class Call:
         return self.operation in (SEND, RECV)
 
     def signature(self, on_host: bool) -> Signature:
-        """Element counts and dtypes, by the rules of the operation. Shapes may differ legally."""
+        """What the other members' calls must match. Shapes may differ, so it has only element counts and dtypes."""
         if self.operation in _SIZED_BY_INPUT or (on_host and self.operation == "gather"):
             shapes = self.inputs
         elif self.operation == "all_gather" or (on_host and self.operation == "scatter"):
@@ -141,7 +150,7 @@ class Call:
 
     @property
     def arguments(self) -> str:
-        """Such as 'float32[4, 8]'."""
+        """Its tensors as text, such as 'float32[4, 8]'."""
         shapes = self.outputs if self.operation == "scatter" else self.inputs or self.outputs
         if not shapes or self.operation == "barrier":
             return ""
@@ -150,7 +159,10 @@ class Call:
 
 
 class Entry(NamedTuple):
-    """One Flight Recorder entry. A tuple, because a large job has millions."""
+    """One Flight Recorder entry: an operation that a rank has called.
+
+    It is a tuple because a large job has millions.
+    """
 
     group: int  # index into the rank's groups
     position: int  # collective sequence number; for send and recv, the number of their batch; 0 if not comparable

@@ -1,4 +1,4 @@
-"""Everything that the diagnosis may know about a job at one moment."""
+"""The evidence: the state of a job and its ranks at one moment."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from stallwatch.model.vocabulary import Phase, Presence, WaitKind
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
+    """A send or a receive that a rank is waiting in."""
+
     operation: str  # send or recv
     peer: int  # global rank; UNKNOWN for a receive from any source
     tag: int = 0
@@ -18,7 +20,7 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """The torch call in which the training thread sits, read from its frames."""
+    """The call into torch.distributed that a rank's training thread is inside."""
 
     kind: WaitKind
     group: Group | None = None
@@ -32,6 +34,8 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Thread:
+    """The stack of a thread other than the training thread, or of a DataLoader worker."""
+
     name: str
     frames: Stack
     communicates: bool = False  # not the training thread, yet its code may issue collectives
@@ -45,7 +49,7 @@ class Failure:
     message: str
     frames: Stack = ()
     uncaught: bool = True
-    from_peer: bool = False  # the backend's word that a peer is gone or late
+    from_peer: bool = False  # it is the backend's error for another rank that is gone or late
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +63,7 @@ class Exit:
 
 @dataclass(frozen=True, slots=True)
 class LoaderPass:
-    """One pass over a DataLoader. Site and number name the same pass on every rank."""
+    """One pass over a DataLoader, usually an epoch. `site` and `number` identify the same pass on every rank."""
 
     site: str
     number: int
@@ -72,12 +76,16 @@ class LoaderPass:
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """The text of one of the job's source files."""
+
     file: str
     content: str
 
 
 @dataclass(frozen=True, slots=True)
 class RankEvidence:
+    """Everything that is known about one rank."""
+
     rank: int
     host: str = ""
     presence: Presence = Presence.WATCHED
@@ -85,36 +93,38 @@ class RankEvidence:
     generation: int = 0  # how many times it has called init_process_group
     groups: tuple[GroupState, ...] = ()
     groups_created: int = 0  # torch's counter, which names the next group
-    entries: tuple[Entry, ...] = ()  # in the order of issue
-    current: bool = True  # whether groups and entries show all that it has issued and has outstanding
+    entries: tuple[Entry, ...] = ()  # in the order in which they were called
+    current: bool = True  # groups and entries are up to date: they show every call and all unfinished work
     wait: Wait | None = None
     stack: Stack = ()  # of the training thread; for a rank that has left, where it left
     threads: tuple[Thread, ...] = ()  # the others, and DataLoader workers
     failure: Failure | None = None
     exit: Exit | None = None
-    told_to_end: bool = False
+    told_to_end: bool = False  # it got a signal that asks a job to end, such as SIGTERM
     loaders: tuple[LoaderPass, ...] = ()
-    still_s: float = 0.0  # since its counters last moved
+    still_s: float = 0.0  # how long its counts of operations have not moved
     idle_s: float = 0.0  # since its last sign of work
     cpu_s: float = 0.0  # used by the threads that move the backend's data
-    gil_held: bool = False
+    gil_held: bool = False  # native code holds the GIL, so no Python code can run
     stopped: bool = False  # by SIGSTOP or a debugger
     hardware: Hardware | None = None
     gaps: tuple[str, ...] = ()  # what could not be collected, and why
     created_from: Stack = ()  # its latest call of new_group
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
-    driver_hung: bool = False  # its hook called the GPU's driver, and never came back
-    watchdog_silent: bool = False  # the backend's thread that asks the driver about open work has stopped running
+    driver_hung: bool = False  # its hook called the GPU's driver, and the call has not returned
+    watchdog_silent: bool = False  # the backend's thread that asks the driver about unfinished work has stopped running
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """Everything that is known about a job. It is the only input of the diagnosis."""
+
     world_size: int
     ranks: Mapping[int, RankEvidence]
     live: bool = False  # false for saved dumps, where a rank without evidence has simply left no file
-    settled: bool = False  # a second look found every blocked rank exactly where the first did
+    settled: bool = False  # two inspections in a row found every blocked rank in the same place
     sources: Mapping[str, str] = field(default_factory=dict)
-    reported: frozenset[Group] = frozenset()  # groups whose finished mismatches are known already
+    reported: frozenset[Group] = frozenset()  # groups in which a mismatch that did not hang has been reported
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,8 @@ _TORCH_LIBRARY = re.compile(r"/torch/distributed/(checkpoint|fsdp|optim|pipelini
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
@@ -33,6 +35,7 @@ Stack = tuple[Frame, ...]
 
 @lru_cache(maxsize=4096)
 def is_user_file(file: str) -> bool:
+    """Whether a file is the job's own code: not the standard library, an installed package or stallwatch."""
     return not (_STANDARD.search(file) or _INSTALLED.search(file) or _OURS.search(file))
 
 
@@ -48,7 +51,10 @@ def user_frame(stack: Stack) -> Frame | None:
 
 
 def library_frame(stack: Stack) -> Frame | None:
-    """The innermost frame of the package that the user's code has called: if only torch, of its higher layers."""
+    """The innermost frame of the package that the user's code has called.
+
+    Torch counts only if no other package is on the stack, and then only its higher layers, such as FSDP.
+    """
     inner = takewhile(lambda frame: not is_user_file(frame.file), stack)
     called = [frame for frame in inner if not _OURS.search(frame.file)]
     in_package = (frame for frame in called if "-packages/" in frame.file and "-packages/torch/" not in frame.file)

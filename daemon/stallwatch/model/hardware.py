@@ -1,4 +1,4 @@
-"""What a node knows about the GPU and links under a rank."""
+"""What a node's agent knows about a rank's GPU and network links."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from stallwatch.model.vocabulary import Reason
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """Something that can stop a job, recent or still standing."""
+    """A recent or lasting hardware problem that can stop a job."""
 
     reason: Reason  # GPU_FAULT or NETWORK
     what: str  # completes 'its GPU ...' or 'its node ...', such as 'fell off the bus, Xid 79'
@@ -28,9 +28,11 @@ class Series:
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
+    """The state of one rank's GPU, and the faults of that GPU and its node."""
+
     gpu_uuid: str = ""
     gpu_index: int = -1
     faults: tuple[Fault, ...] = ()
-    slowdown: str = ""  # why its clocks are held down, if they are
+    slowdown: str = ""  # why it is throttled, if it is
     history: tuple[Series, ...] = ()
-    busy: bool = False  # its memory is in use as by real work; a kernel that waits for a peer hardly touches it
+    busy: bool = False  # it is reading or writing its memory, which a kernel that only waits for a peer hardly does

@@ -16,18 +16,21 @@ Document = dict[str, Any]
 
 
 def timestamp(unix_s: float | None) -> str | None:
+    """A Unix time in ISO 8601, in UTC."""
     if unix_s is None:
         return None
     return datetime.fromtimestamp(unix_s, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def parse_timestamp(text: str) -> datetime:
-    """Raises ValueError. Python 3.10 does not read the Z."""
+    """Reads what `timestamp` wrote, or raises ValueError. Python 3.10 cannot read the final Z by itself."""
     return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
 @dataclass(frozen=True, slots=True)
 class JobWarning:
+    """Something that the job's owner should know, but that is not an incident."""
+
     kind: WarningKind
     message: str
     job: str = ""
@@ -37,6 +40,8 @@ class JobWarning:
 
 @dataclass(frozen=True)
 class Incident:
+    """One fault of one job: its verdict, its times, and which ranks' dumps were collected."""
+
     id: str
     job: str
     world_size: int

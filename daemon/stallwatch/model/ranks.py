@@ -10,7 +10,7 @@ MAX_PRINTED_RANGES = 12
 
 @dataclass(frozen=True, slots=True)
 class Members:
-    """The global ranks of a group, in group order."""
+    """The global ranks of a group, in the group's order. They are kept as ranges, since a group can be huge."""
 
     runs: tuple[range, ...] = ()
 
@@ -49,7 +49,7 @@ class Members:
 
 
 def rank_ranges(ranks: Iterable[int], limit: int = MAX_PRINTED_RANGES) -> str:
-    """Fold ranks into text such as '0, 2-5'."""
+    """Ranks as text, such as '0, 2-5'."""
     spans: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if spans and spans[-1][1] == rank - 1:
@@ -62,6 +62,6 @@ def rank_ranges(ranks: Iterable[int], limit: int = MAX_PRINTED_RANGES) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3' or 'ranks 0-2'."""
+    """Such as 'rank 3' or 'ranks 0-2'."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {rank_ranges(distinct)}"

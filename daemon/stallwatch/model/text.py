@@ -5,7 +5,7 @@ import signal
 
 
 def printable(text: str, limit: int = 2000) -> str:
-    """One line that is safe for a terminal or a label: control characters are spelt out."""
+    """One line that is safe for a terminal or a label: control characters are escaped, and long text is cut."""
     shown = text[:limit]
     if not shown.isprintable():
         shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shown)
@@ -21,10 +21,12 @@ def duration(seconds: float) -> str:
 
 
 def sentence(text: str) -> str:
+    """The text with a capital first letter."""
     return text[:1].upper() + text[1:]
 
 
 def counted(number: int, noun: str) -> str:
+    """Such as '1 rank' or '3 ranks'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -36,5 +38,5 @@ def signal_name(number: int) -> str:
 
 
 def source_lines(source: str) -> list[str]:
-    """As Python numbers them. Not splitlines: a form feed ends no line."""
+    """The lines as Python numbers them. str.splitlines would also split at a form feed."""
     return re.split(r"\r\n|\r|\n", source.removeprefix("\ufeff"))

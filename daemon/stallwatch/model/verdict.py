@@ -10,6 +10,8 @@ from stallwatch.model.vocabulary import Cause, Reason
 
 @dataclass(frozen=True, slots=True)
 class Culprit:
+    """A rank that caused the incident, and the line at which it did."""
+
     rank: int
     host: str = ""
     place: Frame | None = None  # the user's own line
@@ -19,7 +21,7 @@ class Culprit:
 
 @dataclass(frozen=True, slots=True)
 class Side:
-    """Ranks that did the same thing."""
+    """Ranks that did the same thing at the same line. It is one row of a verdict's table."""
 
     ranks: tuple[int, ...]
     action: str  # such as 'all_reduce' or 'has not called it'
@@ -30,6 +32,8 @@ class Side:
 
 @dataclass(frozen=True, slots=True)
 class WaitsFor:
+    """One wait: `ranks` are waiting for `peers` in the operation `what`."""
+
     ranks: tuple[int, ...]
     peers: tuple[int, ...]
     what: str  # such as 'all_reduce #12 in group default_pg'
@@ -37,7 +41,7 @@ class WaitsFor:
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """A line of the user's source that bears on the verdict."""
+    """A line of the user's source that explains the verdict."""
 
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
@@ -46,11 +50,16 @@ class Quote:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """What is wrong with a job, which ranks caused it, and what to do.
+
+    Its texts are for people: never branch on them.
+    """
+
     cause: Cause
-    proven: bool
+    proven: bool  # recorded facts show the fault, so waiting longer cannot help
     summary: str
     culprits: tuple[Culprit, ...] = ()
-    undecided: bool = False  # the evidence does not single anyone out: the culprits are all the candidates
+    undecided: bool = False  # the evidence does not point to one side, so `culprits` lists the candidates, if any
     reason: Reason = Reason.UNKNOWN
     group: Group | None = None
     position: int = 0  # the collective at which it went wrong, or 0

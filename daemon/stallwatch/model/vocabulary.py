@@ -7,22 +7,29 @@ ENDING_SIGNALS = frozenset({SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
 
 
 class Word(str, Enum):
-    """A kind of word that crosses the wire has a member UNKNOWN, which stands for any word of a later release."""
+    """The base of the enums below, whose values are public: they appear in JSON, metrics and the proto.
+
+    An enum that is sent between processes has a member UNKNOWN, which stands for any value that a later release adds.
+    """
 
     def __str__(self) -> str:
         return str(self.value)
 
 
 class Cause(Word):
-    MISMATCH = "mismatch"
-    DEADLOCK = "deadlock"
-    EXITED = "exited"
-    STALLED = "stalled"
-    STUCK = "stuck"
-    LOST = "lost"
+    """What went wrong in an incident."""
+
+    MISMATCH = "mismatch"  # ranks made different calls at the same position
+    DEADLOCK = "deadlock"  # ranks are waiting for each other
+    EXITED = "exited"  # a rank ended while others needed it
+    STALLED = "stalled"  # a rank is alive, but does not make the call that others are waiting in
+    STUCK = "stuck"  # every rank has made the call, and it does not finish
+    LOST = "lost"  # a node has stopped reporting, and other ranks are waiting for its ranks
 
 
 class Reason(Word):
+    """Why the culprit did what it did, where the evidence shows it."""
+
     UNKNOWN = "unknown"
     BRANCH = "branch"
     DATA_IMBALANCE = "data_imbalance"
@@ -36,6 +43,8 @@ class Reason(Word):
 
 
 class WarningKind(Word):
+    """What a warning is about. A warning is not an incident, and never ends a job."""
+
     UNKNOWN = "unknown"
     NEAR_TIMEOUT = "near_timeout"
     NO_PROGRESS = "no_progress"
@@ -48,6 +57,8 @@ class WarningKind(Word):
 
 
 class Phase(Word):
+    """How far a rank has come in its life."""
+
     UNKNOWN = "unknown"
     RUNNING = "running"
     STARTING = "starting"  # before init_process_group has returned
@@ -56,25 +67,27 @@ class Phase(Word):
 
     @property
     def is_active(self) -> bool:
-        """The rank has not begun to leave."""
+        """Whether the rank has not yet begun to shut down."""
         return self not in (Phase.LEFT, Phase.EXITING)
 
 
 class Presence(Word):
+    """Whether stallwatch can see a rank."""
+
     UNKNOWN = "unknown"
     WATCHED = "watched"
-    LOST = "lost"  # its node has gone silent
-    UNWATCHED = "unwatched"  # it has no agent, which is no sign of guilt
+    LOST = "lost"  # its node has stopped reporting
+    UNWATCHED = "unwatched"  # it has no agent; that alone does not make it a culprit
 
 
 class WaitKind(Word):
-    """The torch call in which a rank's training thread sits."""
+    """The kind of torch call that a rank's training thread is inside."""
 
     UNKNOWN = "unknown"
-    WORK = "work"  # waiting for work issued earlier; the stack does not say which
+    WORK = "work"  # waiting for work that it started earlier; the stack does not say which
     INIT = "init"
     NEW_GROUP = "new_group"  # or split_group
-    DESTROY = "destroy"  # on a device, destroy_process_group waits for the other members
+    DESTROY = "destroy"  # on a GPU, destroy_process_group waits for the other members
     COLLECTIVE = "collective"
     MONITORED_BARRIER = "monitored_barrier"
     TRANSFER = "transfer"  # send, recv or a batch of them
@@ -90,6 +103,8 @@ class Awaits(Word):
 
 
 class OnIncident(Word):
+    """What to do with a job that has an incident."""
+
     REPORT = "report"
     ABORT = "abort"
 

@@ -1,4 +1,7 @@
-"""Bytes -> the plain dictionary that PyTorch wrote. Run it only in the worker: a pickle can exhaust a process."""
+"""Decodes a dump's bytes into the dictionary that PyTorch wrote.
+
+Run it only in the worker process: a crafted pickle can use up all memory or CPU time.
+"""
 
 import io
 import json
@@ -10,10 +13,12 @@ _PICKLE_START = b"\x80"
 
 
 class BadDump(Exception):
-    """The message says what is wrong with the data."""
+    """A dump that cannot be read. The message says why, and is shown after the file's name."""
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Loads only plain data. It refuses every class and function, so a pickle cannot run code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise BadDump(
             f"the pickle would load the Python object {module[:80]}.{name[:80]}, and a real dump has only data"

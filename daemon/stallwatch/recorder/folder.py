@@ -1,4 +1,4 @@
-"""A folder of dumps from any job -> evidence."""
+"""Reads a folder of dumps as evidence. The job need not have run under stallwatch."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
 from stallwatch.recorder.reader import DumpReader
-from stallwatch.recorder.recording import RecordedLane, build_recording, lanes_of
+from stallwatch.recorder.recording import RecordedLane, build_recording, groups_in
 from stallwatch.recorder.table import Table
 
 MAX_WORKERS = 4
@@ -23,16 +23,19 @@ _NUMBER = re.compile(r"([0-9]+)")
 
 
 class NoDumps(Exception):
-    pass
+    """The folder has no readable dump. The message says why each file was skipped."""
 
 
 @dataclass(frozen=True)
 class LoadedFolder:
+    """The evidence in a folder, and the files that were not used."""
+
     evidence: Evidence
     skipped: Mapping[str, str]  # file name -> why
 
 
 def load_folder(folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> LoadedFolder:
+    """Reads every dump in a folder. Where a rank has two, the one with more stacks is used."""
     paths = sorted(path for path in folder.iterdir() if path.is_file())
     candidates = _name_ranks(paths)
     skipped = {
@@ -57,7 +60,10 @@ def load_folder(folder: Path, progress: Callable[[int, int], None] = lambda done
 
 
 def _name_ranks(paths: list[Path]) -> dict[Path, tuple[str, int]]:
-    """Each file's prefix and rank: the number after 'rank', or else the last that tells alike names apart."""
+    """Each file's prefix and rank, taken from its name: `job7_trace_3` is rank 3.
+
+    The rank is the number after 'rank', or else the last number that differs between files with similar names.
+    """
     alike: dict[tuple[str, ...], dict[Path, list[str]]] = defaultdict(dict)
     for path in paths:
         parts = _NUMBER.split(path.name.lower())
@@ -77,7 +83,11 @@ def _name_ranks(paths: list[Path]) -> dict[Path, tuple[str, int]]:
 
 
 def _one_job(sets: Mapping[str, Mapping[int, tuple[Path, Table]]], skipped: dict[str, str]) -> dict[int, Table]:
-    """Prefixes may differ by host. Sets that repeat a rank are different runs, and mixing them would invent faults."""
+    """The tables of one run, from sets of files with the same prefix.
+
+    Prefixes may differ by host, so sets are merged. But two sets with the same rank are from different runs, and mixing
+    them would show faults that never happened. The larger set is used, or else the newer.
+    """
     tables: dict[int, Table] = {}
     for files in sorted(sets.values(), key=lambda files: (-len(files), -next(iter(files.values()))[0].stat().st_mtime)):
         if tables.keys() & files.keys():
@@ -118,11 +128,11 @@ def _evidence(tables: dict[int, Table]) -> Evidence:
     seen_in: dict[tuple[str, str], list[int]] = defaultdict(list)
     world_size = max(tables) + 1
     for rank, table in tables.items():
-        for key in {(lane.name, lane.backend) for lane in lanes_of(table)}:
+        for key in {(recorded.name, recorded.backend) for recorded in groups_in(table)}:
             seen_in[key].append(rank)
         for _, runs in table["configs"].values():
             world_size = max([world_size, *(max(range(*run)[0], range(*run)[-1]) + 1 for run in runs)])
-    # Raw gloo dumps name no members, so those who used a group must stand for them.
+    # Gloo's own dumps list no members, so a group's members are taken to be the ranks that used it.
     inferred = {key: Members.of(ranks) for key, ranks in seen_in.items()}
     everyone = Members((range(world_size),))
     backends = dict(sorted(seen_in, key=lambda key: key[1] != GLOO))
@@ -142,10 +152,15 @@ def _rank(
             members = everyone if is_default else inferred.get((name, backend), Members.of([rank]))
         return Group(name, backend, members, description, timeout_s)
 
-    # After destroy and re-init a name comes back under a higher id.
-    newest = {(lane.name, lane.backend): lane for lane in sorted(lanes_of(table), key=lambda lane: lane.id)}
-    groups = [group(lane.name, lane.backend, lane.description, lane.timeout_s) for lane in newest.values()]
-    indexes: dict[RecordedLane, int] = {lane: index for index, lane in enumerate(newest.values())}
+    # After destroy_process_group and a new init_process_group, a name is used again with a higher id.
+    newest = {
+        (recorded.name, recorded.backend): recorded
+        for recorded in sorted(groups_in(table), key=lambda recorded: recorded.id)
+    }
+    groups = [
+        group(recorded.name, recorded.backend, recorded.description, recorded.timeout_s) for recorded in newest.values()
+    ]
+    indexes: dict[RecordedLane, int] = {recorded: index for index, recorded in enumerate(newest.values())}
     used = {name for name, _ in newest}
     groups += [group(name, backends.get(name, LEGACY_NCCL), "") for name in table["configs"] if name not in used]
     entries = build_recording([table], groups, indexes.get).entries

@@ -1,4 +1,4 @@
-"""Each backend's spelling of operations and dtypes -> ours."""
+"""Translates each backend's names for operations and dtypes into the names that stallwatch uses."""
 
 import re
 from typing import Any
@@ -29,7 +29,7 @@ _OPERATIONS = {
     "broadcastoop": COALESCED,
     "reduceoop": COALESCED,
 }
-# DTensor and the functional collectives always take these ways. Other coalesced entries have no sizes to compare.
+# DTensor and the functional collectives always use these. Other coalesced entries have no sizes to compare.
 _COALESCED_WITH_SIZES = {
     "allreduce_coalesced": "all_reduce",
     "all_gather_into_tensor_coalesced": "all_gather",
@@ -51,6 +51,7 @@ _PEER = re.compile(r"\d+\s*(?:->|<-)\s*(\d+)")
 
 
 def backend_of(profiling_name: str) -> str:
+    """The backend in an entry's name, such as 'gloo' in 'gloo:all_reduce'."""
     prefix, colon, _ = profiling_name.partition(":")
     return prefix.lower() if colon else LEGACY_NCCL
 
@@ -78,6 +79,7 @@ def group_names(entry: dict[str, Any]) -> tuple[str, str]:
 
 
 def text_of(value: object) -> str:
+    """A value from a dump as valid text of limited length. Raises TypeError for a list or a dictionary."""
     if not isinstance(value, (str, int, float)):
         raise TypeError(f"expected text, found {type(value).__name__}")
     return str(value)[:MAX_TEXT].encode(errors="replace").decode()

@@ -1,9 +1,11 @@
-"""Numbers each backend's collectives apart, in a group where torch numbers those of gloo and nccl2 together.
+"""Gives each backend its own positions, in a group where torch counts gloo's and nccl2's collectives together.
 
-A background thread's gloo call falls between different NCCL calls on each rank, so the shared number is no position.
-A backend's own position comes from counting its entries. Its buffer holds only the latest ones, so the count is
-carried from one reading to the next. Where a buffer has wrapped in between, the other backend's count gives it, as the
-two add up to the shared number. Where both have wrapped, positions are 0 from then on, and are not compared.
+The shared number cannot be compared between ranks: a background thread's gloo call falls between different NCCL calls
+on each rank. So a backend's positions come from counting its entries.
+
+Its buffer holds only the latest entries, so the count is carried from one reading to the next. If one buffer has
+wrapped in between, its count is derived from the other's, because the two add up to the shared number. If both have
+wrapped, positions are 0 from then on, and are not compared.
 """
 
 from bisect import bisect_left
@@ -33,13 +35,13 @@ class _Part(NamedTuple):
 
 
 def number_apart(
-    dumps: Mapping[str, Raw], shared: Collection[str], former_lanes: Mapping[str, int], known: Numbering
+    dumps: Mapping[str, Raw], shared: Collection[str], former_ids: Mapping[str, int], known: Numbering
 ) -> Numbering:
-    """Rewrites the entries of the groups named in `shared`. `dumps` has one dump for each backend."""
+    """Rewrites the positions in the groups named in `shared`. `dumps` has one dump for each backend."""
     buffers: dict[str, Sequence[Raw]] = {backend: dump.get("entries") or () for backend, dump in dumps.items()}
     counts = dict(known.counts)
     for name in shared:
-        parts = {x: _part(buffer, x, name, former_lanes.get(x, -1), known) for x, buffer in buffers.items()}
+        parts = {x: _part(buffer, x, name, former_ids.get(x, -1), known) for x, buffer in buffers.items()}
         # A third backend takes no part in this group. If it looks as if it did, nothing is derived.
         used = {backend: part for backend, part in parts.items() if part.entries or len(parts) == 2}
         befores = _reconcile(*used.values()) if len(used) == 2 else [part.before for part in used.values()]
@@ -52,8 +54,8 @@ def number_apart(
     return Numbering(known.next_records | next_records, counts)
 
 
-def _part(buffer: Sequence[Raw], backend: str, name: str, former_lane: int, known: Numbering) -> _Part:
-    entries = [x for x in buffer if not x.get("is_p2p") and x["pg_id"] > former_lane and group_names(x)[0] == name]
+def _part(buffer: Sequence[Raw], backend: str, name: str, former_id: int, known: Numbering) -> _Part:
+    entries = [x for x in buffer if not x.get("is_p2p") and x["pg_id"] > former_id and group_names(x)[0] == name]
     next_record, count = known.next_records.get(backend, 0), known.counts.get((backend, name), 0)
     oldest, newest = (buffer[0]["record_id"], buffer[-1]["record_id"]) if buffer else (0, -1)
     is_continuous = oldest <= next_record <= newest + 1 and count != LOST
@@ -62,7 +64,7 @@ def _part(buffer: Sequence[Raw], backend: str, name: str, former_lane: int, know
 
 
 def _reconcile(first: _Part, second: _Part) -> list[int]:
-    """The two counts, each checked against the other or derived from it."""
+    """For each backend, how many collectives came before its buffer. Each count is checked against the other."""
     befores = []
     for part, other in ((first, second), (second, first)):
         derived = _derive(part, other)
@@ -73,7 +75,11 @@ def _reconcile(first: _Part, second: _Part) -> list[int]:
 
 
 def _derive(part: _Part, other: _Part) -> int | None:
-    """From the oldest entry around which the other backend's are known. The newest may have raced with its dump."""
+    """How many collectives came before this backend's buffer, from the shared number and the other backend's count.
+
+    It uses the oldest entry around which the other backend's entries are known. The newest is not safe, because the two
+    dumps are not taken at the same instant.
+    """
     if other.before == LOST:
         return None
     numbers = [entry[_NUMBER] for entry in other.entries]

@@ -1,4 +1,4 @@
-"""Hands dumps to a worker process, so that a hostile one can cost only that process."""
+"""Has dumps decoded in a worker process, so that a damaged or hostile dump can harm only that process."""
 
 import contextlib
 import subprocess
@@ -19,28 +19,34 @@ _START = "import sys; sys.path.append(sys.argv[1]); from stallwatch.recorder.wor
 
 
 class DumpReader:
-    """Starts its worker on first use, and again after a crash. Calls block, and take turns."""
+    """The client of one worker process.
+
+    The worker starts on first use, and again after a crash. Calls block, and run one at a time. They raise BadDump for
+    a dump that cannot be read.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
     def tabulate(self, blobs: Sequence[bytes]) -> list[Table]:
+        """A table for each saved dump."""
         return list(self._ask("tabulate", list(blobs), None)[0])
 
     def tabulate_rank(
         self, dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering
     ) -> tuple[list[Table], Numbering]:
-        """A live rank's dumps, with the heartbeat that came with them. `known` is what the last call returned."""
+        """Tables for a live rank's dumps. `beat` came with them, and `known` is what the last call returned."""
         tables, numbering = self._ask("tabulate", *_of_rank(dumps, beat, known))
         return tables, Numbering(*numbering)
 
     def export(self, dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering) -> bytes:
+        """A live rank's dumps as one pickle that torchfrtrace can read."""
         rows = [
             (group.name, group.backend, group.description, [(x.start, x.stop, x.step) for x in group.members.runs])
             for group in beat.groups
         ]
-        return bytes(self._ask("export", *_of_rank(dumps, beat, known), rows, _former_lanes(beat))[0])
+        return bytes(self._ask("export", *_of_rank(dumps, beat, known), rows, _former_ids(beat))[0])
 
     def close(self) -> None:
         with self._lock:
@@ -61,7 +67,7 @@ class DumpReader:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C is not meant for it; it ends with its pipe
+                    start_new_session=True,  # so that Ctrl-C does not reach it; it ends when its pipe closes
                 )
             assert self._process.stdin and self._process.stdout
             try:
@@ -78,8 +84,8 @@ class DumpReader:
 def _of_rank(dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering) -> tuple[list[bytes], tuple[Any, ...]]:
     backends = [dump.backend for dump in dumps]
     shared = shared_numbers(beat.groups)
-    return [dump.data for dump in dumps], (backends, shared, _former_lanes(beat), tuple(known))
+    return [dump.data for dump in dumps], (backends, shared, _former_ids(beat), tuple(known))
 
 
-def _former_lanes(beat: Heartbeat) -> dict[str, int]:
-    return {lane.backend: lane.id for lane in beat.former_lanes}
+def _former_ids(beat: Heartbeat) -> dict[str, int]:
+    return {status.backend: status.id for status in beat.former_lanes}

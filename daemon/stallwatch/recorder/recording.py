@@ -1,4 +1,4 @@
-"""Tables -> the model's groups and entries."""
+"""Turns the tables that the worker made into the model's entries."""
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,45 +9,54 @@ from typing import Any, NamedTuple
 
 from stallwatch.model.collectives import UNKNOWN, Call, Entry, Group, Shape
 from stallwatch.model.frames import Frame, Stack
-from stallwatch.recorder.dialects.rows import DONE, LANE, STARTED, STATE
+from stallwatch.recorder.dialects.rows import DONE, GROUP, STARTED, STATE
 from stallwatch.recorder.table import Table
 
 
 class RecordedLane(NamedTuple):
+    """One backend of one process group, as a dump names it."""
+
     name: str
     description: str
     backend: str
-    id: int
+    id: int  # local to the rank and the backend
     timeout_s: float
-    mixed: bool
+    mixed: bool  # the backend's counter has counted sends or receives too
 
 
 @dataclass(frozen=True)
 class Recording:
+    """One rank's entries from all its backends, in the order in which they were called."""
+
     entries: tuple[Entry, ...]
     lanes: Mapping[RecordedLane, int]  # to the index of the group
 
 
-def lanes_of(table: Table) -> list[RecordedLane]:
-    return [RecordedLane(*lane) for lane in table["lanes"]]
+def groups_in(table: Table) -> list[RecordedLane]:
+    return [RecordedLane(*recorded) for recorded in table["groups"]]
 
 
 def newest_if_open(table: Table) -> RecordedLane | None:
-    """The lane of the table's last entry, unless that has finished."""
-    if not table["rows"][LANE]:
+    """The group of the table's last entry, or None if that entry has finished."""
+    if not table["rows"][GROUP]:
         return None
-    lane, state = (array("q", table["rows"][column][-8:])[0] for column in (LANE, STATE))
-    return None if state == DONE else lanes_of(table)[lane]
+    group, state = (array("q", table["rows"][column][-8:])[0] for column in (GROUP, STATE))
+    return None if state == DONE else groups_in(table)[group]
 
 
 def build_recording(
     tables: Iterable[Table], groups: Sequence[Group], index_of: Callable[[RecordedLane], int | None]
 ) -> Recording:
-    """`index_of` places a lane among `groups`, or gives None for one whose entries are to be left out."""
+    """Merges a rank's tables.
+
+    `index_of` gives a recorded group's index in `groups`, or None if its entries are to be left out.
+    """
     parts, placed = [], {}
     for table in tables:
-        indexes = [index_of(lane) for lane in lanes_of(table)]
-        placed.update({lane: index for lane, index in zip(lanes_of(table), indexes, strict=True) if index is not None})
+        indexes = [index_of(recorded) for recorded in groups_in(table)]
+        placed.update(
+            {recorded: index for recorded, index in zip(groups_in(table), indexes, strict=True) if index is not None}
+        )
         if entries := _entries(table, groups, indexes):
             parts.append(entries)
     if len(parts) == 1:
@@ -56,20 +65,20 @@ def build_recording(
 
 
 def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None]) -> tuple[Entry, ...]:
-    lane, position, call, state, created_ns, stack = (array("q", column) for column in table["rows"])
+    group_numbers, position, call, state, created_ns, stack = (array("q", column) for column in table["rows"])
     stacks = [_stack(frames) for frames in table["stacks"]]
     calls = {}
-    for lane_number, call_number in set(zip(lane, call, strict=True)):
+    for group_number, call_number in set(zip(group_numbers, call, strict=True)):
         *rest, peer = table["calls"][call_number]
-        index = indexes[lane_number]
+        index = indexes[group_number]
         if peer != UNKNOWN and index is not None:
             peer = None if groups[index].foreign else groups[index].members.global_rank(peer)
-        calls[lane_number, call_number] = _call(*rest, UNKNOWN if peer is None else peer)
-    group = [indexes[number] for number in lane]
+        calls[group_number, call_number] = _call(*rest, UNKNOWN if peer is None else peer)
+    group = [indexes[number] for number in group_numbers]
     rows = zip(
         group,
         map(_position, position),
-        map(calls.__getitem__, zip(lane, call, strict=True)),
+        map(calls.__getitem__, zip(group_numbers, call, strict=True)),
         map(DONE.__eq__, state),
         created_ns,
         map(stacks.__getitem__, stack),
@@ -79,7 +88,7 @@ def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None
     return tuple(map(partial(tuple.__new__, Entry), compress(rows, [index is not None for index in group])))
 
 
-# Ranks repeat each other, so they share these values.
+# Ranks mostly have the same values. These caches make them share one object, which saves memory.
 @lru_cache(maxsize=1 << 14)
 def _position(position: int) -> int:
     return position

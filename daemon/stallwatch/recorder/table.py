@@ -1,4 +1,4 @@
-"""A decoded dump -> columns of plain values, with the dialects' differences ironed out."""
+"""Turns a decoded dump into a table of plain values, which means the same for every backend."""
 
 import json
 import marshal
@@ -11,7 +11,7 @@ from typing import Any
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.dialects import dialect_of
-from stallwatch.recorder.dialects.rows import ENTRY, OPEN, DumpFacts, LaneRows, Raw
+from stallwatch.recorder.dialects.rows import ENTRY, OPEN, DumpFacts, GroupRows, Raw
 from stallwatch.recorder.names import ORIGINAL_BACKEND, backend_of, dtype_of, group_names, operation_of, text_of
 
 MAX_FRAMES = 128
@@ -27,12 +27,20 @@ _KIND_FIELDS = (
 )
 
 Table = dict[str, Any]
-"""lanes: (name, description, backend, id, timeout_s, mixed); calls: (operation, inputs, outputs, dtype, group peer);
-stacks: tuples of (file, line, function); configs: name -> (description, runs); status: id -> (enqueued, completed);
-rows: (lane, position, call, state, created_ns, stack) as six columns."""
+"""A dump as values that `marshal` can send from the worker process. Its keys:
+
+    groups   (name, description, backend, id, timeout_s, mixed) for each backend of each process group
+    calls    (operation, inputs, outputs, dtype, peer's rank within the group) for each distinct call
+    stacks   a tuple of (file, line, function) for each distinct stack
+    configs  group name -> (description, ranges of members)
+    status   group id -> (last enqueued, last completed)
+    rows     the entries, as six columns of 64-bit integers: group, position, call, state, created_ns and stack.
+             Group, call and stack are indexes into the lists above.
+"""
 
 
 def tabulate(dump: Raw) -> Table:
+    """The table for one dump. Raises BadDump if the dump does not have the expected structure."""
     try:
         return _tabulate(dump)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -43,7 +51,7 @@ def _tabulate(dump: Raw) -> Table:
     entries = dump.get("entries") or []
     if len(entries) > MAX_ENTRIES:
         raise BadDump(f"it has more than {MAX_ENTRIES:,} entries")
-    lanes: dict[tuple[Any, ...], LaneRows] = {}
+    groups: dict[tuple[Any, ...], GroupRows] = {}
     calls: dict[tuple[Any, ...], int] = {}
 
     def column(name: str) -> Iterator[Any]:
@@ -52,30 +60,30 @@ def _tabulate(dump: Raw) -> Table:
     # A job repeats a few kinds of entry, and marshalling is the quickest way to make lists into a key.
     keys = list(map(marshal.dumps, zip(*map(column, _KIND_FIELDS), strict=True), repeat(2)))
     examples = dict(zip(keys, entries, strict=True))
-    lane_of = {key: _lane_of(entry, lanes) for key, entry in examples.items()}
+    group_of = {key: _group_of(entry, groups) for key, entry in examples.items()}
     call_of = {key: calls.setdefault(_call(entry), len(calls)) for key, entry in examples.items()}
     stacks = _Stacks()
     rows = []
     for key, entry, stack in zip(keys, entries, stacks.indexes(list(column("frames"))), strict=True):
-        lane = lane_of[key]
+        group = group_of[key]
         position = int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
-        row = [lane.index, position, call_of[key], OPEN, int(entry.get("time_created_ns") or 0), stack, entry]
-        lane.rows.append(row)
+        row = [group.index, position, call_of[key], OPEN, int(entry.get("time_created_ns") or 0), stack, entry]
+        group.rows.append(row)
         rows.append(row)
 
     call_list = list(calls)
     status = {
-        int(lane_id): (int(values["last_enqueued_collective"]), int(values["last_completed_collective"]))
-        for lane_id, values in (dump.get("pg_status") or {}).items()
+        int(group_id): (int(values["last_enqueued_collective"]), int(values["last_completed_collective"]))
+        for group_id, values in (dump.get("pg_status") or {}).items()
     }
     version = tuple(int(part) for part in text_of(dump["version"]).split(".")[:2])
     facts = DumpFacts(call_list, status, version, entries[-1] if entries else {}, not any(column("retired")))
-    for lane in lanes.values():
-        lane.timeout_s = float(lane.rows[-1][ENTRY].get("timeout_ms") or 0) / 1000
-        dialect_of(lane.backend)(lane, facts)
+    for group in groups.values():
+        group.timeout_s = float(group.rows[-1][ENTRY].get("timeout_ms") or 0) / 1000
+        dialect_of(group.backend)(group, facts)
     columns = list(zip(*[row for row in rows if row[ENTRY] is not None], strict=True))[:ENTRY] or [()] * ENTRY
     return {
-        "lanes": [(x.name, x.description, x.backend, x.id, x.timeout_s, x.mixed) for x in lanes.values()],
+        "groups": [(x.name, x.description, x.backend, x.id, x.timeout_s, x.mixed) for x in groups.values()],
         "calls": call_list,
         "stacks": stacks.distinct,
         "configs": _configs(dump.get("pg_config") or {}),
@@ -85,6 +93,8 @@ def _tabulate(dump: Raw) -> Table:
 
 
 class _Stacks:
+    """Numbers the distinct stacks of a dump, so that each is kept only once."""
+
     def __init__(self) -> None:
         self.distinct: list[tuple[Any, ...]] = [()]
         self._by_value: dict[tuple[Any, ...], int] = {(): 0}
@@ -105,11 +115,11 @@ class _Stacks:
         return self._by_value[value]
 
 
-def _lane_of(entry: Raw, lanes: dict[tuple[Any, ...], LaneRows]) -> LaneRows:
+def _group_of(entry: Raw, groups: dict[tuple[Any, ...], GroupRows]) -> GroupRows:
     name, description = group_names(entry)
     backend = text_of(entry.get(ORIGINAL_BACKEND, "")) or backend_of(text_of(entry["profiling_name"]))
-    lane_id = int(entry.get("pg_id", 0))
-    return lanes.setdefault((name, backend, lane_id), LaneRows(len(lanes), name, description, backend, lane_id))
+    group_id = int(entry.get("pg_id", 0))
+    return groups.setdefault((name, backend, group_id), GroupRows(len(groups), name, description, backend, group_id))
 
 
 def _call(entry: Raw) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ CPU_S_PER_MB = 0.5
 
 
 def send(pipe: IO[bytes], value: Any) -> None:
+    """Writes one message to the pipe between the reader and the worker."""
     data = marshal.dumps(value)
     pipe.write(len(data).to_bytes(8, "little"))
     pipe.write(data)
@@ -27,11 +28,12 @@ def send(pipe: IO[bytes], value: Any) -> None:
 
 
 def receive(pipe: IO[bytes]) -> Any:
-    """Raises EOFError when the other side is gone."""
+    """Reads one message. Raises EOFError if the other process is gone."""
     return marshal.loads(pipe.read(int.from_bytes(pipe.read(8), "little")))
 
 
 def _limit(size: int) -> None:
+    """Limits the memory and CPU time of this process to what a dump of `size` bytes may need."""
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     with open("/proc/self/statm") as statm:
         used = int(statm.read().split()[0]) * resource.getpagesize()
@@ -41,19 +43,18 @@ def _limit(size: int) -> None:
 
 
 def _serve(task: str, blobs: list[bytes], rank: tuple[Any, ...] | None, *arguments: Any) -> Any:
-    """`rank` is given for the dumps of a live rank: their backends, and the rest of what `number_apart` takes."""
+    """Does one request. For a live rank, `rank` holds the dumps' backends and the arguments of `number_apart`."""
     _limit(sum(map(len, blobs)))
     dumps, numbering = [decode(blob) for blob in blobs], None
     if rank:
-        backends, shared, former_lanes, known = rank
-        numbering = tuple(
-            number_apart(dict(zip(backends, dumps, strict=True)), shared, former_lanes, Numbering(*known))
-        )
+        backends, shared, former_ids, known = rank
+        numbering = tuple(number_apart(dict(zip(backends, dumps, strict=True)), shared, former_ids, Numbering(*known)))
     return [tabulate(dump) for dump in dumps] if task == "tabulate" else export(dumps, *arguments), numbering
 
 
 def main() -> None:
-    gc.disable()  # it would take most of the time, and a dump has no cycles
+    """Answers requests from standard input until it closes. A reply is (error message or '', result)."""
+    gc.disable()  # garbage collection would take most of the time, and a dump has no reference cycles
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     address_space = resource.getrlimit(resource.RLIMIT_AS)
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -7,17 +7,17 @@ from stallwatch.recorder.dialects.rows import (
     POSITION,
     STATE,
     DumpFacts,
-    LaneRows,
+    GroupRows,
     forget_shared_positions,
 )
 
 
-def interpret(lane: LaneRows, facts: DumpFacts) -> None:
-    last = lane.rows[-1]
-    lane.mixed = last[ENTRY].get("op_id", 0) > last[POSITION]
-    forget_shared_positions(lane, facts)
-    for row in lane.rows:
+def interpret(group: GroupRows, facts: DumpFacts) -> None:
+    last = group.rows[-1]
+    group.mixed = last[ENTRY].get("op_id", 0) > last[POSITION]
+    forget_shared_positions(group, facts)
+    for row in group.rows:
         row[STATE] = DONE if row[ENTRY].get("retired") else OPEN
         if facts.is_transfer(row):
-            # Only later torches record these. The hook's count of them serves on every version, and knows their tags.
-            row[ENTRY], lane.mixed = None, True
+            # Only newer torch records these. The hook's count is used instead: it works on all versions and has tags.
+            row[ENTRY], group.mixed = None, True

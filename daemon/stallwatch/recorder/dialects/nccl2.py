@@ -7,22 +7,22 @@ from stallwatch.recorder.dialects.rows import (
     POSITION,
     STATE,
     DumpFacts,
-    LaneRows,
+    GroupRows,
     Raw,
     finish_overtaken,
     forget_shared_positions,
 )
 
-_FRAMES_TO_BATCH = 4  # batch_isend_irecv is this near the top, where it is on the stack at all
+_FRAMES_TO_BATCH = 4  # if batch_isend_irecv is on the stack, it is among this many innermost frames
 
 
-def interpret(lane: LaneRows, facts: DumpFacts) -> None:
-    forget_shared_positions(lane, facts)
-    for row in lane.rows:
+def interpret(group: GroupRows, facts: DumpFacts) -> None:
+    forget_shared_positions(group, facts)
+    for row in group.rows:
         row[STATE] = DONE if row[ENTRY].get("retired") else OPEN
-    finish_overtaken(lane, facts)
+    finish_overtaken(group, facts)
     batch, number = None, 0
-    for row in lane.rows:
+    for row in group.rows:
         if not facts.is_transfer(row):
             batch = None
             continue
@@ -33,9 +33,10 @@ def interpret(lane: LaneRows, facts: DumpFacts) -> None:
 
 
 def _batch_of(entry: Raw) -> object:
-    """The same for neighbours that may run at the same time, and None for a transfer that runs alone.
+    """A key that is equal for neighbouring transfers that may run together. None for a transfer that runs alone.
 
-    Without frames, any neighbours may. That can hide a deadlock until frames are read, but never invents one.
+    Without frames, all neighbours are assumed to run together. That can hide a deadlock until frames are read, but
+    never shows one that does not exist.
     """
     frames = entry.get("frames") or ()
     for depth, frame in enumerate(frames[:_FRAMES_TO_BATCH]):

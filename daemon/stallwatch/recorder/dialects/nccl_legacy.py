@@ -10,7 +10,7 @@ from stallwatch.recorder.dialects.rows import (
     STARTED,
     STATE,
     DumpFacts,
-    LaneRows,
+    GroupRows,
     Row,
     finish_overtaken,
 )
@@ -18,12 +18,12 @@ from stallwatch.recorder.dialects.rows import (
 _SEPARATE_COUNTERS_SINCE = (2, 9)  # before it, batches of send and recv could raise the collective counter
 
 
-def interpret(lane: LaneRows, facts: DumpFacts) -> None:
-    status = facts.status.get(lane.id, (-1, -1))
+def interpret(group: GroupRows, facts: DumpFacts) -> None:
+    status = facts.status.get(group.id, (-1, -1))
     transfers: list[Row] = []  # since the last collective or batch
     previous: Row | None = None
     has_transfers = has_batches = False
-    for row in lane.rows:
+    for row in group.rows:
         entry = row[ENTRY]
         if facts.is_transfer(row):
             row[POSITION] = int(entry.get("p2p_seq_id") or entry.get("seq_id") or 0)
@@ -43,12 +43,12 @@ def interpret(lane: LaneRows, facts: DumpFacts) -> None:
             previous = row
     if facts.only_active and status[0] == status[1] != -1:
         # The members of finished batches are all that such a dump still holds.
-        for row in lane.rows:
+        for row in group.rows:
             if facts.is_transfer(row) and row[ENTRY] is not facts.newest:
                 row[STATE] = DONE
-    finish_overtaken(lane, facts)
+    finish_overtaken(group, facts)
     if (has_batches and facts.version < _SEPARATE_COUNTERS_SINCE) or (has_transfers and facts.version < (2, 0)):
-        for row in lane.rows:
+        for row in group.rows:
             if not facts.is_transfer(row):
                 row[POSITION] = 0
 
@@ -68,7 +68,7 @@ def _ends_in_a_batch(transfers: list[Row]) -> bool:
 
 
 def _close_batch(transfers: list[Row], closer: Row, facts: DumpFacts) -> None:
-    """The members of a batch never retire: only the entry that closes it has their state."""
+    """Gives a batch's transfers the state of the entry that closes it. Torch never updates their own state."""
     for row in transfers:
         if row[POSITION] == transfers[-1][POSITION]:
             row[STATE] = DONE if row[STATE] == DONE else closer[STATE]

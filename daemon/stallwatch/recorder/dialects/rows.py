@@ -9,14 +9,14 @@ from stallwatch.model.collectives import RECV, SEND
 
 Raw = dict[str, Any]
 Row = list[Any]
-"""A list, because a dump has up to a million. A row whose ENTRY becomes None is dropped."""
-LANE, POSITION, CALL, STATE, CREATED_NS, STACK, ENTRY = range(7)
+"""One entry, indexed by the constants below. Setting its ENTRY to None drops it. It is a list for speed."""
+GROUP, POSITION, CALL, STATE, CREATED_NS, STACK, ENTRY = range(7)
 OPEN, DONE, STARTED = range(3)
 
 
 @dataclass
-class LaneRows:
-    """The entries of one backend of one group."""
+class GroupRows:
+    """The rows of one backend of one process group."""
 
     index: int
     name: str
@@ -32,7 +32,7 @@ class DumpFacts(NamedTuple):
     """What a dialect needs to know of the whole dump."""
 
     calls: list[tuple[Any, ...]]  # operation first, the peer within the group last
-    status: dict[int, tuple[int, int]]  # each lane's last enqueued and completed numbers
+    status: dict[int, tuple[int, int]]  # each group's last enqueued and completed numbers
     version: tuple[int, ...]
     newest: Raw
     only_active: bool  # it has no retired entry, as when the finished ones were left out
@@ -44,10 +44,10 @@ class DumpFacts(NamedTuple):
         return self.calls[row[CALL]][0] in (SEND, RECV)
 
 
-def finish_overtaken(lane: LaneRows, facts: DumpFacts) -> None:
-    """A stream runs in order, so whatever precedes a finished operation on it has finished too."""
+def finish_overtaken(group: GroupRows, facts: DumpFacts) -> None:
+    """Marks as finished whatever comes before a finished operation on the same stream, since a stream runs in order."""
     finished: dict[tuple[Any, ...], bool] = defaultdict(bool)
-    for row in reversed(lane.rows):
+    for row in reversed(group.rows):
         if row[ENTRY] is not None:
             operation, *_, peer = facts.calls[row[CALL]]
             stream = (operation, peer) if operation in (SEND, RECV) else ()
@@ -55,9 +55,12 @@ def finish_overtaken(lane: LaneRows, facts: DumpFacts) -> None:
                 row[STATE], finished[stream] = DONE, True
 
 
-def forget_shared_positions(lane: LaneRows, facts: DumpFacts) -> None:
-    """Missing numbers went to the group's other backend, whose calls may come in another order on each rank."""
-    collectives = [row for row in lane.rows if not facts.is_transfer(row)]
+def forget_shared_positions(group: GroupRows, facts: DumpFacts) -> None:
+    """Sets the positions to 0 if they have gaps, so that they are not compared.
+
+    The missing numbers went to the group's other backend, whose calls may come in another order on each rank.
+    """
+    collectives = [row for row in group.rows if not facts.is_transfer(row)]
     if not facts.only_active and any(b[POSITION] > a[POSITION] + 1 for a, b in pairwise(collectives)):
         for row in collectives:
             row[POSITION] = 0

@@ -17,7 +17,7 @@ MAX_TEXT = 2000
 
 
 def render_report(incident: Incident, evidence: Evidence) -> str:
-    """The content of report.html. Its size has a bound that does not depend on the job."""
+    """The content of report.html. Every list in it is capped, so the page stays small for any size of job."""
     verdict = incident.verdict
     culprits = frozenset(verdict.culprit_ranks if verdict else ())
     page = _environment().get_template("report.html.j2")
@@ -39,7 +39,7 @@ def render_report(incident: Incident, evidence: Evidence) -> str:
         loaders=states.loader_passes(evidence, culprits),
         moments=timeline.moments(incident),
         events=timeline.events(evidence, culprits),
-        lanes=timeline.lanes(evidence, culprits),
+        chart=timeline.chart(evidence, culprits),
         findings=hardware.findings(evidence, culprits),
         gpus=hardware.gpus(evidence, culprits),
         missing=states.missing_evidence(incident, evidence, culprits),
@@ -47,7 +47,7 @@ def render_report(incident: Incident, evidence: Evidence) -> str:
 
 
 def _as_text(value: object) -> object:
-    """Runs on every value before it is escaped, so no template can let a control character or a surrogate through."""
+    """Makes a value printable. Jinja calls it on every value, so no template can emit a control character."""
     return value if isinstance(value, int) or hasattr(value, "__html__") else words.clip(value, MAX_TEXT)
 
 

@@ -1,4 +1,4 @@
-"""Each rank's entries sorted into their groups, and the groups put in order of interest."""
+"""Sorts the ranks' entries by group, and the groups by how much they matter to the reader."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -20,17 +20,17 @@ class Record:
     state: GroupState
     current: bool
     generation: int
-    last: int  # position of the last collective issued; UNKNOWN where nothing says
+    last: int  # position of the last collective that it called, or UNKNOWN
     collectives: list[Entry] = field(default_factory=list)
     transfers: list[Entry] = field(default_factory=list)  # unfinished ones, with whatever else has no position
     outstanding: int = 0  # the first position that has not finished, or 0
 
     def state_without_entry(self, position: int) -> str:
-        """A missing entry counts against a rank only where its record is known to be whole."""
+        """The state of a position that has no entry. It is NOT_ISSUED only if the record is known to be complete."""
         if self.state.connecting and position == max(self.last, 1):
             return CONNECTING
         if self.current and self.collectives and position < self.collectives[0].position:
-            return DROPPED  # a current record holds all that is outstanding
+            return DROPPED  # it has finished, because an up-to-date record holds everything unfinished
         if position <= self.last:
             return UNRECORDED
         return NOT_ISSUED if self.current and self.last != UNKNOWN else NOT_KNOWN
@@ -38,11 +38,16 @@ class Record:
 
 @dataclass(slots=True)
 class Activity:
+    """What the members of one group have recorded, by rank."""
+
     group: Group
     records: dict[int, Record] = field(default_factory=dict)
 
     def comparable(self) -> dict[int, Record]:
-        """Positions start again with each init_process_group, so only the commonest round can be compared."""
+        """The records whose positions can be compared.
+
+        Positions start again at each init_process_group, so these are the ranks that have called it equally often.
+        """
         generation = max(multimode(record.generation for record in self.records.values()))
         return {rank: record for rank, record in self.records.items() if record.generation == generation}
 
@@ -58,7 +63,7 @@ class Activity:
 
 
 def group_activity(evidence: Evidence, culprits: Collection[int], at_fault: Group | None) -> list[Activity]:
-    """Groups in use: the verdict's first, then those with unfinished work, with culprits, and out of step."""
+    """The groups in use: the verdict's first, then those with unfinished work, with culprits, or out of step."""
     activities: dict[Group, Activity] = {}
     by_identity: dict[int, Activity] = {}  # hashing a group walks its members, and ranks often share the object
     for rank in evidence.ranks.values():
@@ -79,7 +84,7 @@ def group_activity(evidence: Evidence, culprits: Collection[int], at_fault: Grou
 
 
 def _sort_entries(entries: tuple[Entry, ...], records: list[Record]) -> None:
-    """The one loop that sees every entry of the job."""
+    """Puts each entry into its group's record. This loop sees every entry of the job, so it must stay cheap."""
     known = range(len(records))
     for entry in entries:
         if entry.group not in known:

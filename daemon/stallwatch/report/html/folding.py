@@ -1,4 +1,4 @@
-"""Fold ranks that look alike and cut long lists, so that the page stays small for any job."""
+"""Merges ranks that look alike and cuts long lists, so that the page stays small for any job."""
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ K = TypeVar("K", bound=Hashable)
 
 @dataclass(frozen=True)
 class Some(Generic[T]):
-    """The part of a list that is shown, and how many items are not."""
+    """A shortened list: the items that are shown, and the number that are not."""
 
     shown: Sequence[T]
     hidden: int = 0
@@ -31,7 +31,7 @@ def first(items: Sequence[T], limit: int) -> Some[T]:
 
 
 def fold(pairs: Iterable[tuple[int, K]], culprits: Collection[int], limit: int) -> Some[tuple[Ranks, K]]:
-    """One row for the ranks of each key: culprits first, then by rank."""
+    """Merges ranks with equal keys into one row each, and keeps at most `limit` rows, the culprits' first."""
     alike: dict[tuple[bool, K], list[int]] = {}
     for rank, key in pairs:
         alike.setdefault((rank in culprits, key), []).append(rank)

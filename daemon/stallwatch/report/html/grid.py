@@ -1,4 +1,4 @@
-"""A group's ranks by its collectives, around the point of failure."""
+"""The report's grid for a group: a row for each rank and a column for each collective near the fault."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -19,17 +19,21 @@ COLOURS = 8
 
 
 class Cell(NamedTuple):
+    """One rank's state in one collective, and its call if that is recorded."""
+
     state: str
     signature: Signature | None = None
 
 
 class Row(NamedTuple):
+    """One rank's cells. Ranks with equal rows are shown as one."""
+
     cells: tuple[Cell, ...]
     remark: str = ""
 
 
 class Key(NamedTuple):
-    """What a letter stands for."""
+    """One line of a grid's legend: the call that a letter stands for."""
 
     letter: str
     colour: int
@@ -39,13 +43,15 @@ class Key(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """Everything that the template needs to draw one group."""
+
     group: Group
-    at_fault: int | None  # None in other groups than the verdict's; else its position, or 0
+    at_fault: int | None  # in the verdict's group, the verdict's position or 0; None in other groups
     unfinished: bool
     positions: range
     rows: Some[tuple[Ranks, Row]]
     keys: dict[Signature, Key]
-    usual: dict[int, Signature | None]  # for each position at which members disagree; None where no side prevails
+    usual: dict[int, Signature | None]  # for each position at which members disagree; None for a tie
     transfers: Some[tuple[Ranks, str]]
 
     @property
@@ -56,7 +62,8 @@ class Grid(NamedTuple):
     def states(self) -> set[str]:
         return {cell.state for _, row in self.rows.shown for cell in row.cells}
 
-    def is_odd(self, position: int, cell: Cell) -> bool:
+    def differs(self, position: int, cell: Cell) -> bool:
+        """Whether a cell's call differs from the usual call at its position."""
         return cell.signature is not None and self.usual.get(position, cell.signature) != cell.signature
 
 
@@ -83,7 +90,11 @@ def _grid(activity: Activity, evidence: Evidence, verdict: Verdict | None, culpr
     rows = {rank: _row(record, seen[rank], signatures, positions) for rank, record in records.items()}
     unknown = (Cell(NOT_KNOWN),) * len(positions)
     absent, outside = Row(unknown, "no evidence"), Row(unknown, "has no record of this group")
-    rows.update(dict.fromkeys(activity.records.keys() - rows, Row(unknown, "in another round of init_process_group")))
+    rows.update(
+        dict.fromkeys(
+            activity.records.keys() - rows, Row(unknown, "has called init_process_group a different number of times")
+        )
+    )
     rows.update({rank: outside if rank in evidence.ranks else absent for rank in group.members if rank not in rows})
     folded = fold(rows.items() if positions else (), culprits, MAX_ROWS)
     trusted = () if verdict is None or verdict.undecided else culprits
@@ -101,7 +112,7 @@ def _grid(activity: Activity, evidence: Evidence, verdict: Verdict | None, culpr
 
 
 def _window(records: Collection[Record], at_fault: int) -> range:
-    """Around the verdict's position, else the first unfinished one, else the latest."""
+    """The positions to show: around the verdict's, or else the first unfinished one, or else the latest."""
     end = max([at_fault, *(max(record.last, record.state.connecting) for record in records)])
     focus = at_fault or min((record.outstanding for record in records if record.outstanding), default=end)
     start = max(1, min(focus - COLUMNS_BEFORE, end - COLUMNS + 1))
@@ -112,7 +123,7 @@ def _window(records: Collection[Record], at_fault: int) -> range:
 
 
 def _entries_at(record: Record, positions: range) -> dict[int, Entry]:
-    """Coalesced operations share a position: the first names it, and it is done once all are."""
+    """The entry at each position. Coalesced operations share one: the first stands for all, and is done if all are."""
     found: dict[int, Entry] = {}
     start, stop = positions.start, positions.stop
     for entry in record.collectives:
@@ -132,13 +143,13 @@ def _row(record: Record, entries: dict[int, Entry], signatures: dict[int, Signat
             cells.append(Cell(record.state_without_entry(position)))
     remarks = []
     if record.last >= positions.stop:
-        remarks.append(f"issued up to {record.last:,}")
+        remarks.append(f"has called up to #{record.last:,}")
     elif 0 <= record.last < positions.start - 1 and record.current:
-        remarks.append(f"last issued {record.last:,}" if record.last else "has issued none")
+        remarks.append(f"last called #{record.last:,}" if record.last else "has called none")
     if record.outstanding and record.outstanding not in positions:
-        remarks.append(f"outstanding from {record.outstanding:,}")
+        remarks.append(f"unfinished since #{record.outstanding:,}")
     if record.current and record.last == UNKNOWN and not record.transfers and not record.state.connecting:
-        remarks.append("nothing outstanding in this group")
+        remarks.append("nothing unfinished in this group")
     if not record.current:
         remarks.append("its record may be out of date")
     return Row(tuple(cells), "; ".join(remarks))
@@ -147,7 +158,10 @@ def _row(record: Record, entries: dict[int, Entry], signatures: dict[int, Signat
 def _disagreements(
     rows: dict[int, Row], positions: range, culprits: Collection[int]
 ) -> Iterator[tuple[int, Signature | None]]:
-    """Culprits get no vote, so that a majority that went wrong does not make the innocent look odd."""
+    """Each position at which calls differ, with the usual call there.
+
+    Culprits are not counted, so that innocent ranks are not marked where the majority is wrong.
+    """
     alike = Counter((row.cells, rank in culprits) for rank, row in rows.items())
     for column, position in enumerate(positions):
         votes: Counter[Signature] = Counter()
@@ -162,7 +176,7 @@ def _disagreements(
 def _keys(
     rows: Sequence[tuple[Ranks, Row]], seen: dict[int, dict[int, Entry]], positions: range, at_fault: int | None
 ) -> dict[Signature, Key]:
-    """The verdict's column gets the first letters, whose colours are the easiest to tell apart."""
+    """A letter for each distinct call. The verdict's column gets the first, whose colours differ the most."""
     examples: dict[Signature, list[Entry]] = {}
     for column, position in sorted(enumerate(positions), key=lambda item: item[1] != at_fault):
         for ranks, row in sorted(rows, key=lambda item: item[0].blamed):

@@ -1,4 +1,4 @@
-"""Faults of GPUs and links, and plots of what the GPUs read before the incident."""
+"""The report's hardware section: faults of GPUs and links, and plots of GPU readings before the incident."""
 
 from collections.abc import Collection, Iterator
 from math import isfinite
@@ -18,6 +18,8 @@ Reading = tuple[float, float]  # age and value
 
 
 class Finding(NamedTuple):
+    """One row of the table of hardware problems."""
+
     ranks: Ranks
     hosts: str
     text: str
@@ -25,6 +27,8 @@ class Finding(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """One quantity of one GPU over time, as SVG coordinates."""
+
     name: str
     latest: str
     scale: str
@@ -36,6 +40,8 @@ class Plot(NamedTuple):
 
 
 class Gpu(NamedTuple):
+    """One rank's GPU and its plots."""
+
     ranks: Ranks
     host: str
     hardware: Hardware
@@ -47,24 +53,24 @@ def fault_text(fault: Fault) -> str:
 
 
 def findings(evidence: Evidence, culprits: Collection[int]) -> Some[Finding]:
-    found = ((rank.rank, one) for rank in evidence.ranks.values() if rank.hardware for one in _troubles(rank.hardware))
+    found = ((rank.rank, one) for rank in evidence.ranks.values() if rank.hardware for one in _problems(rank.hardware))
     rows = fold(found, culprits, MAX_FAULTS)
     shown = [
-        Finding(ranks, names(evidence.ranks[rank].host for rank in ranks.numbers), *trouble)
-        for ranks, trouble in rows.shown
+        Finding(ranks, names(evidence.ranks[rank].host for rank in ranks.numbers), *problem)
+        for ranks, problem in rows.shown
     ]
     return Some(shown, rows.hidden)
 
 
-def _troubles(hardware: Hardware) -> Iterator[tuple[str, str]]:
+def _problems(hardware: Hardware) -> Iterator[tuple[str, str]]:
     for fault in hardware.faults:
         yield fault_text(fault), fault.action
     if hardware.slowdown:
-        yield f"its GPU's clocks are held down: {clip(hardware.slowdown)}", ""
+        yield f"its GPU is throttled: {clip(hardware.slowdown)}", ""
 
 
 def gpus(evidence: Evidence, culprits: Collection[int]) -> Some[Gpu]:
-    """The GPUs of culprits and those in trouble, then a few others on the same scales to compare them with."""
+    """The GPUs of culprits and those with problems, then a few others on the same scales for comparison."""
     known = {rank.rank: rank.hardware for rank in evidence.ranks.values() if rank.hardware and rank.hardware.history}
     notable = {rank for rank, hardware in known.items() if rank in culprits or hardware.faults or hardware.slowdown}
     chosen = sorted(notable, key=lambda rank: (rank not in culprits, not known[rank].faults, rank))

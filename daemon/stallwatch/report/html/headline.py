@@ -30,6 +30,8 @@ _CULPRITS = {
 
 
 class Suspects(NamedTuple):
+    """Culprits, or candidates, that are at the same line."""
+
     ranks: Ranks
     hosts: str
     place: Frame | None
@@ -38,6 +40,7 @@ class Suspects(NamedTuple):
 
 
 def headline(verdict: Verdict | None) -> str:
+    """The page's title. It names the culprits if the verdict does."""
     if verdict is None:
         return "No fault was found"
     if verdict.undecided or not verdict.culprits:

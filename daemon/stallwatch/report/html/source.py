@@ -15,6 +15,8 @@ INNER_FRAMES, OUTER_FRAMES = 36, 12
 
 
 class Line(NamedTuple):
+    """One numbered line of source."""
+
     number: int
     text: str
 
@@ -29,11 +31,14 @@ class Step(NamedTuple):
 
 
 class Sources:
+    """Looks up the source lines for frames and stacks."""
+
     def __init__(self, files: Mapping[str, str]) -> None:
         self._files = files
         self._lines: dict[str, list[str]] = {}
 
     def around(self, frame: Frame, context: int = CONTEXT_LINES) -> tuple[Line, ...]:
+        """A frame's line and its neighbours, or nothing if the source is not in the evidence."""
         if frame.file not in self._lines:
             content = self._files.get(frame.file, "").rstrip()
             self._lines[frame.file] = source_lines(content) if content else []
@@ -48,7 +53,7 @@ class Sources:
         return tuple(line for line in shown if min(filled) <= line.number <= max(filled))
 
     def steps(self, stack: Stack) -> list[Step]:
-        """Outermost first. The innermost frame of the user's code gets the lines around it too."""
+        """A stack's parts, outermost first. The user's innermost frame also gets the lines around it."""
         focus = user_frame(stack)
         skipped = len(stack) - INNER_FRAMES - OUTER_FRAMES
         if skipped <= 0:

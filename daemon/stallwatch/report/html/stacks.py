@@ -12,6 +12,8 @@ MAX_STACKS, MAX_THREADS, MAX_FAILURES = 18, 12, 6
 
 
 class SharedStack(NamedTuple):
+    """A stack, and the ranks that have it."""
+
     ranks: Ranks
     caption: str
     frames: Stack
@@ -29,18 +31,18 @@ def training_stacks(evidence: Evidence, culprits: Collection[int]) -> Some[Share
 
 
 def _best_stack(rank: RankEvidence) -> tuple[str, Stack] | None:
-    """Saved dumps hold no live stack, only the places where operations were issued."""
+    """A caption and the rank's stack. A saved dump has no live stack, so an entry's stack is used there."""
     if rank.stack:
         return "left from" if rank.exit or not rank.phase.is_active else "now at", rank.stack
     unfinished = next((entry for entry in rank.entries if not entry.done), None)
     if unfinished and unfinished.frames:
-        return "oldest unfinished operation issued at", unfinished.frames
+        return "oldest unfinished operation called at", unfinished.frames
     latest = next((entry for entry in reversed(rank.entries) if entry.frames), None)
     return ("last recorded call, not a live stack:", latest.frames) if latest else None
 
 
 def other_threads(evidence: Evidence, culprits: Collection[int]) -> Some[SharedStack]:
-    """Grouped by frames alone, since names hold process ids and counters."""
+    """The stacks of other threads. They are grouped by frames only, because names contain process ids."""
     found = ((rank.rank, thread.frames) for rank in evidence.ranks.values() for thread in rank.threads if thread.frames)
     rows = fold(found, culprits, MAX_THREADS)
     shown = []
@@ -51,7 +53,7 @@ def other_threads(evidence: Evidence, culprits: Collection[int]) -> Some[SharedS
 
 
 def failures(evidence: Evidence, culprits: Collection[int]) -> Some[SharedStack]:
-    """Grouped by type and place, since messages hold addresses and rank numbers."""
+    """The ranks' exceptions. They are grouped by type and place, because messages contain addresses and ranks."""
     found = (
         (rank.rank, (_failure_caption(rank.failure), rank.failure.frames))
         for rank in evidence.ranks.values()
@@ -67,5 +69,5 @@ def failures(evidence: Evidence, culprits: Collection[int]) -> Some[SharedStack]
 
 def _failure_caption(failure: Failure) -> str:
     if failure.from_peer:
-        return f"{failure.type} about a peer that is gone or late"
+        return f"{failure.type} because another rank is gone or late"
     return f"raised {failure.type}" if failure.uncaught else f"handling {failure.type}"

@@ -1,4 +1,4 @@
-"""Tables of what the ranks are doing, what their loaders drew, and what evidence is missing."""
+"""The report's tables of what the ranks are doing, how far their loaders are, and what evidence is missing."""
 
 from collections.abc import Collection, Iterator
 from itertools import chain
@@ -12,7 +12,7 @@ from stallwatch.model.incident import Incident
 from stallwatch.model.text import signal_name
 from stallwatch.model.vocabulary import Phase, Presence, WaitKind
 from stallwatch.report.html.folding import Ranks, Some, fold
-from stallwatch.report.html.words import call_name, clip, duration_range, names, transfer
+from stallwatch.report.html.words import clip, duration_range, entry_name, names, transfer
 
 MAX_ROWS = 30
 
@@ -22,22 +22,24 @@ _PHASES = {
     Phase.EXITING: "is shutting down",
 }
 _PRESENCES = {
-    Presence.LOST: "its node has gone silent",
+    Presence.LOST: "its node has stopped reporting",
     Presence.UNWATCHED: "not watched: it has no agent, or its hook has failed",
 }
 _WAITS = {
-    WaitKind.UNKNOWN: "waits in a call that this version does not know",
-    WaitKind.DESTROY: "waits in destroy_process_group",
-    WaitKind.WORK: "waits for work issued earlier",
-    WaitKind.INIT: "waits in init_process_group",
-    WaitKind.NEW_GROUP: "waits in new_group",
-    WaitKind.COLLECTIVE: "waits in a collective",
-    WaitKind.MONITORED_BARRIER: "waits in monitored_barrier",
-    WaitKind.TRANSFER: "waits in send or recv",
+    WaitKind.UNKNOWN: "is waiting in a call that this version of stallwatch does not know",
+    WaitKind.DESTROY: "is waiting in destroy_process_group",
+    WaitKind.WORK: "is waiting for an operation that it started earlier",
+    WaitKind.INIT: "is waiting in init_process_group",
+    WaitKind.NEW_GROUP: "is waiting in new_group",
+    WaitKind.COLLECTIVE: "is waiting in a collective",
+    WaitKind.MONITORED_BARRIER: "is waiting in monitored_barrier",
+    WaitKind.TRANSFER: "is waiting in send or recv",
 }
 
 
 class State(NamedTuple):
+    """One row of the table of ranks: ranks that are in the same state at the same line."""
+
     ranks: Ranks
     hosts: str
     facts: tuple[str, ...]
@@ -68,41 +70,41 @@ def _facts(rank: RankEvidence) -> Iterator[str]:
     if rank.failure:
         yield f"{'raised' if rank.failure.uncaught else 'is handling'} {clip(rank.failure.type)}"
     if rank.told_to_end:
-        yield "was told to end"
+        yield "got a signal that asks it to end"
     if rank.stopped:
         yield "is stopped by a signal or a debugger"
     if rank.gil_held:
         yield "one thread holds the GIL"
     if rank.driver_hung:
-        yield "its GPU's driver does not answer"
+        yield "its GPU driver is not responding"
     if rank.wait and not rank.exit:
         yield _waiting(rank.wait)
     oldest = next((entry for entry in rank.entries if not entry.done), None)
     if oldest:
-        position = f" {oldest.position:,}" if oldest.position and not oldest.call.is_transfer else ""
         group = f" in {clip(rank.groups[oldest.group].group.label)}" if 0 <= oldest.group < len(rank.groups) else ""
-        yield f"oldest outstanding: {clip(call_name(oldest.call))}{position}{group}"
+        yield f"oldest unfinished operation: {entry_name(oldest, 120)}{group}"
     elif rank.current and rank.groups and not rank.exit and not rank.wait:
-        yield "nothing outstanding"
+        yield "has no unfinished operation"
 
 
 def ending(end: Exit) -> str:
+    """How a process ended, such as 'exited with status 1'."""
     if end.signal > 0:
-        return f"ended on {signal_name(end.signal)}"
-    return "ended" if end.code == UNKNOWN else f"exited with code {end.code}"
+        return f"was killed by {signal_name(end.signal)}"
+    return "ended" if end.code == UNKNOWN else f"exited with status {end.code}"
 
 
 def _waiting(wait: Wait) -> str:
     text = _WAITS[wait.kind]
     if wait.transfers:
-        text = f"waits in {names(transfer(part.operation, part.peer) for part in wait.transfers)}"
+        text = f"is waiting in {names(transfer(part.operation, part.peer) for part in wait.transfers)}"
     if wait.root != UNKNOWN:
         text += f", root {wait.root}"
     return f"{text}, group {clip(wait.group.label)}" if wait.group else text
 
 
-class Drawn(NamedTuple):
-    """The latest pass over one loader."""
+class LoaderProgress(NamedTuple):
+    """How far a rank is in one pass over a loader."""
 
     site: str
     number: int
@@ -112,13 +114,17 @@ class Drawn(NamedTuple):
     skipped: int
 
 
-def loader_passes(evidence: Evidence, culprits: Collection[int]) -> Some[tuple[Ranks, Drawn]]:
-    """Each rank's passes that are the latest of some rank, so that one that ran out and went on still shows."""
+def loader_passes(evidence: Evidence, culprits: Collection[int]) -> Some[tuple[Ranks, LoaderProgress]]:
+    """The rows of the table of loaders.
+
+    A pass is shown if it is the latest of any rank. So a rank that ran out of data and began the next pass still shows
+    how the last one ended.
+    """
     latest: set[tuple[str, int]] = set()
     for rank in evidence.ranks.values():
         latest.update({one.site: one.number for one in sorted(rank.loaders, key=attrgetter("number"))}.items())
     found = (
-        (rank.rank, Drawn(one.site, one.number, one.batches, one.exhausted, one.length, one.skipped))
+        (rank.rank, LoaderProgress(one.site, one.number, one.batches, one.exhausted, one.length, one.skipped))
         for rank in evidence.ranks.values()
         for one in rank.loaders
         if (one.site, one.number) in latest
@@ -128,6 +134,7 @@ def loader_passes(evidence: Evidence, culprits: Collection[int]) -> Some[tuple[R
 
 
 def missing_evidence(incident: Incident, evidence: Evidence, culprits: Collection[int]) -> Some[tuple[Ranks, str]]:
+    """Which evidence is missing from which ranks, and why."""
     silent = "No evidence arrived." if evidence.live else "No dump was read."
     absent = (
         (rank, silent)

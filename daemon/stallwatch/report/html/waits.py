@@ -1,4 +1,4 @@
-"""Lay out who waits for whom: the culprits on the left, and each wave of victims further right."""
+"""Lays out the diagram of who waits for whom: culprits on the left, and each rank right of those it waits for."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -13,12 +13,16 @@ NODE_WIDTH, NODE_HEIGHT, COLUMN_WIDTH, ROW_HEIGHT, MARGIN = 150, 44, 214, 60, 24
 
 
 class Node(NamedTuple):
+    """A box in the diagram: ranks that wait in the same way."""
+
     y: int
     x: int
     ranks: Ranks
 
 
 class Diagram(NamedTuple):
+    """The boxes and arrows, with their coordinates. `partial` says that some were left out."""
+
     nodes: list[Node]
     arrows: list[str]  # SVG paths
     width: int
@@ -29,23 +33,28 @@ class Diagram(NamedTuple):
 
 
 def wait_diagram(verdict: Verdict) -> Diagram | None:
-    """Only each rank's shortest ways to the cause: with every wait drawn, a real job is a ball of wool."""
+    """The diagram, or None if it would have no arrow.
+
+    Only each rank's shortest paths to the cause are drawn. With every wait, a real job's diagram would be unreadable.
+    """
     waits, culprits = verdict.waits, frozenset(verdict.culprit_ranks)
     waiting, awaited = _waits_by_rank(wait.ranks for wait in waits), _waits_by_rank(wait.peers for wait in waits)
     # In a deadlock the culprits' own waits close the cycle, so they are drawn too.
     closing = {index for rank in culprits for index in waiting[rank]} if verdict.cause is Cause.DEADLOCK else set()
     roots = [rank for rank in awaited if rank in culprits] or [rank for rank in awaited if not waiting[rank]]
-    wave: dict[int, Hashable] = {rank: (frozenset(awaited[rank]), frozenset(waiting[rank] & closing)) for rank in roots}
-    reached = set(wave)
+    next_column: dict[int, Hashable] = {
+        rank: (frozenset(awaited[rank]), frozenset(waiting[rank] & closing)) for rank in roots
+    }
+    reached = set(next_column)
     nodes: list[Node] = []
     arrows: list[str] = []
     parents: dict[int, list[Node]] = {}
     left_out = column = 0
-    while wave and len(nodes) < MAX_NODES:
-        rows = fold(wave.items(), culprits, min(MAX_NODES // 2, MAX_NODES - len(nodes)))
+    while next_column and len(nodes) < MAX_NODES:
+        rows = fold(next_column.items(), culprits, min(MAX_NODES // 2, MAX_NODES - len(nodes)))
         left_out += rows.hidden
-        parties = sorted((ranks for ranks, _ in rows.shown), key=lambda ranks: parents.get(ranks.numbers[0], []))
-        placed = [Node(MARGIN + row * ROW_HEIGHT, 2 + column * COLUMN_WIDTH, one) for row, one in enumerate(parties)]
+        boxes = sorted((ranks for ranks, _ in rows.shown), key=lambda ranks: parents.get(ranks.numbers[0], []))
+        placed = [Node(MARGIN + row * ROW_HEIGHT, 2 + column * COLUMN_WIDTH, one) for row, one in enumerate(boxes)]
         arrows += [_arrow(node, parent) for node in placed for parent in parents.get(node.ranks.numbers[0], [])]
         nodes += placed
         parents = {}
@@ -53,14 +62,16 @@ def wait_diagram(verdict: Verdict) -> Diagram | None:
             for rank in {rank for index in _union(awaited, node) for rank in waits[index].ranks} - reached:
                 parents.setdefault(rank, []).append(node)
         reached.update(parents)
-        wave = {rank: (tuple(node.y for node in parents[rank]), frozenset(awaited[rank] & closing)) for rank in parents}
+        next_column = {
+            rank: (tuple(node.y for node in parents[rank]), frozenset(awaited[rank] & closing)) for rank in parents
+        }
         column += 1
     for start in (node for node in nodes if node.ranks.blamed):
         own = _union(waiting, start) & closing
         arrows += [_arrow(start, end) for end in nodes if end is not start and own & _union(awaited, end)]
     if not arrows:
         return None
-    partial = bool(left_out or wave) or len(arrows) > MAX_ARROWS
+    partial = bool(left_out or next_column) or len(arrows) > MAX_ARROWS
     height = max(node.y for node in nodes) + ROW_HEIGHT
     return Diagram(nodes, arrows[:MAX_ARROWS], column * COLUMN_WIDTH, height, partial)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from stallwatch.model.collectives import UNKNOWN, Call
+from stallwatch.model.collectives import SEND, UNKNOWN, Call, Entry, numbered
 from stallwatch.model.incident import timestamp
 from stallwatch.model.text import duration, printable
 
@@ -14,14 +14,14 @@ _PACKAGES = re.compile(r"/(?:site|dist)-packages/")
 
 
 def clip(value: object, limit: int = 120) -> str:
-    """Cut after spelling out control characters too, since that makes the text longer."""
+    """A value as printable text of at most `limit` characters and an ellipsis. Escaping comes before cutting."""
     text = str(value)
     shown = printable(text[: limit + 1], limit + 1)
     return shown[:limit] + "…" if len(shown) > limit else shown
 
 
 def path(file: str, limit: int = 160) -> str:
-    """The end of a path says the most, and a package's file needs no more than its place in the package."""
+    """A file's path, shortened: the part below site-packages, and no more than its last `limit` characters."""
     file = _PACKAGES.split(file)[-1]
     shown = printable(file[-limit - 1 :], limit + 1)
     return "…" + shown[-limit:] if len(shown) > limit else shown
@@ -34,13 +34,14 @@ def message_lines(message: str) -> list[str]:
 
 
 def names(values: Iterable[str]) -> str:
+    """The first few distinct values, such as 'a, b, c, d and 3 more'."""
     distinct = [value for value in dict.fromkeys(values) if value]
     text = ", ".join(clip(value, 64) for value in distinct[:MAX_NAMES])
     return f"{text} and {len(distinct) - MAX_NAMES:,} more" if len(distinct) > MAX_NAMES else text
 
 
 def clock(unix_s: float) -> str:
-    """Such as '2026-12-25 05:12:32.100 UTC'; empty for a time that no calendar holds."""
+    """Such as '2026-12-25 05:12:32.100 UTC'. It is empty for a time that is out of range."""
     try:
         return (timestamp(unix_s) or "").replace("T", " ").replace("Z", " UTC")
     except (OverflowError, OSError, ValueError):
@@ -59,9 +60,14 @@ def duration_range(seconds: Iterable[float]) -> str:
 
 
 def transfer(operation: str, peer: int) -> str:
-    direction = "to" if operation == "send" else "from"
+    direction = "to" if operation == SEND else "from"
     return f"{operation} {direction} {'an unknown rank' if peer == UNKNOWN else f'rank {peer}'}"
 
 
 def call_name(call: Call) -> str:
     return transfer(call.operation, call.peer) if call.is_transfer else call.operation
+
+
+def entry_name(entry: Entry, limit: int) -> str:
+    """Such as 'all_reduce #51' or 'send to rank 2'. `limit` is for the name, so the position is never cut."""
+    return numbered(clip(call_name(entry.call), limit), 0 if entry.call.is_transfer else entry.position)
