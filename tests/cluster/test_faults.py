@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from stallwatch.coordinator.evidence import collector as gathering
+from stallwatch.coordinator.evidence import collector
 from stallwatch.coordinator.web.views import job_view
 from stallwatch.model.cluster import FromAgent, NodeReport
 from stallwatch.model.vocabulary import Presence
@@ -29,8 +29,8 @@ async def test_a_node_with_no_agent_is_unwatched_and_not_guilty(tmp_path):
         watch = await rig.watch_of(job, ranks=2)
         job.strike("stalled", 3)
         await until(lambda: sum(bool(command.look) for command in job.members[0].commands) >= 4)
-        assert not rig.coordinator.incidents.documents
-        assert job_view(watch, rig.coordinator.now(), False)["unwatched_ranks"] == 2
+        assert not rig.records
+        assert job_view(watch, rig.coordinator.now())["unwatched_ranks"] == 2
         assert "unwatched</span>: ranks 2-3" in (await rig.ask(f"/jobs/{job.id}"))[1]
 
 
@@ -43,10 +43,10 @@ async def test_a_dead_node_is_lost_only_once_its_peers_wait_and_one_that_left_ne
         await job.members[2].link.leave(job.members[2].report)
         tasks[2].cancel()
         reports = job.members[0].reports
-        await until(lambda: len(rig.coordinator.nodes) == 1 and job.members[0].reports > reports + 1)
-        presences = [watch.job.seats[rank].presence(rig.coordinator.now()) for rank in (0, 2, 4)]
+        await until(lambda: len(rig.coordinator.agents) == 1 and job.members[0].reports > reports + 1)
+        presences = [watch.job.ranks[rank].presence(rig.coordinator.now()) for rank in (0, 2, 4)]
         assert presences == [Presence.WATCHED, Presence.LOST, Presence.UNWATCHED]
-        assert not rig.coordinator.incidents.documents
+        assert not rig.records
         job.strike("stalled", 2)
         assert blamed(await rig.incident_of(job)) == ("lost", [2, 3])
 
@@ -61,12 +61,12 @@ async def test_in_a_large_job_blocked_ranks_are_read_once_for_a_stall(tmp_path):
         assert sum(bool(command.look) for command in job.members[1].commands) == 1
         job.stopped_at, job.started_at = job.stopped_at - 3600, job.started_at - 3600
         assert blamed(await rig.incident_of(job)) == ("stalled", [3])
-        assert watch.state == "incident"
+        assert watch.machine.public_state == "incident"
 
 
 @in_loop
 async def test_a_slow_agent_delays_no_other_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "LOOK_S", 3600)
+    monkeypatch.setattr(collector, "ANSWER_S", 3600)
     slow, other = Job("slow"), Job("other")
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(slow), *rig.nodes(other)):
         await asyncio.gather(rig.watch_of(slow), rig.watch_of(other))
@@ -79,16 +79,18 @@ async def test_a_slow_agent_delays_no_other_job(tmp_path, monkeypatch):
 
 @in_loop
 async def test_a_node_that_missed_a_deadline_is_not_waited_for_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(gathering, "STRAGGLER_GRACE_S", 0.1)
+    monkeypatch.setattr(collector, "SLOW_NODE_GRACE_S", 0.1)
     job = Job(nodes=4)
     async with coordinator_in(tmp_path, sample_every=0.1) as rig, joined(*rig.nodes(job)):
         watch = await rig.watch_of(job)
         with monkeypatch.context() as briefly:
-            briefly.setattr(gathering, "LOOK_S", 0.5)
+            briefly.setattr(collector, "ANSWER_S", 0.5)
             job.members[3].responsive.clear()
-            await until(lambda: [watch.job.seats[rank].node.is_tardy for rank in (0, 2, 4, 6)] == [0, 0, 0, 1])
-        monkeypatch.setattr(gathering, "LOOK_S", 3600)
-        monkeypatch.setattr(gathering, "DUMP_S", 3600)
+            await until(
+                lambda: [watch.job.ranks[rank].agent.missed_last_deadline for rank in (0, 2, 4, 6)] == [0, 0, 0, 1]
+            )
+        monkeypatch.setattr(collector, "ANSWER_S", 3600)
+        monkeypatch.setattr(collector, "DUMP_S", 3600)
         job.strike("mismatch", 1)
         incident = await rig.incident_of(job)
         assert (blamed(incident), incident["dumps"]) == (("mismatch", [1]), 6)
@@ -97,8 +99,8 @@ async def test_a_node_that_missed_a_deadline_is_not_waited_for_again(tmp_path, m
 @pytest.mark.parametrize(("culprit", "is_on_slow_node"), [(0, False), (5, True)])
 @in_loop
 async def test_ranks_are_not_blamed_for_their_slow_agent(tmp_path, monkeypatch, culprit, is_on_slow_node):
-    monkeypatch.setattr(gathering, "LOOK_S", 2)
-    monkeypatch.setattr(gathering, "DUMP_S", 2)
+    monkeypatch.setattr(collector, "ANSWER_S", 2)
+    monkeypatch.setattr(collector, "DUMP_S", 2)
     job = Job(nodes=3, stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
         await rig.watch_of(job)
@@ -186,13 +188,13 @@ async def test_a_large_job_leaves_most_dumps_on_its_nodes_until_they_are_fetched
         await until(lambda: sum(len(node.kept.get(incident["id"], ())) for node in job.members) == job.size)
 
         job.end()
-        await until(lambda: not rig.coordinator.watches)
+        await until(lambda: not rig.coordinator.monitors)
         status, text = await rig.ask("/api/incidents/last/fetch?ranks=9,%2017-18", "POST")
         assert (status, json.loads(text)["fetched"]) == (200, 3)
         assert (await rig.ask("/api/incidents/last/fetch?ranks=320", "POST"))[0] == 400
         assert (await rig.ask("/api/incidents/nothing/fetch", "POST"))[0] == 404
         tasks[-1].cancel()
-        await until(lambda: len(rig.coordinator.nodes) == 39)
+        await until(lambda: len(rig.coordinator.agents) == 39)
         status, text = await fetch(incident["id"])
         assert (status, "dump of these ranks: 312-319" in text) == (1, True)
         assert all((folder / f"dumps/trace_{rank}").read_text().strip() == str(rank) for rank in range(312))
@@ -212,7 +214,7 @@ async def test_a_fetch_stops_at_its_share_of_the_state_folder(tmp_path):
 
 @pytest.mark.parametrize("nodes", [1, 128, 2048, 32_768])
 def test_pacing_never_makes_a_node_look_lost(nodes):
-    from stallwatch.coordinator.jobs.registry import LOST_AFTER_S
+    from stallwatch.coordinator.jobs.attempt import LOST_AFTER_S
 
     gap_s = remote.report_gap_s(nodes)
     assert gap_s + remote.report_every_s(gap_s) <= LOST_AFTER_S * 2 / 3
@@ -229,6 +231,5 @@ async def test_a_second_hang_during_an_outage_is_a_new_incident(tmp_path):
             await first.incident_of(job)
         job.strike("stalled", 1)
         async with coordinator_in(tmp_path, listen=address) as second:
-            documents = second.coordinator.incidents.documents
-            await until(lambda: len(documents) == 2)
-            assert [(x["status"], blamed(x)[1]) for x in documents.values()] == [("resolved", [3]), ("open", [1])]
+            await until(lambda: len(second.records) == 2)
+            assert [(x.status, x.culprit_ranks) for x in second.records] == [("resolved", (3,)), ("open", (1,))]

@@ -41,7 +41,7 @@ async def test_an_agent_needs_the_right_authority_and_the_right_token(tmp_path):
         assert await outcome(rig, Credentials(True, authority=chain)) == "no token (UNAUTHENTICATED)"
         wrong = Credentials(True, authority=chain, token_file=token(tmp_path, "wrong"))
         assert await outcome(rig, wrong) == "wrong token (UNAUTHENTICATED)"
-        assert not rig.coordinator.nodes
+        assert not rig.coordinator.agents
         assert await outcome(rig, Credentials(True, authority=chain, token_file=secret)) == ""
 
 
@@ -52,7 +52,7 @@ async def test_without_a_token_an_agent_needs_a_certificate_from_the_authority(t
     async with coordinator_in(tmp_path, tls_cert=chain, tls_key=key, tls_ca=authority[0]) as rig:
         assert await outcome(rig, Credentials(True, authority=authority[0]))
         assert await outcome(rig, Credentials(True, *certificate(tmp_path, "stranger"), authority[0]))
-        assert not rig.coordinator.nodes
+        assert not rig.coordinator.agents
         signed = certificate(tmp_path, "agent", signer=authority)
         assert await outcome(rig, Credentials(True, *signed, authority[0])) == ""
 
@@ -104,7 +104,7 @@ async def test_a_bad_message_ends_only_its_own_stream(tmp_path, make, code, word
             assert words in await call.details()
             health = await channel.unary_unary(HEALTH_CHECK)(b"")
             assert HealthCheckResponse.FromString(health).status == HealthCheckResponse.SERVING
-        await until(lambda: {node.name for node in rig.coordinator.nodes} == {"simulated-0", "simulated-1"})
+        await until(lambda: {node.name for node in rig.coordinator.agents} == {"simulated-0", "simulated-1"})
 
 
 def test_off_loopback_nothing_is_open_by_accident(tmp_path):

@@ -3,7 +3,8 @@ import itertools
 import pytest
 
 from stallwatch.coordinator.evidence.dump_fetcher import parse_ranks
-from stallwatch.coordinator.jobs.registry import AgentConnection, Registry
+from stallwatch.coordinator.jobs.attempt import AgentConnection
+from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.model.cluster import RankIdentity, RankStatus
 
 NOW = 1000.0
@@ -19,7 +20,7 @@ def registry():
 
 
 def processes(job):
-    return sorted(seat.status.process for seat in job.seats.values())
+    return sorted(process.status.process for process in job.ranks.values())
 
 
 def test_attempts_are_told_apart_in_whatever_order_they_are_reported():
@@ -45,11 +46,11 @@ def test_a_node_cannot_speak_for_the_ranks_of_another_but_its_own_successor_can(
     jobs, first = registry(), AgentConnection("node", None, NOW)
     jobs.update(first, status("a0", 0, 10))
     jobs.update(AgentConnection("other", None, NOW), status("a0", 0, 10, ended_s=0))
-    seat = jobs.jobs[0].seats[0]
-    assert (seat.node, seat.status.ended) == (first, False)
+    process = jobs.jobs[0].ranks[0]
+    assert (process.agent, process.status.ended) == (first, False)
     jobs.update(second := AgentConnection("node", None, NOW), status("a0", 0, 10))
     jobs.update(first, RankStatus("a0", failed=True))
-    assert (seat.node, seat.status.failed, first.seats) == (second, False, {})
+    assert (process.agent, process.status.failed, first.processes) == (second, False, {})
 
 
 def test_ranks_to_fetch():
@@ -58,3 +59,43 @@ def test_ranks_to_fetch():
     for text in ("8", "3-1", "-1", "1,,2", "a", "0-" + "9" * 5000, "\u0663", "1," * 2000 + "1"):
         with pytest.raises(ValueError, match="rank"):
             parse_ranks(text, 8)
+
+
+@pytest.mark.parametrize("saw_the_old_attempt", [True, False])
+def test_a_node_that_returns_with_ranks_of_an_old_attempt_does_not_replace_the_live_job(saw_the_old_attempt):
+    jobs, node = registry(), AgentConnection("node", None, NOW)
+    old, new = [status("a0", 0, 900), status("a1", 1, 901)], [status("b0", 0, 60), status("b1", 1, 61)]
+    for each in old * saw_the_old_attempt + new:
+        jobs.update(node, each)
+    if saw_the_old_attempt:
+        jobs.remove(jobs.jobs[0])
+    for each in old:
+        jobs.update(node, each)
+    assert sorted(map(processes, jobs.jobs)) == [["a0", "a1"], ["b0", "b1"]]
+    assert processes(jobs.newest("id")) == ["b0", "b1"]
+
+
+def test_a_rank_of_an_old_attempt_does_not_take_a_free_number_in_the_new_one():
+    jobs, node = registry(), AgentConnection("node", None, NOW)
+    for each in (status("a0", 0, 900), status("a1", 1, 901), status("b0", 0, 5)):
+        jobs.update(node, each)
+    jobs.remove(jobs.jobs[0])
+    for each in (status("a1", 1, 901), status("b1", 1, 4)):
+        jobs.update(node, each)
+    assert processes(jobs.newest("id")) == ["b0", "b1"]
+
+
+def test_a_spare_process_that_is_older_than_the_attempt_that_it_replaces_is_found_once_that_has_ended():
+    jobs, node = registry(), AgentConnection("node", None, NOW)
+    for each in (status("a0", 0, 60), status("spare", 0, 900)):
+        jobs.update(node, each)
+    jobs.remove(jobs.jobs[0])
+    assert processes(jobs.newest("id")) == ["spare"]
+
+
+def test_a_scrape_reuses_the_summary_of_a_large_job_but_not_for_long():
+    jobs, node = registry(), AgentConnection("node", None, NOW)
+    for rank in range(2000):
+        jobs.update(node, RankStatus(str(rank), RankIdentity("id", "job", rank, 2000)))
+    summary = jobs.newest("id").summary(NOW)
+    assert [jobs.newest("id").recent_summary(NOW + age_s) is summary for age_s in (1, 3)] == [True, False]

@@ -2,18 +2,19 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.coordinator.jobs.registry import JobSummary
-from stallwatch.coordinator.monitor.timing import InspectionDelay, Policy, is_settled, seconds_until_due
+from stallwatch.coordinator.jobs.summary import JobSummary
+from stallwatch.coordinator.monitor.comparison import is_settled
+from stallwatch.coordinator.monitor.policy import Policy
+from stallwatch.coordinator.monitor.schedule import InspectionDelay
+from stallwatch.coordinator.monitor.timing import when_due
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.collectives import Call, Entry
 from stallwatch.model.hardware import Hardware
-from stallwatch.model.verdict import Verdict
-from stallwatch.model.vocabulary import Cause
 from tests.support.scenes import group, in_transfer, live, rank
 
 TWO, THREE, GPUS = group(2), group(3), group(2, "nccl")
-PULSE = JobSummary(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True)
+JOB = JobSummary(still_s=100, waiting=True, waited_s=100, timeout_s=600, joined=True, known_s=1000)
 
 
 def waiting(number, world=THREE, operation="all_reduce", **facts):
@@ -21,7 +22,7 @@ def waiting(number, world=THREE, operation="all_reduce", **facts):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "pulse", "seconds"),
+    ("ranks", "job", "seconds"),
     [
         pytest.param(
             [waiting(0), waiting(1), waiting(2, operation="barrier")], {"still_s": 0.5}, 0, id="a proof needs no timer"
@@ -57,9 +58,9 @@ def waiting(number, world=THREE, operation="all_reduce", **facts):
         ),
     ],
 )
-def test_when_a_verdict_becomes_an_incident(ranks, pulse, seconds):
+def test_when_a_verdict_becomes_an_incident(ranks, job, seconds):
     evidence = live(*ranks)
-    assert seconds_until_due(diagnose(evidence), evidence, replace(PULSE, **pulse), 60, 1000, 0) == seconds
+    assert when_due(diagnose(evidence), evidence, replace(JOB, **job), 60).seconds == seconds
 
 
 def test_start_up_gets_five_times_as_long():
@@ -76,16 +77,16 @@ def test_start_up_gets_five_times_as_long():
     ],
 )
 def test_abort_acts_on_a_guess_only_with_the_users_own_threshold(policy, proven, aborts):
-    assert policy.aborts(Verdict(Cause.STALLED, proven, "")) == aborts
+    assert policy.aborts(proven) == aborts
 
 
 def test_routine_long_waits_are_not_looked_at():
-    patience, seen = InspectionDelay(), []
+    delay, seen = InspectionDelay(), []
     for now, seconds in ((0, 8), (10, 200), (20, 8)):
-        patience.note_harmless_wait(now, seconds)
-        seen.append(patience.seconds(now, 60))
+        delay.note_harmless_wait(now, seconds)
+        seen.append(delay.seconds(now, 60))
     assert seen == [STILL_AFTER_S, STILL_AFTER_S, 12]
-    assert patience.seconds(700, 60) == STILL_AFTER_S
+    assert delay.seconds(700, 60) == STILL_AFTER_S
 
 
 @pytest.mark.parametrize(
@@ -100,11 +101,11 @@ def test_two_looks_agree_only_if_nothing_has_moved(change, settled):
 @pytest.mark.parametrize(("settled", "seconds"), [(True, -40), (False, 60)])
 def test_a_slow_gloo_collective_is_not_stuck_while_data_moves(settled, seconds):
     evidence = live(waiting(0, TWO), waiting(1, TWO), settled=settled)
-    assert seconds_until_due(diagnose(evidence), evidence, PULSE, 60, 1000, 0) == seconds
+    assert when_due(diagnose(evidence), evidence, JOB, 60).seconds == seconds
 
 
 def test_a_rank_at_work_with_a_receive_posted_is_no_deadlock():
     gpus = group(2, "nccl")
     saving = replace(rank(1, gpus, issued=0, idle_s=1), entries=(Entry(0, 1, Call("recv", peer=0), False),))
     evidence = live(rank(0, gpus, 0, ["barrier"], idle_s=99), saving)
-    assert seconds_until_due(diagnose(evidence), evidence, PULSE, 60, 1000, 0) == 59
+    assert when_due(diagnose(evidence), evidence, JOB, 60).seconds == 59

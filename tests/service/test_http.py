@@ -21,6 +21,7 @@ from stallwatch.service import client, sockets
 from stallwatch.service.http import HttpServer
 from stallwatch.settings.schema import Settings
 from tests.scenarios.harness import Watcher, environment, free_port, socket_path, start_agent
+from tests.support import kubernetes
 from tests.support.certificates import token
 from tests.support.coordinator import coordinator_in, in_loop
 from tests.support.simulated_nodes import Job, joined
@@ -33,7 +34,7 @@ async def test_with_a_token_all_but_metrics_and_health_need_it(tmp_path):
     secret = token(tmp_path).read_text().strip()
     browser = "Basic " + base64.b64encode(f"anyone:{secret}".encode()).decode()
     async with coordinator_in(tmp_path, http_token_file=tmp_path / "token") as rig:
-        assert [(await rig.ask(path))[0] for path in ("/metrics", "/healthz")] == [200, 200]
+        assert [(await rig.ask(path))[0] for path in ("/metrics", "/healthz", "/livez")] == [200] * 3
         for path in (*GUARDED, "/incidents/20260101T000000Z-abcd/report", "/metrics/x"):
             assert (await rig.ask(path))[0] == 401
         for wrong in ("Bearer " + "0" * 32, "Bearer ", "Basic !", "Basic Og==", "Basic é", secret):
@@ -174,7 +175,8 @@ async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
 
 def test_a_node_is_blamed_for_its_own_faults_and_most_for_those_of_different_jobs():
     def incident(job, *hosts, cause="stalled", **facts):
-        return {"job": job, "cause": cause, "culprits": [{"host": host} for host in hosts], **facts}
+        culprits = [{"rank": rank, "host": host} for rank, host in enumerate(hosts)]
+        return kubernetes.incident(job=job, cause=cause, culprits=culprits, **facts)
 
     documents = [incident("a", "repeats")] * 3 + [incident("a", "sick", "sick"), incident("b", "sick", cause="lost")]
     documents += [incident("c", "bystander", cause="mismatch"), incident("d", "bystander", undecided=True)]

@@ -15,6 +15,7 @@ prepare_grpcio()
 
 from stallwatch.coordinator import rpc as server  # noqa: E402
 from stallwatch.coordinator.core import Coordinator  # noqa: E402
+from stallwatch.coordinator.monitor.states import State  # noqa: E402
 from stallwatch.service.http import HttpServer  # noqa: E402
 from stallwatch.service.security import coordinator_credentials  # noqa: E402
 from stallwatch.settings.schema import Settings  # noqa: E402
@@ -49,14 +50,29 @@ class Rig:
 
     async def watch_of(self, job, ranks=None):
         def found():
-            watches = self.coordinator.find(job.id)
-            return watches and watches[0].pulse.reachable == (ranks or job.size) and watches[0]
+            for monitor in self.coordinator.find(job.id):
+                is_watching = monitor.machine.state is not State.WAITING_FOR_NODES
+                if is_watching and monitor.job.summary(self.coordinator.now()).reachable == (ranks or job.size):
+                    return monitor
+            return None
 
         return await until(found)
 
     async def incident_of(self, job):
-        """Once its evidence is saved."""
-        return await until(lambda: next((x.hang.document for x in self.coordinator.find(job.id) if x.hang), None))
+        """The JSON of the job's incident, once its evidence is saved."""
+        repository = self.coordinator.incidents.repository
+
+        def saved():
+            records = (monitor.incident for monitor in self.coordinator.find(job.id))
+            return next((each for each in records if each and each.id not in repository.pending), None)
+
+        record = await until(saved)
+        await repository.flush()
+        return record.to_json()
+
+    @property
+    def records(self):
+        return list(self.coordinator.incidents.repository.records.values())
 
     async def ask(self, path, method="GET", **headers):
         url = f"http://{self.http}{path}"

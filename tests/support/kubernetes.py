@@ -1,5 +1,7 @@
 """A scripted API, for what a real server cannot be made to do. tests/deploy has the real one."""
 
+from stallwatch.incidents.record import IncidentRecord
+
 UID = "0b9a7c1e-1111-4222-8333-444455556666"
 
 
@@ -19,7 +21,7 @@ class ScriptedApi:
 
 def incident(pod="train-1", pod_uid=UID, **changes):
     place = {"file": "/srv/train.py", "line": 25, "function": "step"}
-    return {
+    written = {
         "id": "20261225T051233Z-a1b2",
         "job": "sft",
         "job_id": "a1",
@@ -30,5 +32,7 @@ def incident(pod="train-1", pod_uid=UID, **changes):
         "reason": "unknown",
         "summary": "Rank 1 has stopped.",
         "culprits": [{"rank": 1, "host": "node-b", "pod": pod, "pod_uid": pod_uid, **place}],
+        "proven": False,
         **changes,
     }
+    return IncidentRecord.from_json(written)

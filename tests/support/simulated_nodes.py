@@ -1,7 +1,8 @@
 """Simulated nodes: the ranks are made up, but they reach the coordinator through the agent's own link.
 
 A job is tensor parallel within each node and data parallel across nodes, on NCCL. Each step has one collective in each
-of a rank's three groups, and a fault strikes in the last of them, which spans the world.
+of a rank's three groups, and a fault strikes in the last of them, which spans the world. They test the coordinator
+alone: what a real agent does with a command is tested in tests/agent and tests/scenarios.
 """
 
 import asyncio
@@ -16,11 +17,10 @@ from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.diagnosis.digests import BLOCK
 from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, RankIdentity, RankStatus, WaitShare
 from stallwatch.model.collectives import Call, Entry, Group, GroupState, Shape
-from stallwatch.model.evidence import Exit, RankEvidence, Wait
+from stallwatch.model.evidence import Exit, RankEvidence
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import HEARTBEAT_S, SequenceCounter
 from stallwatch.model.ranks import Members
-from stallwatch.model.vocabulary import WaitKind
 from stallwatch.wire.credentials import Credentials
 
 TIMEOUT_S = 600.0
@@ -86,6 +86,8 @@ class Node:
         self.news = asyncio.Event()
         self.responsive = asyncio.Event()  # clear it to leave commands unanswered
         self.sends_dumps = asyncio.Event()
+        self.answers_aborts = asyncio.Event()
+        self.answers_aborts.set()
         self.responsive.set()
         self.sends_dumps.set()
         self.commands = []
@@ -136,6 +138,10 @@ class Node:
             ranks = self._chosen(command.look.processes)
             statuses = tuple(self.status(rank, False, False) for rank in ranks)
             return Answer(command.id, statuses, tuple(self._evidence(rank, command.look) for rank in ranks))
+        if command.resend:
+            self.resend()
+        if command.abort:
+            await self.answers_aborts.wait()
         if command.sample:
             return Answer(command.id, digests=self._digests())
         if order := command.save_dumps:
@@ -198,7 +204,6 @@ class Node:
             groups=tuple(GroupState(group, step - (is_late and group is groups[2])) for group in groups),
             groups_created=1 + job.nodes + job.per_node,
             entries=tuple(entries),
-            wait=Wait(WaitKind.WORK) if job.cause and not is_late else None,
             stack=CULPRIT_STACK if is_culprit else USUAL_STACK,
             exit=Exit(-1, 9, still_s) if is_culprit and job.cause == "exited" else None,
             still_s=still_s,

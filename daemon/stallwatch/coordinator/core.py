@@ -1,111 +1,126 @@
-"""The coordinator as its agents and its users see it."""
+"""The coordinator: takes the agents' reports, and keeps one monitor for each attempt of each job."""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 
-from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs.registry import AgentConnection, JobAttempt, NodeLink, Registry
-from stallwatch.coordinator.monitor.driver import JobMonitor
-from stallwatch.coordinator.monitor.timing import ROLL_CALL_S, Policy
-from stallwatch.model.cluster import NodeReport, RankIdentity
-from stallwatch.model.incident import timestamp
+from stallwatch.coordinator.evidence.collector import ANSWER_S, ask_one
+from stallwatch.coordinator.incidents import IncidentManager
+from stallwatch.coordinator.jobs.attempt import AgentConnection, AgentLink, JobAttempt
+from stallwatch.coordinator.jobs.registry import Registry
+from stallwatch.coordinator.monitor.driver import TASK_NAME, JobMonitor, Services
+from stallwatch.coordinator.monitor.policy import Policy
+from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.warnings import WarningLog
+from stallwatch.incidents.files import Store
+from stallwatch.model.cluster import Command, NodeReport, RankIdentity
+from stallwatch.model.text import printable
+from stallwatch.runtime.supervisor import Supervisor
+from stallwatch.runtime.worker import Worker
 from stallwatch.wire.remote import LEAVING_S
 
 log = logging.getLogger(__name__)
 
-PRUNE_EVERY_S = 600.0
 CLEAN_END_S = 3.0  # for the other nodes of a job to end too, so that its last collectives can be compared
+READMIT_EVERY_S = 5.0
+SLOW_DIAGNOSIS_S = 120.0
 
 
 class Coordinator:
-    def __init__(self, incidents: Incidents, policy: Policy, clock: Callable[[], float]) -> None:
-        self.incidents = incidents
+    """Joins the ranks that agents report into jobs, and watches each job."""
+
+    def __init__(self, store: Store, policy: Policy, supervisor: Supervisor, clock: Callable[[], float]) -> None:
         self.now = clock
-        self.nodes: set[AgentConnection] = set()
-        self.watches: dict[JobAttempt, JobMonitor] = {}
+        self.agents: set[AgentConnection] = set()
+        self.monitors: dict[JobAttempt, JobMonitor] = {}
+        self.notifier = Notifier()
+        self.incidents = IncidentManager(store, self.notifier, supervisor, clock)
+        self.warnings = WarningLog(self.incidents.repository, self.notifier, clock)
+        self.registry = Registry(clock, self._start_monitor, self._was_closed)
+        self.aborter = Aborter(self.registry, self.incidents, clock)
+        diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
+        self._services = Services(
+            clock, clock(), self.registry, self.incidents, self.warnings, self.aborter, supervisor, diagnosis
+        )
         self._policy = policy
-        self._registry = Registry(clock, self._watch, self._was_judged)
-        self._started_at = clock()
-        self._last_ends = {
-            document.get("job_id"): str(document["ended_at"])
-            for document in incidents.documents.values()
-            if document.get("ended_at")
-        }
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
+        supervisor.add_task(TASK_NAME)
 
-    def join(self, name: str, link: NodeLink) -> AgentConnection:
-        node = AgentConnection(name, link, self.now())
-        self.nodes.add(node)
-        return node
+    def join(self, name: str, link: AgentLink) -> AgentConnection:
+        agent = AgentConnection(name, link, self.now())
+        self.agents.add(agent)
+        log.debug("the agent on %s has connected", name)
+        return agent
 
-    def leave(self, node: AgentConnection) -> None:
-        node.connected = False
-        self.nodes.discard(node)
+    def leave(self, agent: AgentConnection) -> None:
+        agent.connected = False
+        self.agents.discard(agent)
+        log.debug("the agent on %s has %s", agent.name, "shut down" if agent.has_left else "lost its connection")
 
-    def on_report(self, node: AgentConnection, report: NodeReport) -> None:
-        node.heard_at, node.has_left = self.now(), report.leaving
+    def on_report(self, agent: AgentConnection, report: NodeReport) -> None:
+        agent.heard_at, agent.has_left = self.now(), report.leaving
+        # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
-            self._registry.update(node, status)
+            self.registry.update(agent, status)
         for warning in report.warnings:
-            self.incidents.warn(warning, node=node.name)
+            self.warnings.add(warning, node=agent.name)
 
     def current(self) -> list[JobMonitor]:
-        """The latest attempt of each job."""
-        return [watch for job, watch in self.watches.items() if self._registry.newest(job.id) is job]
+        """The monitor of the latest attempt of each job."""
+        return [monitor for job, monitor in self.monitors.items() if self.registry.newest(job.id) is job]
 
     def find(self, wanted: str) -> list[JobMonitor]:
-        """Live jobs by id or by name."""
+        """Live jobs by id, or else by name."""
         current = self.current()
         return [x for x in current if x.job.id == wanted] or [x for x in current if x.job.name == wanted]
 
-    async def run(self) -> None:
-        try:
-            while True:
-                await self.incidents.prune()
-                await asyncio.sleep(PRUNE_EVERY_S)
-        finally:
-            for task in self._tasks.values():
-                task.cancel()
+    async def readmit_refused_ranks(self) -> None:
+        """An agent sends a rank's identity only once. If that was refused for lack of room, we ask for it again."""
+        while True:
+            await asyncio.sleep(READMIT_EVERY_S)
+            agents = [agent for agent in self.agents if agent.has_refused_ranks and self.registry.has_room(agent)]
+            for agent in agents:
+                agent.has_refused_ranks = False
+            await asyncio.gather(*(ask_one(agent, Command(resend=True), ANSWER_S) for agent in agents))
 
     async def drain(self, deadline_s: float) -> None:
-        """Waits until the jobs that have ended are judged and their evidence is saved."""
-        now = self.now()
-        if ending := [task for job, task in self._tasks.items() if not job.pulse(now).live]:
+        """Waits until the jobs that have ended are diagnosed, and their evidence is saved."""
+        started_at = self.now()
+        if ending := [task for job, task in self._tasks.items() if not job.has_live_ranks()]:
             await asyncio.wait(ending, timeout=deadline_s)
-        await self.incidents.flush()
+        await self.incidents.flush(max(0.0, started_at + deadline_s - self.now()))
 
-    async def finish_with(self, node: AgentConnection) -> None:
-        """Waits for as long as the ranks that have ended on a node may still be asked about."""
-        started = self.now()
-        while (waited_s := self.now() - started) < LEAVING_S:
-            ended = [seat for seat in node.seats.values() if seat.status.ended]
-            unjudged = [seat for seat in ended if (watch := self.watches.get(seat.job)) and not watch.hang]
-            if not any(seat.status.failed or waited_s < CLEAN_END_S for seat in unjudged):
+    def stop(self) -> None:
+        """Incidents of live jobs stay open, for the next coordinator to adopt."""
+        for task in self._tasks.values():
+            task.cancel()
+        self.incidents.stop()
+
+    async def wait_until_not_needed(self, agent: AgentConnection) -> None:
+        """Keeps an agent that wants to exit while a monitor may still ask it about the ranks that have ended."""
+        started_at = self.now()
+        while (waited_s := self.now() - started_at) < LEAVING_S:
+            ended = (process for process in agent.processes.values() if process.status.ended)
+            wanted = (x for x in ended if (monitor := self.monitors.get(x.job)) and monitor.machine.may_need_evidence)
+            if not any(process.status.failed or waited_s < CLEAN_END_S for process in wanted):
                 return
             await asyncio.sleep(0.2)
 
-    def _was_judged(self, identity: RankIdentity) -> bool:
-        """Both times are on this node's clock."""
-        last_end = self._last_ends.get(identity.job_id)
-        return last_end is not None and str(timestamp(max(0.0, time.time() - abs(identity.age_s)))) < last_end
+    def _was_closed(self, identity: RankIdentity) -> bool:
+        """Whether the process started before an earlier coordinator saw its job end."""
+        return time.time() - abs(identity.age_s) < self.incidents.last_ends.get(identity.job_id, -math.inf)
 
-    def _watch(self, job: JobAttempt) -> None:
-        log.info("watching job %s (%s), %d ranks", job.name, job.id, job.world_size)
-        watch = self.watches[job] = JobMonitor(job, self._registry, self.incidents, self._policy, self.now)
-        self._tasks[job] = asyncio.create_task(self._see_out(watch))
+    def _start_monitor(self, job: JobAttempt) -> None:
+        log.info("watching job %s (%s), which has %d ranks", printable(job.name), printable(job.id), job.world_size)
+        monitor = self.monitors[job] = JobMonitor(job, self._policy, self._services)
+        self._tasks[job] = asyncio.create_task(self._run_until_ended(monitor))
 
-    async def _see_out(self, watch: JobMonitor) -> None:
+    async def _run_until_ended(self, monitor: JobMonitor) -> None:
         try:
-            await self._call_the_roll(watch.job)
-            await watch.run()
+            await monitor.run()
         finally:
-            del self.watches[watch.job], self._tasks[watch.job]
-            self._registry.remove(watch.job)
-
-    async def _call_the_roll(self, job: JobAttempt) -> None:
-        """The nodes of a job that is older than we are come back one by one, and a part of it would mislead."""
-        is_older = any(seat.started_at < self._started_at for seat in job.seats.values())
-        while is_older and len(job.seats) < job.world_size and self.now() - job.last_seated_at < ROLL_CALL_S:
-            await asyncio.sleep(0.1)
+            del self.monitors[monitor.job], self._tasks[monitor.job]
+            self.registry.remove(monitor.job)

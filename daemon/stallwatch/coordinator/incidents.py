@@ -1,322 +1,224 @@
-"""The life of incidents and warnings: announce first, then keep the evidence. A full disk costs only the evidence."""
+"""The life of an incident: opened, saved, perhaps revised, and then resolved or closed.
+
+Each step changes the record and tells the listeners. The verdict is announced before any evidence is saved, so a full
+or hung disk costs only the evidence.
+"""
 
 import asyncio
-import logging
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
-from stallwatch.coordinator.evidence.collector import EvidenceCollector
-from stallwatch.coordinator.jobs.registry import JobAttempt, JobSummary
-from stallwatch.incidents import files
-from stallwatch.incidents.files import Store
+from stallwatch.coordinator.evidence.collector import CollectedDumps
+from stallwatch.coordinator.evidence.writer import EvidenceWriter
+from stallwatch.coordinator.jobs.attempt import JobAttempt
+from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.incidents.files import INCIDENTS, SNAPSHOTS, Store
+from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, ProgressMarker, Status, now
+from stallwatch.incidents.repository import IncidentRepository
+from stallwatch.incidents.retention import Retention
 from stallwatch.model.evidence import Evidence
-from stallwatch.model.incident import OPEN, RESOLVED, Document, Incident, JobWarning, parse_timestamp, timestamp
-from stallwatch.model.text import printable
+from stallwatch.model.incident import Incident
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence
-from stallwatch.report.html import render_report
-from stallwatch.wire import saved
+from stallwatch.runtime.supervisor import Supervisor
+from stallwatch.runtime.worker import Worker
 
-log = logging.getLogger(__name__)
+MAX_MARKERS = 8
+SAVING_TASK = "evidence_saving"
+SLOW_PRUNING_S = 300.0
 
-JOURNAL_S = 1.0  # the longest that a slow disk may hold back an announcement
-DISK_S = 60.0
-UNFINISHED = "unfinished"  # a key of the document, until its evidence is saved
-MAX_WITNESSES = 8
-MAX_REMEMBERED = 5000
-WARNINGS_PER_MINUTE = 120  # for one job
+T = TypeVar("T")
 
 
-class Listener:
-    """Hears of incidents on the event loop, so it must not block."""
+class Snapshot(NamedTuple):
+    """Evidence that was saved without an incident. `problem` says why its folder is incomplete, if it is."""
 
-    def on_incident(self, document: Document) -> None:
-        """The verdict is in. Its dumps are not."""
-
-    def on_saved(self, document: Document, folder: str, problem: str) -> None:
-        """`problem` says why the folder is incomplete, if it is."""
-
-    def on_resolved(self, document: Document) -> None: ...
-
-    def on_warning(self, warning: Document) -> None: ...
+    record: IncidentRecord
+    folder: str
+    problem: str
 
 
-@dataclass(eq=False)
-class OpenIncident:
-    document: Document
-    opened_at: float
+class IncidentManager:
+    """Opens, revises and ends the incidents of all jobs, and saves their evidence."""
 
-    @property
-    def cause(self) -> Cause:
-        return Cause(self.document["cause"])
+    def __init__(self, store: Store, notifier: Notifier, supervisor: Supervisor, clock: Callable[[], float]) -> None:
+        self.repository = IncidentRepository(store, supervisor.add_worker(Worker("disk_records")))
+        self.writer = EvidenceWriter(self.repository, supervisor.add_worker(Worker("disk_evidence", threads=4)))
+        pruning = supervisor.add_worker(Worker("disk_pruning", hung_after_s=SLOW_PRUNING_S))
+        self.retention = Retention(self.repository, pruning, lambda: self._of_live_jobs | self._saving.keys())
+        self.counts: Counter[Cause] = Counter()
+        self.last_ends: dict[str, float] = {}  # by job id: the Unix time at which an earlier coordinator saw it end
+        self._notifier, self._supervisor, self._clock = notifier, supervisor, clock
+        self._of_live_jobs: set[str] = set()
+        self._left_open: list[str] = []
+        self._saving: dict[str, asyncio.Task[Any]] = {}
+        supervisor.add_task(SAVING_TASK)
 
-    @property
-    def moved_on(self) -> bool:
-        return bool(self.document.get("moved_on_at"))
+    async def load(self) -> None:
+        for record in await self.repository.load():
+            if record.ended_at and record.job_id:
+                self.last_ends[record.job_id] = record.ended_at.timestamp()
+            elif record.status is Status.OPEN and isinstance(record.cause, Cause):
+                self._left_open.append(record.id)
 
-    def has_moved(self, job: JobAttempt) -> bool:
-        seats = ((job.seats.get(each["rank"]), each["progress"]) for each in self.document.get("witnesses", ()))
-        return any(seat and seat.status.progress != progress for seat, progress in seats)
+    def adopt(self, job_id: str, job_age_s: float) -> tuple[tuple[IncidentRecord, float], ...]:
+        """The incidents that were left open for this attempt, each with the seconds since its latest verdict.
 
-    def is_about(self, verdict: Verdict) -> bool:
-        """A mismatch stays in the buffer, and one that corrupts without hanging tends to repeat."""
-        if not (self.cause is verdict.cause is Cause.MISMATCH and verdict.group and verdict.position):
-            return False
-        is_same_group = self.document.get("group") == verdict.group.label
-        return is_same_group and (self.document.get("collective") == verdict.position or verdict.finished)
-
-
-class Incidents:
-    def __init__(self, store: Store, clock: Callable[[], float]) -> None:
-        self.store = store
-        self.listeners: list[Listener] = []
-        self.documents: dict[str, Document] = {}  # oldest first
-        self.recent_warnings: deque[Document] = deque(maxlen=500)
-        self.incident_counts: Counter[str] = Counter()
-        self.warning_counts: Counter[str] = Counter()
-        self.write_failures = 0
-        self._clock = clock
-        self._unclaimed: list[Document] = []
-        self._active: set[str] = set()
-        self._warning_minute = 0
-        self._warnings_by_job: Counter[str] = Counter()
-        self._journal = ThreadPoolExecutor(1)  # keeps small writes in order
-
-    def recover(self) -> None:
-        """Completes what a killed predecessor had announced but not yet saved."""
-        self.store.remove_drafts()
-        finished = {document["id"]: document for document in self.store.documents()}
-        for document in self.store.documents(files.PENDING):
-            if document["id"] not in finished:
-                folder = self.store.folder(files.INCIDENTS, document["id"])
-                document["dumps"] = len(files.dumps_in(folder / files.DUMPS))
-                document["notes"] = [
-                    *document.get("notes", ()),
-                    "stallwatch was restarted while it saved the evidence.",
-                ]
-                document[UNFINISHED] = True
-                finished[document["id"]] = document
-                self._try(self.store.write_document, files.INCIDENTS, document)
-            self._try(self._drop_journal, document["id"])
-        self.documents = dict(sorted(finished.items())[-MAX_REMEMBERED:])
-        self._unclaimed = [
-            x for x in self.documents.values() if x["status"] == OPEN and not x.get("ended_at") and x.get("cause")
-        ]
-
-    def adopt(self, job_id: str, job_age_s: float) -> list[OpenIncident]:
+        An incident belongs to the attempt if the attempt's processes are older than it.
+        """
         adopted = []
-        for document in [each for each in self._unclaimed if each.get("job_id") == job_id]:
-            age_s = time.time() - parse_timestamp(document["detected_at"]).timestamp()
-            if age_s < job_age_s:
-                self._unclaimed.remove(document)
-                self._active.add(document["id"])
-                adopted.append(OpenIncident(document, self._clock() - age_s))
-        return adopted
+        for record in filter(None, map(self.repository.records.get, list(self._left_open))):
+            verdict_at = record.verdict_at
+            if record.job_id == job_id and verdict_at and (age_s := time.time() - verdict_at.timestamp()) < job_age_s:
+                self._left_open.remove(record.id)
+                self._of_live_jobs.add(record.id)
+                adopted.append((record, age_s))
+        return tuple(adopted)
 
-    async def open(
-        self,
-        job: JobAttempt,
-        pulse: JobSummary,
-        began_ago_s: float,
-        verdict: Verdict,
-        evidence: Evidence,
-        gatherer: EvidenceCollector,
-        wanted: Collection[int],
-    ) -> OpenIncident:
-        incident = self._incident(job, verdict)
-        assert incident.detected_at is not None
-        incident = replace(incident, began_at=incident.detected_at - began_ago_s, timeout_left_s=pulse.timeout_left_s)
-        document = {**_document(incident, job), "witnesses": _witnesses(job, verdict, self._clock())}
-        opened = OpenIncident(document, self._clock())
-        self._active.add(incident.id)
-        self.documents[incident.id] = document
-        self.incident_counts[verdict.cause.value] += 1
-        await self._write(JOURNAL_S, self.store.write_document, files.INCIDENTS, dict(document), files.PENDING)
-        self._tell(lambda listener: listener.on_incident(document))
-        problem = await self._keep(files.INCIDENTS, incident, document, evidence, gatherer, wanted, force=True)
-        await self._write(JOURNAL_S, self._drop_journal, incident.id)
-        folder = str(self.store.folder(files.INCIDENTS, incident.id))
-        self._tell(lambda listener: listener.on_saved(document, folder, problem))
-        return opened
+    async def open(self, job: JobAttempt, verdict: Verdict, began_at: float) -> IncidentRecord:
+        """`began_at` is on the coordinator's clock."""
+        detected_at, clock_now = time.time(), self._clock()
+        incident = replace(
+            _incident("", job, verdict, detected_at),
+            began_at=detected_at - (clock_now - began_at),
+            timeout_left_s=job.recent_summary(clock_now).timeout_left_s,
+        )
+        record = _record(incident, job).with_changes(progress_markers=_markers(job, verdict, clock_now))
+        record = record.with_changes(id=await self.repository.reserve(INCIDENTS))
+        self._of_live_jobs.add(record.id)
+        self.counts[verdict.cause] += 1
+        self.repository.create(record)
+        return await self._announce(record)
 
-    async def finish(
-        self,
-        opened: OpenIncident,
-        job: JobAttempt,
-        verdict: Verdict | None,
-        evidence: Evidence,
-        gatherer: EvidenceCollector,
-        wanted: Collection[int],
+    async def revise(self, name: str, job: JobAttempt, verdict: Verdict) -> IncidentRecord:
+        record = self.repository.records[name].with_verdict_of(_record(_incident(name, job, verdict, time.time()), job))
+        record = record.with_changes(progress_markers=_markers(job, verdict, self._clock()))
+        self.repository.update(record)
+        return await self._announce(record)
+
+    async def save(
+        self, name: str, verdict: Verdict | None, evidence: Evidence, dumps: CollectedDumps, deadline_s: float
     ) -> None:
-        """Saves the evidence of an incident that a predecessor announced."""
-        document = opened.document
-        del document[UNFINISHED]
-        incident = replace(self._incident(job, verdict), id=document["id"])
-        problem = await self._keep(files.INCIDENTS, incident, document, evidence, gatherer, wanted, force=True)
-        folder = str(self.store.folder(files.INCIDENTS, incident.id))
-        self._tell(lambda listener: listener.on_saved(document, folder, problem))
+        """Saves an incident's evidence, after any earlier one. After the deadline, that goes on in the background."""
+        earlier, announced = self._saving.get(name), self.repository.records[name]
 
-    async def amend(self, document: Document, changes: Document) -> None:
-        document.update(changes)
-        await self._write(JOURNAL_S, self.store.write_document, files.INCIDENTS, dict(document))
+        async def save() -> None:
+            if earlier:
+                await asyncio.wait([earlier])
+            changes, problem = await self.writer.write(INCIDENTS, announced, verdict, evidence, dumps)
+            record = self.repository.records[name].with_changes(**changes)
+            record = record.with_changes(unfinished=False) if record.unfinished else record
+            self.repository.complete(record)
+            problem = await self.repository.written(name) or problem
+            folder = str(self.repository.store.folder(INCIDENTS, name))
+            self._notifier.notify(lambda listener: listener.on_saved(record, folder, problem))
 
-    async def snapshot(
+        await asyncio.wait([self._in_background(name, save())], timeout=deadline_s)
+
+    async def note_action(self, name: str, action: ActionRecord) -> None:
+        """Records an action, or a new outcome of one, and waits briefly until that is on the disk."""
+        if record := self.repository.records.get(name):
+            others = (each for each in record.actions if (each.action, each.time) != (action.action, action.time))
+            changed = record.with_changes(actions=(*others, action))
+            self.repository.update(changed)
+            await self.repository.written(name)
+            self._notifier.notify(lambda listener: listener.on_action(changed, action))
+
+    def note_recovery(self, name: str, resolves: bool) -> None:
+        record = self.repository.records[name]
+        if not resolves:
+            self.repository.update(record.with_changes(moved_on_at=now()))
+            return
+        resolved = record.with_changes(status=Status.RESOLVED, resolved_at=now())
+        self._of_live_jobs.discard(name)
+        self.repository.update(resolved)
+        self._notifier.notify(lambda listener: listener.on_resolved(resolved))
+
+    def close(self, name: str) -> None:
+        """The incident's job has ended."""
+        self._of_live_jobs.discard(name)
+        self.repository.update(self.repository.records[name].with_changes(ended_at=now()))
+
+    async def begin_snapshot(self, job: JobAttempt, verdict: Verdict | None) -> IncidentRecord:
+        incident = _incident(await self.repository.reserve(SNAPSHOTS), job, verdict, time.time())
+        return _record(incident, job).with_changes(status=Status.SNAPSHOT)
+
+    async def save_snapshot(
         self,
-        job: JobAttempt,
-        gatherer: EvidenceCollector,
+        record: IncidentRecord,
         verdict: Verdict | None,
         evidence: Evidence,
-        wanted: Collection[int],
-        force: bool,
-    ) -> tuple[str, Document]:
-        """Evidence without an incident. Returns its folder and its document."""
-        incident = replace(self._incident(job, verdict), status="snapshot")
-        document = _document(incident, job)
-        document["problem"] = await self._keep(files.SNAPSHOTS, incident, document, evidence, gatherer, wanted, force)
-        return str(self.store.folder(files.SNAPSHOTS, incident.id).absolute()), document
+        dumps: CollectedDumps | None,
+        deadline_s: float | None,
+    ) -> Snapshot:
+        """After the deadline, saving goes on in the background."""
+        store = self.repository.store
+        folder = str(store.folder(SNAPSHOTS, record.id).absolute())
 
-    async def note_recovery(self, incident: OpenIncident) -> bool:
-        """Returns whether that resolves it. A mismatch stays open: its damage is done."""
-        document, now = incident.document, timestamp(time.time())
-        resolves = incident.cause is not Cause.MISMATCH
-        await self.amend(document, {"status": RESOLVED, "resolved_at": now} if resolves else {"moved_on_at": now})
-        if resolves:
-            self._active.discard(document["id"])
-            self._tell(lambda listener: listener.on_resolved(document))
-        return resolves
+        async def save() -> Snapshot:
+            changes, problem = await self.writer.write(SNAPSHOTS, record, verdict, evidence, dumps or CollectedDumps())
+            whole = record.with_changes(**changes)
+            failure = await self.writer.attempt(partial(store.write_record, SNAPSHOTS, whole))
+            return Snapshot(whole, folder, problem or failure)
 
-    async def close(self, incident: OpenIncident) -> None:
-        """Its job is over."""
-        self._active.discard(incident.document["id"])
-        await self.amend(incident.document, {"ended_at": timestamp(time.time())})
+        saving = self._in_background(record.id, save())
+        await asyncio.wait([saving], timeout=deadline_s)
+        return saving.result() if saving.done() else Snapshot(record, folder, "it is still being written")
 
-    def warn(self, warning: JobWarning, **details: str) -> None:
-        self.warning_counts[warning.kind.value] += 1
-        minute = int(self._clock() // 60)
-        if minute != self._warning_minute:
-            self._warning_minute, self._warnings_by_job = minute, Counter()
-        self._warnings_by_job[warning.job_id] += 1
-        if self._warnings_by_job[warning.job_id] > WARNINGS_PER_MINUTE:
-            return
-        line = {
-            "time": timestamp(time.time()),
-            "kind": warning.kind.value,
-            "job": warning.job or None,
-            "job_id": warning.job_id or None,
-            "rank": warning.rank if warning.rank >= 0 else None,
-            "message": warning.message,
-            **details,
-        }
-        self.recent_warnings.append(line)
-        self._journal.submit(self._try, self.store.append_warning, line)
-        self._tell(lambda listener: listener.on_warning(line))
+    async def flush(self, deadline_s: float) -> None:
+        """Waits for the evidence that is being saved, and then for the records."""
+        if self._saving:
+            await asyncio.wait(list(self._saving.values()), timeout=deadline_s)
+        await self.repository.flush()
 
-    async def prune(self) -> None:
-        for name in await asyncio.to_thread(self.store.prune, time.time(), frozenset(self._active)):
-            self.documents.pop(name, None)
-        for name in list(self.documents)[:-MAX_REMEMBERED]:
-            del self.documents[name]
+    def stop(self) -> None:
+        for task in self._saving.values():
+            task.cancel()
 
-    async def flush(self) -> None:
-        await self._write(JOURNAL_S, lambda: None)
+    async def _announce(self, record: IncidentRecord) -> IncidentRecord:
+        # On the disk first, if it is quick: a coordinator that is killed now must not announce the incident twice.
+        await self.repository.written(record.id)
+        self._notifier.notify(lambda listener: listener.on_incident(record))
+        return record
 
-    def _incident(self, job: JobAttempt, verdict: Verdict | None) -> Incident:
-        now = time.time()
-        return Incident(
-            files.new_id(now), job.name, job.world_size, verdict, job.id, job.namespace, began_at=now, detected_at=now
-        )
+    def _in_background(self, name: str, save: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def on_done(task: asyncio.Task[T]) -> None:
+            if self._saving.get(name) is task:
+                del self._saving[name]
+            if not task.cancelled() and (error := task.exception()):
+                self._supervisor.note_failure(SAVING_TASK, error)
+            self.retention.prune_soon()
 
-    async def _keep(
-        self,
-        kind: str,
-        incident: Incident,
-        document: Document,
-        evidence: Evidence,
-        gatherer: EvidenceCollector,
-        wanted: Collection[int],
-        force: bool,
-    ) -> str:
-        dumps = await gatherer.dumps(incident.id, wanted, force) if wanted else {}
-
-        def save() -> tuple[Document, str]:
-            missing = {rank: dump.problem for rank, dump in dumps.items() if not dump.data}
-            problems = []
-            for rank in dumps.keys() - missing.keys():
-                if problem := self._try(self.store.write_dump, kind, incident.id, rank, dumps[rank].data):
-                    missing[rank] = f"it could not be written: {problem}"
-                    problems.append(problem)
-            whole = replace(incident, dumped=tuple(sorted(dumps.keys() - missing.keys())), missing_dumps=missing)
-            counts = {key: value for key, value in whole.document().items() if key in ("dumps", "missing_dumps")}
-            counts["dumps_on_nodes"] = 0 < len(wanted) < incident.world_size
-            for name, render in (
-                (files.REPORT, lambda: render_report(whole, evidence).encode(errors="replace")),
-                (files.EVIDENCE, lambda: saved.pack(evidence)),
-            ):
-                problems.append(
-                    self._try(lambda name=name, render=render: self.store.write(kind, incident.id, name, render()))
-                )
-            problems.append(self._try(self.store.write_document, kind, {**document, **counts}))
-            return counts, next(filter(None, problems), "")
-
-        try:
-            counts, problem = await asyncio.wait_for(asyncio.to_thread(save), DISK_S)
-        except asyncio.TimeoutError:
-            return "the disk does not answer"
-        document.update(counts)
-        await self.prune()
-        return problem
-
-    def _drop_journal(self, name: str) -> None:
-        folder = self.store.folder(files.INCIDENTS, name)
-        if (folder / files.DOCUMENT).exists():
-            (folder / files.PENDING).unlink(missing_ok=True)
-        elif (folder / files.PENDING).exists():
-            (folder / files.PENDING).replace(folder / files.DOCUMENT)  # a rename needs no free space
-
-    async def _write(self, deadline_s: float, write: Callable[..., None], *arguments: Any) -> None:
-        await asyncio.wait(
-            [asyncio.wrap_future(self._journal.submit(self._try, write, *arguments))], timeout=deadline_s
-        )
-
-    def _try(self, write: Callable[..., None], *arguments: Any) -> str:
-        try:
-            write(*arguments)
-        except Exception as error:
-            self.write_failures += 1
-            problem = printable(getattr(error, "strerror", None) or repr(error), 200)
-            if self.write_failures.bit_count() == 1:
-                log.warning("cannot write to %s: %s", self.store.root, problem)
-            return problem
-        return ""
-
-    def _tell(self, tell: Callable[[Listener], None]) -> None:
-        for listener in self.listeners:
-            try:
-                tell(listener)
-            except Exception:
-                log.exception("could not announce through %s", type(listener).__name__)
+        task = self._saving[name] = asyncio.create_task(save)
+        task.add_done_callback(on_done)
+        return task
 
 
-def _witnesses(job: JobAttempt, verdict: Verdict, now: float) -> list[Document]:
-    """Counters by which we, or a successor, can tell that the job has moved."""
+def _incident(name: str, job: JobAttempt, verdict: Verdict | None, at: float) -> Incident:
+    return Incident(name, job.name, job.world_size, verdict, job.id, job.namespace, began_at=at, detected_at=at)
+
+
+def _record(incident: Incident, job: JobAttempt) -> IncidentRecord:
+    """With the Kubernetes names of the job and its culprits, which the diagnosis does not know."""
+
+    def with_pod(culprit: CulpritRecord) -> CulpritRecord:
+        workload = job.ranks[culprit.rank].identity.workload if culprit.rank in job.ranks else None
+        return culprit.with_changes(pod=workload.pod, pod_uid=workload.pod_uid) if workload else culprit
+
+    record = IncidentRecord.of(incident)
+    record = record.with_changes(culprits=tuple(map(with_pod, record.culprits)))
+    return record.with_changes(workload=job.workload.owner or None) if job.workload else record
+
+
+def _markers(job: JobAttempt, verdict: Verdict, now: float) -> tuple[ProgressMarker, ...]:
+    """The progress of a few ranks, by which this coordinator or a later one can tell that the job has moved."""
     sides = (rank for side in verdict.sides for rank in side.ranks[:2])
-    candidates = dict.fromkeys([*verdict.culprit_ranks[: MAX_WITNESSES // 2], *sides, *job.seats])
-    # The counter of a rank that is out of reach is out of date, and would seem to move on its return.
-    watched = (rank for rank in candidates if rank in job.seats and job.seats[rank].presence(now) is Presence.WATCHED)
-    ranks = list(watched)[:MAX_WITNESSES]
-    return [{"rank": rank, "progress": job.seats[rank].status.progress} for rank in ranks]
-
-
-def _document(incident: Incident, job: JobAttempt) -> Document:
-    document = incident.document()
-    if job.workload:
-        document["workload"] = job.workload.owner or None
-    for culprit in document["culprits"]:
-        seat = job.seats.get(culprit["rank"])
-        if seat and seat.identity.workload:
-            culprit.update(pod=seat.identity.workload.pod, pod_uid=seat.identity.workload.pod_uid)
-    return document
+    candidates = dict.fromkeys([*verdict.culprit_ranks[: MAX_MARKERS // 2], *sides, *job.ranks])
+    # The counter of an unreachable rank is out of date, and would seem to move when its node returns.
+    watched = (rank for rank in candidates if rank in job.ranks and job.ranks[rank].presence(now) is Presence.WATCHED)
+    return tuple(ProgressMarker(rank=x, progress=job.ranks[x].status.progress) for x in islice(watched, MAX_MARKERS))

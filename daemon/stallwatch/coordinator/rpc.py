@@ -1,4 +1,4 @@
-"""The coordinator's gRPC address, at which agents join."""
+"""The coordinator's gRPC server, to which the agents of other nodes connect."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import grpc
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 
 from stallwatch.coordinator.core import Coordinator
-from stallwatch.coordinator.jobs.registry import AgentConnection
+from stallwatch.coordinator.jobs.attempt import AgentConnection
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, remote, versions
@@ -29,7 +29,7 @@ MESSAGES_PER_S = 200
 BUSY_SHARE = 0.1
 
 
-class _Link:
+class _AgentStream:
     """One agent's stream. A single task writes to it, because gRPC allows one write at a time."""
 
     def __init__(self, context: Any, protocol: int) -> None:
@@ -37,7 +37,7 @@ class _Link:
         self._outbox: asyncio.Queue[ToAgent] = asyncio.Queue(MAX_QUEUED_COMMANDS)
         self._questions: dict[int, asyncio.Future[Answer | None]] = {}
         self._last_id = 0
-        self._gap_s = self._spoke_at = 0.0
+        self._gap_s = self._sent_at = 0.0
         self._writer = asyncio.create_task(self._write())
 
     async def request(self, command: Command) -> Answer:
@@ -57,22 +57,23 @@ class _Link:
         if self._outbox.full():
             return False
         self._outbox.put_nowait(message)
-        self._spoke_at = time.monotonic()
+        self._sent_at = time.monotonic()
         return True
 
-    def keep_pace(self, gap_s: float) -> None:
-        if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._spoke_at > remote.SIGN_OF_LIFE_S:
+    def send_report_gap(self, gap_s: float) -> None:
+        """Tells the agent how often it may report. The message is also its sign that the coordinator is alive."""
+        if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._sent_at > remote.SIGN_OF_LIFE_S:
             self._gap_s = gap_s
             self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL))
 
-    def settle(self, number: int, answer: Answer | None) -> None:
+    def deliver_answer(self, number: int, answer: Answer | None) -> None:
         if (question := self._questions.get(number)) and not question.done():
             question.set_result(answer)
 
     def close(self) -> None:
         self._writer.cancel()
         for number in self._questions:
-            self.settle(number, None)
+            self.deliver_answer(number, None)
 
     async def _write(self) -> None:
         with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
@@ -83,9 +84,11 @@ class _Link:
 
 
 class _Service(grpc.GenericRpcHandler):
+    """The two gRPC methods: the stream that an agent joins by, and the standard health check."""
+
     def __init__(self, coordinator: Coordinator, tokens: TokenCheck | None) -> None:
         self._coordinator, self._tokens = coordinator, tokens
-        self._complaints: set[str] = set()
+        self._logged_refusals: set[str] = set()
         self._handlers: dict[str, Any] = {
             JOIN: grpc.stream_stream_rpc_method_handler(self._join),
             # As a stream, so that the request of a caller without a token need not be read.
@@ -102,57 +105,61 @@ class _Service(grpc.GenericRpcHandler):
         shown = bearer(dict(context.invocation_metadata() or ()).get("authorization", ""))
         if self._tokens and not self._tokens.accepts(shown):
             await self._refuse(context, grpc.StatusCode.UNAUTHENTICATED, "wrong token" if shown else "no token")
-        if len(self._coordinator.nodes) >= MAX_NODES:
+        if len(self._coordinator.agents) >= MAX_NODES:
             await self._refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, f"{MAX_NODES:,} agents have joined already")
         try:
             first = await asyncio.wait_for(context.read(), remote.GREETING_S)
             if isinstance(first, bytes):
-                await self._serve(*_greeting(first), context)
+                await self._serve(*_read_greeting(first), context)
         except codec.BadMessage as error:
             await self._refuse(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except asyncio.TimeoutError:
             await self._refuse(context, grpc.StatusCode.DEADLINE_EXCEEDED, "it did not name its node")
 
     async def _refuse(self, context: Any, code: grpc.StatusCode, why: str) -> None:
-        complaint = printable(f"refused an agent at {context.peer().rpartition(':')[0]}: {why}")
-        if complaint not in self._complaints and len(self._complaints) < 100:
-            self._complaints.add(complaint)
-            log.warning("%s", complaint)
+        refusal = printable(f"refused an agent at {context.peer().rpartition(':')[0]}: {why}")
+        if refusal not in self._logged_refusals and len(self._logged_refusals) < 100:
+            self._logged_refusals.add(refusal)
+            log.warning("%s", refusal)
         await context.abort(code, why)
 
     async def _serve(self, name: str, protocol: int, context: Any) -> None:
         # Left to the first write, these would race with a refusal, and gRPC would then never end the stream.
         await context.send_initial_metadata(())
-        coordinator, link, throttle = self._coordinator, _Link(context, protocol), Throttle(MESSAGES_PER_S, BUSY_SHARE)
-        node = coordinator.join(name, link)
-        farewell: asyncio.Task[None] | None = None
+        coordinator, link, throttle = (
+            self._coordinator,
+            _AgentStream(context, protocol),
+            Throttle(MESSAGES_PER_S, BUSY_SHARE),
+        )
+        agent = coordinator.join(name, link)
+        exiting: asyncio.Task[None] | None = None
         try:
-            link.keep_pace(remote.report_gap_s(len(coordinator.nodes)))
+            link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
             while isinstance(data := await context.read(), bytes):
                 started = time.thread_time()
                 message = codec.decode(FromAgent, data, MAX_AGENT_MESSAGE_PARTS)
                 if message.report:
-                    coordinator.on_report(node, message.report)
-                    link.keep_pace(remote.report_gap_s(len(coordinator.nodes)))
+                    coordinator.on_report(agent, message.report)
+                    link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
                 if message.answer:
-                    link.settle(message.answer.id, versions.from_peer(message.answer, protocol))
-                if message.wants_to_leave and farewell is None:
-                    farewell = asyncio.create_task(self._see_off(node, link))
+                    link.deliver_answer(message.answer.id, versions.from_peer(message.answer, protocol))
+                if message.wants_to_leave and exiting is None:
+                    exiting = asyncio.create_task(self._allow_agent_exit(agent, link))
                 del data, message  # they may be large, and the next one is seconds away
                 if pause_s := throttle.charge(time.monotonic(), time.thread_time() - started):
                     await asyncio.sleep(pause_s)
         finally:
-            if farewell:
-                farewell.cancel()
+            if exiting:
+                exiting.cancel()
             link.close()
-            coordinator.leave(node)
+            coordinator.leave(agent)
 
-    async def _see_off(self, node: AgentConnection, link: _Link) -> None:
-        await self._coordinator.finish_with(node)
+    async def _allow_agent_exit(self, agent: AgentConnection, link: _AgentStream) -> None:
+        await self._coordinator.wait_until_not_needed(agent)
         link.send(ToAgent(may_leave=True))
 
 
-def _greeting(data: bytes) -> tuple[str, int]:
+def _read_greeting(data: bytes) -> tuple[str, int]:
     """The node's name and its agent's version."""
     message = codec.decode(FromAgent, data, MAX_AGENT_MESSAGE_PARTS)
     if not 0 < len(message.node) <= MAX_NODE_NAME:

@@ -1,6 +1,13 @@
-"""The state folder. Files appear whole or not at all, and old ones make room for new ones. Methods block."""
+"""The layout of the state folder, and the calls that write and prune it.
+
+incidents/ID/     incident.json (pending.json until the evidence is saved), report.html, evidence.binpb, dumps/
+snapshots/ID/     the same, for evidence that was saved without an incident
+node-dumps/ID/    dumps that an agent keeps on its own node
+warnings.jsonl
+"""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -10,7 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from stallwatch.model.incident import Document
+from stallwatch.incidents.record import IncidentRecord
 
 INCIDENTS, SNAPSHOTS, NODE_DUMPS = "incidents", "snapshots", "node-dumps"
 DOCUMENT, PENDING, EVIDENCE, REPORT, WARNINGS = (
@@ -22,7 +29,8 @@ DOCUMENT, PENDING, EVIDENCE, REPORT, WARNINGS = (
 )
 DUMPS = "dumps"  # the folder within an incident or a snapshot
 _DUMP_PREFIX = "trace_"  # torchfrtrace reads the rank from what follows
-_KINDS = (INCIDENTS, SNAPSHOTS, NODE_DUMPS)
+# An agent and a coordinator may share a folder, so each deletes only what it has written itself.
+COORDINATOR_KINDS = (INCIDENTS, SNAPSHOTS)
 MAX_WARNINGS_BYTES = 16 << 20
 ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{4}")
 
@@ -36,7 +44,7 @@ def dump_name(rank: int) -> str:
 
 
 def dumps_in(folder: Path) -> dict[int, Path]:
-    """By rank."""
+    """The dump files in a folder, by rank."""
     files = ((file.name.removeprefix(_DUMP_PREFIX), file) for file in folder.glob(f"{_DUMP_PREFIX}*"))
     return {int(rank): file for rank, file in files if rank.isdecimal()}
 
@@ -56,15 +64,9 @@ def write_atomically(path: Path, data: bytes, durable: bool = False) -> None:
         raise
 
 
-def read_document(path: Path) -> Document | None:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return document if isinstance(document, dict) and {"id", "job", "status", "culprits"} <= document.keys() else None
-
-
 class Store:
+    """One state folder. Its methods block on the disk, and each file appears whole or not at all."""
+
     def __init__(self, root: Path, max_bytes: float = float("inf"), max_age_s: float = float("inf")) -> None:
         self.root = root
         self._max_bytes, self._max_age_s = max_bytes, max_age_s
@@ -75,43 +77,69 @@ class Store:
         return self.root / kind / name
 
     def write(self, kind: str, name: str, file: str, data: bytes, durable: bool = False) -> None:
-        # Reports hold source code, so other users of the node may not read them.
-        (self.root / kind).mkdir(mode=0o750, parents=True, exist_ok=True)
+        self._create_parent(kind)
         write_atomically(self.folder(kind, name) / file, data, durable)
 
     def write_dump(self, kind: str, name: str, rank: int, data: bytes) -> None:
         self.write(kind, name, f"{DUMPS}/{dump_name(rank)}", data)
 
-    def write_document(self, kind: str, document: Document, file: str = DOCUMENT) -> None:
-        self.write(kind, document["id"], file, json.dumps(document, indent=1).encode() + b"\n", durable=True)
+    def create_folder(self, kind: str, name: str) -> None:
+        """Raises FileExistsError if the id is taken."""
+        try:
+            self._create_parent(kind)
+        except FileExistsError as error:
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), error.filename) from None
+        self.folder(kind, name).mkdir()
 
-    def documents(self, file: str = DOCUMENT) -> list[Document]:
-        """Oldest first. A folder without a readable document is passed over."""
-        found = ((folder, read_document(folder / file)) for folder in self._folders(INCIDENTS))
-        documents = [document for folder, document in found if document and document["id"] == folder.name]
-        return sorted(documents, key=lambda document: (str(document.get("detected_at")), document["id"]))
+    def write_record(self, kind: str, record: IncidentRecord, file: str = DOCUMENT) -> None:
+        self.write(kind, record.id, file, json.dumps(record.to_json(), indent=1).encode() + b"\n", durable=True)
 
-    def append_warning(self, warning: Document) -> None:
+    def write_pending(self, record: IncidentRecord) -> None:
+        self.write_record(INCIDENTS, record, PENDING)
+
+    def write_incident(self, record: IncidentRecord) -> None:
+        """Writes `incident.json`, which takes the place of `pending.json`."""
+        folder = self.folder(INCIDENTS, record.id)
+        try:
+            self.write_record(INCIDENTS, record)
+        finally:
+            if (folder / DOCUMENT).exists():
+                (folder / PENDING).unlink(missing_ok=True)
+            elif (folder / PENDING).exists():
+                (folder / PENDING).replace(folder / DOCUMENT)  # the disk may be full, and a rename needs no space
+
+    def set_aside(self, name: str, revision: int) -> None:
+        """Keeps the report and the evidence of a verdict that was replaced, as `report-1.html` and so on."""
+        for file in (self.folder(INCIDENTS, name) / each for each in (REPORT, EVIDENCE)):
+            if file.exists() and not (kept := file.with_stem(f"{file.stem}-{revision}")).exists():
+                file.replace(kept)
+
+    def dump_sizes(self, name: str) -> dict[int, int]:
+        """The bytes of each of an incident's dumps, by rank."""
+        with contextlib.suppress(OSError):
+            return {rank: file.stat().st_size for rank, file in dumps_in(self.folder(INCIDENTS, name) / DUMPS).items()}
+        return {}
+
+    def append_warning(self, line: bytes) -> None:
         path = self.root / WARNINGS
         self.root.mkdir(parents=True, exist_ok=True)
         if path.exists() and path.stat().st_size > min(MAX_WARNINGS_BYTES, self._max_bytes / 8):
             path.replace(path.with_suffix(".jsonl.1"))
-        line = json.dumps(warning).encode() + b"\n"
         with path.open("ab", buffering=0) as file:
             size = file.tell()
             if file.write(line) != len(line):
                 file.truncate(size)  # a full disk must not leave half a line
                 raise OSError("the disk is full")
 
-    def remove_drafts(self) -> None:
-        """Those that a killed process has left."""
-        for draft in (x for kind in _KINDS for x in (self.root / kind).rglob(".draft-*.tmp")):
+    def remove_drafts(self, kinds: tuple[str, ...]) -> None:
+        """Removes the half-written files that a killed process has left."""
+        for draft in (x for kind in kinds for x in (self.root / kind).rglob(".draft-*.tmp")):
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def prune(self, now: float, keep: frozenset[str] = frozenset(), kinds: tuple[str, ...] = _KINDS) -> list[str]:
+    def prune(self, now: float, keep: frozenset[str], kinds: tuple[str, ...]) -> list[str]:
         """Removes folders past the age cap, then the oldest past the size cap. Returns their names."""
-        folders = sorted((x for kind in kinds for x in self._folders(kind)), key=lambda x: x.name)
+        folders = sorted((x for kind in kinds for x in self.folders(kind)), key=lambda x: x.name)
         sizes = {folder: _size(folder) for folder in folders}
         total, removed = sum(sizes.values()), []
         for folder in folders:
@@ -123,7 +151,11 @@ class Store:
                     removed.append(folder.name)
         return removed
 
-    def _folders(self, kind: str) -> Iterator[Path]:
+    def _create_parent(self, kind: str) -> None:
+        # Reports hold source code, so other users of the node may not read them.
+        (self.root / kind).mkdir(mode=0o750, parents=True, exist_ok=True)
+
+    def folders(self, kind: str) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             yield from (path for path in list((self.root / kind).iterdir()) if ID.fullmatch(path.name))
 

@@ -14,7 +14,7 @@ from stallwatch.model.frames import Frame
 from stallwatch.model.incident import FORMAT, Document, Incident, parse_timestamp, timestamp
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.verdict import Verdict
-from stallwatch.model.vocabulary import Cause, Reason, Word
+from stallwatch.model.vocabulary import Cause, Reason, WarningKind, Word
 
 T = TypeVar("T")
 _Part = TypeVar("_Part", bound="Part")
@@ -202,6 +202,19 @@ class Revision(Part):
     culprits: Many[CulpritRecord]
 
 
+class WarningRecord(Part):
+    """One line of `warnings.jsonl`."""
+
+    time: Time
+    kind: WarningKind
+    job: str | None
+    job_id: str | None
+    rank: Number | None
+    message: str
+    node: str | None = None  # set if an agent gave the warning
+    evidence: str | None = None  # the folder of a snapshot
+
+
 class IncidentRecord(Part):
     """One incident or snapshot: the job, the verdict, the evidence that was kept, and what happened since."""
 
@@ -286,6 +299,11 @@ class IncidentRecord(Part):
     @property
     def culprit_ranks(self) -> tuple[int, ...]:
         return tuple(culprit.rank for culprit in self.culprits)
+
+    @property
+    def verdict_at(self) -> datetime | None:
+        """When the present verdict was reached."""
+        return self.revisions[-1].replaced_at if self.revisions else self.detected_at
 
     @property
     def over_at(self) -> datetime | None:

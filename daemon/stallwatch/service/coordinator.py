@@ -1,27 +1,27 @@
-"""The process behind `stallwatch coordinator`."""
+"""Builds a coordinator from the settings, and runs it as the process behind `stallwatch coordinator`."""
 
+import asyncio
 import contextlib
 import gc
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.evidence.dump_fetcher import DumpFetcher
-from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.monitor.timing import Policy
+from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.console import Console
 from stallwatch.coordinator.notify.webhook import Webhook
 from stallwatch.coordinator.web import api
-from stallwatch.coordinator.web import metrics as coordinator_metrics
+from stallwatch.coordinator.web.metrics import CoordinatorMetrics
 from stallwatch.coordinator.web.pages import Pages
 from stallwatch.incidents.files import Store
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.runtime.clock import AwakeClock
+from stallwatch.runtime.worker import Worker
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_coordinator
-from stallwatch.service import http
 from stallwatch.service.http import HttpServer
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
 from stallwatch.service.security import coordinator_credentials
@@ -30,10 +30,10 @@ from stallwatch.settings.schema import COORDINATOR_HTTP, Settings, is_loopback, 
 
 log = logging.getLogger(__name__)
 
-_ALLOCATIONS_PER_COLLECTION = 200_000
-
-
+LOAD_S = 60.0  # after this long, watching starts although the stored incidents have not been read
+LAST_WRITE_S = 5.0
 LAST_POST_S = 10.0
+_ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 def build_store(settings: Settings) -> Store:
@@ -42,42 +42,62 @@ def build_store(settings: Settings) -> Store:
 
 @contextlib.asynccontextmanager
 async def open_coordinator(
-    settings: Settings, clock: AwakeClock, site: http.HttpServer, recover: bool = True
+    settings: Settings, clock: Callable[[], float], http: HttpServer, recover: bool = True
 ) -> AsyncIterator[Coordinator]:
-    """Adds its routes and its metrics to `site`."""
-    incidents = Incidents(build_store(settings), clock)
-    webhook = _build_webhook(settings, incidents, site, recover)
-    if recover:
-        incidents.recover()
+    """Runs a coordinator, and adds its routes and metrics to `http`.
+
+    With `recover`, it takes over the incidents that it finds in the state folder.
+    """
+    store, supervisor = build_store(settings), http.supervisor
     policy = Policy(
         settings.stall_after, settings.on_incident is OnIncident.ABORT, settings.sample_every, settings.gather_all_up_to
     )
-    coordinator = Coordinator(incidents, policy, clock)
-    add_kubernetes_to_coordinator(coordinator, settings.kubernetes)
-    fetcher = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2)
-    site.routes += [*api.routes(coordinator, fetcher), *Pages(coordinator).routes()]
-    site.sources.append(lambda: coordinator_metrics.collect(coordinator))
-    with contextlib.closing(Console()) as console:
-        incidents.listeners.append(console)
-        try:
-            async with site.supervisor.running(pruning=coordinator.run, dump_fetcher=fetcher.run):
-                yield coordinator
-        finally:
+    coordinator = Coordinator(store, policy, supervisor, clock)
+    fetcher, metrics = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2), CoordinatorMetrics(coordinator)
+    pages = Pages(coordinator, supervisor.add_worker(Worker("disk_pages", threads=2)))
+    http.routes += [*api.routes(coordinator, fetcher), *pages.routes()]
+    http.before_scrape.append(metrics.prepare)
+    http.sources.append(metrics.collect)
+
+    async with contextlib.AsyncExitStack() as stack:
+        listeners = coordinator.notifier.listeners
+        listeners.append(stack.enter_context(contextlib.closing(Console())))
+        add_kubernetes_to_coordinator(coordinator, settings.kubernetes)
+        if webhook := _build_webhook(settings, store, http):
+            listeners.append(webhook)
+            stack.push_async_callback(webhook.close, LAST_POST_S)
+
+        async def load() -> None:
             if webhook:
-                await webhook.close(LAST_POST_S)
+                await webhook.load(owns_folder=recover)
+            if recover:
+                await coordinator.incidents.load()
+
+        loading = asyncio.create_task(load())
+        stack.callback(loading.cancel)
+        await asyncio.wait([loading], timeout=LOAD_S)
+        if loading.done():
+            loading.result()
+        else:
+            log.warning("%s does not answer, so the incidents in it are not known yet", settings.state_dir)
+        stack.callback(coordinator.stop)
+        async with supervisor.running(
+            pruning=coordinator.incidents.retention.run,
+            dump_fetching=fetcher.run,
+            abort_retries=coordinator.aborter.run,
+            readmission=coordinator.readmit_refused_ranks,
+        ):
+            yield coordinator
 
 
-def _build_webhook(
-    settings: Settings, incidents: Incidents, site: http.HttpServer, owns_folder: bool
-) -> Webhook | None:
+def _build_webhook(settings: Settings, store: Store, http: HttpServer) -> Webhook | None:
     if not (url := settings.webhook_url):
         return None
     use_proxy = not is_loopback(urlsplit(url).hostname or "")
-    webhook = Webhook(url, settings.webhook_format, incidents.store, lambda: site.url, use_proxy)
-    webhook.recover(owns_folder)
-    incidents.listeners.append(webhook)
-    site.sources.append(webhook.collect)
-    site.on_serving.append(webhook.start)
+    webhook = Webhook(url, settings.webhook_format, store, lambda: http.url, use_proxy)
+    http.supervisor.add_worker(webhook.disk)
+    http.sources.append(webhook.collect)
+    http.on_serving.append(webhook.start)
     return webhook
 
 
@@ -87,23 +107,23 @@ async def _ask_the_agent(request: web.Request) -> web.Response:
 
 async def serve_coordinator(settings: Settings) -> None:
     prepare_grpcio()
-    from stallwatch.coordinator import rpc as server
+    from stallwatch.coordinator import rpc
 
-    credentials, site, clock = coordinator_credentials(settings), HttpServer(settings, COORDINATOR_HTTP), AwakeClock()
-    site.routes.append(web.route("*", "/checks/{rest:.*}", _ask_the_agent))
+    credentials, http, clock = coordinator_credentials(settings), HttpServer(settings, COORDINATOR_HTTP), AwakeClock()
+    http.routes.append(web.route("*", "/checks/{rest:.*}", _ask_the_agent))
     host, port = split_address(settings.listen)
     # A second coordinator must fail before it takes over the first one's unfinished incidents.
     check_free(host, port)
-    # A look at a large job makes millions of objects and no cycles, which the collector would scan again and again.
+    # Inspecting a large job makes millions of objects without cycles, which the garbage collector would keep scanning.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     async with (
-        site.supervisor.running(clock=clock.keep_running),
-        open_coordinator(settings, clock, site) as coordinator,
-        server.serve(coordinator, join_address(host, port), credentials) as port,
-        site.serve(),
+        http.supervisor.running(clock=clock.keep_running),
+        open_coordinator(settings, clock, http) as coordinator,
+        rpc.serve(coordinator, join_address(host, port), credentials) as port,
+        http.serve(),
     ):
         how = "with TLS" if credentials.use_tls else "without TLS"
         log.info("listening for agents on %s %s; incidents go to %s", join_address(host, port), how, settings.state_dir)
         await until_told_to_end()
-        await coordinator.incidents.flush()
+        await coordinator.incidents.flush(LAST_WRITE_S)

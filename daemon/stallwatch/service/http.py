@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -38,6 +38,8 @@ _HEADERS = {
 
 
 class _Sources(Collector):
+    """Joins the metrics of all sources for prometheus_client."""
+
     def __init__(self, sources: Sequence[MetricSource]) -> None:
         self._sources = sources
 
@@ -46,21 +48,27 @@ class _Sources(Collector):
 
 
 class _MalformedRequests(logging.Filter):
-    """Says it once. aiohttp logs a traceback for each, and an agent that was given this port tries every second."""
+    """Replaces aiohttp's traceback for each malformed request with one warning.
 
-    _is_said = False
+    An agent that was given the HTTP port by mistake sends such a request every second.
+    """
+
+    _has_warned = False
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.exc_info or not isinstance(record.exc_info[1], BadHttpMessage):
             return True
-        if not self._is_said:
-            self._is_said = True
+        if not self._has_warned:
+            self._has_warned = True
             log.warning("the HTTP port got a malformed request; an agent needs the coordinator's --listen port")
         return False
 
 
 class HttpServer:
-    """Raises CannotListen or BadCredentials. A default address that is taken is no error, so a second agent starts."""
+    """The HTTP side of an agent or a coordinator. Its parts add their routes and metrics before it is served.
+
+    Raises CannotListen or BadCredentials. If the default address is taken, it only warns, so a second agent can start.
+    """
 
     def __init__(self, settings: Settings, default: str | None = None, must_listen: bool = True) -> None:
         if settings.http and "://" in settings.http:
@@ -68,6 +76,7 @@ class HttpServer:
         self.routes: list[web.RouteDef] = []
         self.supervisor = Supervisor()
         self.sources: list[MetricSource] = [self.supervisor.collect]
+        self.before_scrape: list[Callable[[], Awaitable[None]]] = []
         self.on_serving: list[Callable[[], None]] = []
         self.url = (settings.external_url or "").rstrip("/")  # for links; else known once it is served
         self._settings, self._address = settings, settings.http or default
@@ -121,6 +130,8 @@ class HttpServer:
         ProcessCollector(namespace="stallwatch", registry=registry)
 
         async def metrics(request: web.Request) -> web.Response:
+            for prepare in self.before_scrape:
+                await prepare()
             return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         async def health(request: web.Request) -> web.Response:
@@ -147,7 +158,7 @@ class HttpServer:
         return application
 
     def _admit(self, request: web.Request, host: str) -> None:
-        # The origin and the name tell a request that some web page has made the user's browser send.
+        # A web page can make the user's browser send a request here. The Origin and Host headers show that.
         if request.method not in ("GET", "HEAD") and "Origin" in request.headers:
             raise web.HTTPForbidden(text="a web page may not send this request")
         if self._tokens:

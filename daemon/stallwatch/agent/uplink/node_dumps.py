@@ -26,7 +26,7 @@ class NodeDumps:
         self.prune(name)
 
     def prune(self, keep: str = "") -> None:
-        self._store.prune(time.time(), frozenset({keep}))
+        self._store.prune(time.time(), frozenset({keep}), (NODE_DUMPS,))
 
     def load(self, name: str, ranks: tuple[int, ...]) -> list[Dump]:
         dumps = []

@@ -1,54 +1,36 @@
-"""Warnings that come from comparing the ranks of a job that is still moving."""
+"""Runs the detectors of one job on its ranks' latest statuses, and turns what they find into warnings."""
 
-from collections import defaultdict
+from collections.abc import Callable
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
-from stallwatch.coordinator.incidents import Incidents
-from stallwatch.coordinator.jobs.registry import JobAttempt
-from stallwatch.model.cluster import RankStatus
+from stallwatch.coordinator.detectors.uneven_loaders import UnevenLoaderFinder
+from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.model.incident import JobWarning
-from stallwatch.model.ranks import name_ranks
 from stallwatch.model.vocabulary import WarningKind
 
 CHECK_EVERY_S = 2.0
-MAX_SITES = 64
+SMALL_JOB = 64  # ranks
 
 
 class Detectors:
-    def __init__(self, job: JobAttempt, incidents: Incidents) -> None:
-        self._job, self._incidents = job, incidents
-        self.stragglers = StragglerFinder()
-        self._checked_at = 0.0
-        self._uneven_sites: set[str] = set()
+    """The detectors of one job."""
 
-    def warn(self, kind: WarningKind, message: str, rank: int = -1, **details: str) -> None:
-        self._incidents.warn(JobWarning(kind, message, self._job.name, self._job.id, rank), **details)
+    def __init__(self, job: JobAttempt, warn: Callable[[JobWarning], None]) -> None:
+        self.stragglers = StragglerFinder()
+        self._loaders = UnevenLoaderFinder()
+        self._job, self._warn = job, warn
+        self._checked_at = 0.0
 
     def check(self, now: float) -> None:
         is_due = now - self._checked_at >= CHECK_EVERY_S
-        if is_due or self._job.world_size <= 64:
-            self.compare_loaders()
+        # A short epoch can be over within two seconds, so a small job's loaders are compared at every report.
+        if not is_due and self._job.world_size > SMALL_JOB:
+            return
+        statuses = {rank: process.status for rank, process in self._job.ranks.items()}
+        found = [(WarningKind.UNEVEN_DATA, *each) for each in self._loaders.observe(statuses)]
         if is_due:
             self._checked_at = now
-            live = {rank: seat.status for rank, seat in self._job.seats.items() if not seat.status.ended}
-            for rank, message in self.stragglers.observe(now, live):
-                self.warn(WarningKind.STRAGGLER, message, rank)
-
-    def compare_loaders(self) -> None:
-        """Ranks that iterate on the same line train together. One warning for each line."""
-        lengths: dict[tuple[str, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        statuses: dict[int, RankStatus] = {rank: seat.status for rank, seat in self._job.seats.items()}
-        for rank, status in statuses.items():
-            if status.loader and status.loader.site not in self._uneven_sites:
-                lengths[status.loader.site, status.loader.number][status.loader.length].append(rank)
-        for (site, _), ranks_by_length in lengths.items():
-            everyone = sum(map(len, ranks_by_length.values())) == len(statuses)
-            if len(ranks_by_length) > 1 and everyone and len(self._uneven_sites) < MAX_SITES:
-                self._uneven_sites.add(site)
-                camps = sorted(ranks_by_length.items(), key=lambda item: (len(item[1]), item[0]))
-                counts = "; ".join(f"{length:,} batches on {name_ranks(ranks)}" for length, ranks in camps[:4])
-                message = (
-                    f"The loaders at {site} differ in length: {counts}. Unless the loop allows for that, it will "
-                    "hang at the end of the epoch."
-                )
-                self.warn(WarningKind.UNEVEN_DATA, message, camps[0][1][0])
+            live = {rank: status for rank, status in statuses.items() if not status.ended}
+            found += [(WarningKind.STRAGGLER, *each) for each in self.stragglers.observe(now, live)]
+        for kind, rank, message in found:
+            self._warn(JobWarning(kind, message, self._job.name, self._job.id, rank))

@@ -1,159 +1,180 @@
-"""Asks the nodes of a job for something, and goes on with whatever arrives by the deadline."""
+"""Sends one command to all the nodes of a job, and goes on with the answers that arrive by the deadline."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from stallwatch.coordinator.jobs.registry import AgentConnection, JobAttempt, RankProcess, Registry
-from stallwatch.model.cluster import (
-    STILL_AFTER_S,
-    Abort,
-    Answer,
-    CollectEvidence,
-    Command,
-    Digest,
-    Dump,
-    Sample,
-    SaveDumps,
-)
+from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
+from stallwatch.coordinator.jobs.registry import Registry
+from stallwatch.incidents.record import MissingCode, MissingDump
+from stallwatch.model.cluster import STILL_AFTER_S, Answer, CollectEvidence, Command, Digest, Sample, SaveDumps
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.vocabulary import Presence
 
-LOOK_S = 12.0
+ANSWER_S = 12.0
 DUMP_S = 30.0
-STRAGGLER_GRACE_S = 2.0  # once nearly all nodes have answered, the rest get this much longer
-MAX_EXTENSIONS = 30  # of a deadline, by that grace each
-_CROWD = 16
-ENTRY_BUDGET = 32_768  # for one look at a whole job
-MIN_ENTRIES = 4
+SLOW_NODE_GRACE_S = 2.0  # once nearly all nodes have answered, the rest get this much longer
+MAX_EXTENSIONS = 30  # of a deadline, by that grace each time
+_MANY_NODES = 16
+ENTRY_BUDGET = 32_768  # for one inspection of a whole job
+MIN_ENTRIES, MAX_ENTRIES = 4, 2000  # for one rank
 MAX_SOURCE_BYTES = 8 << 20
-NO_ANSWER, UNWATCHED = "did not answer", "it is not watched"
+
+
+@dataclass(frozen=True)
+class CollectedDumps:
+    """The dumps that were sent to the coordinator, and why each of the other wanted ones was not."""
+
+    data: Mapping[int, bytes] = field(default_factory=dict)
+    missing: Mapping[int, MissingDump] = field(default_factory=dict)
+    more_on_nodes: bool = False
 
 
 class EvidenceCollector:
+    """Collects evidence, samples and dumps from the agents of one job."""
+
     def __init__(self, job: JobAttempt, registry: Registry, clock: Callable[[], float]) -> None:
         self._job, self._registry, self._clock = job, registry, clock
-        self.reading_s = 0.0  # the longest that the last sample held a rank's GIL
 
-    async def look(self, request: CollectEvidence, ranks: Collection[int] | None = None) -> Evidence:
+    async def evidence(self, request: CollectEvidence, ranks: Collection[int] | None = None) -> Evidence:
+        """Evidence on these ranks, or on all. A rank whose agent does not answer is described from its last report."""
         job = self._job
-        seats, asked_at = self._seats(ranks), self._clock()
-        generations = {seat.identity.rank: seat.status.generation for seat in seats}
-        max_entries = max(request.max_entries, MIN_ENTRIES, min(2000, ENTRY_BUDGET // max(len(seats), 1)))
+        processes, asked_at = self._processes(ranks), self._clock()
+        generations = {process.identity.rank: process.status.generation for process in processes}
+        max_entries = max(request.max_entries, MIN_ENTRIES, min(MAX_ENTRIES, ENTRY_BUDGET // max(len(processes), 1)))
         answers = await self._ask(
-            seats,
-            lambda own: Command(look=replace(request, processes=_processes(own), max_entries=max_entries)),
-            LOOK_S,
+            processes,
+            lambda own: Command(look=replace(request, processes=keys_of(own), max_entries=max_entries)),
+            ANSWER_S,
         )
         found: dict[int, RankEvidence] = {}
         sources: dict[str, str] = {}
         source_bytes = 0
-        for node, answer in answers.items():
+        for agent, answer in answers.items():
             for status in answer.statuses:
-                if status.process in node.seats:
-                    self._registry.update(node, status)
-            for evidence in filter(_is_sound, answer.evidence):
-                seat = job.seats.get(evidence.rank)
-                # Only a rank that stayed in one round of init_process_group can be compared with the others.
-                if seat and seat.node is node and evidence.generation == generations.get(evidence.rank):
+                if status.process in agent.processes:
+                    self._registry.update(agent, status)
+            for evidence in filter(_is_well_formed, answer.evidence):
+                # A rank that has called init_process_group again meanwhile cannot be compared with the others.
+                if self._is_own(agent, evidence.rank) and evidence.generation == generations.get(evidence.rank):
                     found[evidence.rank] = evidence
             for source in answer.sources:
-                if (
-                    source.file not in sources
-                    and (source_bytes := source_bytes + len(source.content)) <= MAX_SOURCE_BYTES
-                ):
-                    sources[source.file] = source.content
+                if source.file not in sources:
+                    source_bytes += len(source.content)
+                    if source_bytes <= MAX_SOURCE_BYTES:
+                        sources[source.file] = source.content
         now = self._clock()
-        for seat in seats:
-            if seat.identity.rank not in found:
-                found[seat.identity.rank] = _unanswered(seat, seat.presence(now), asked_at)
+        for process in processes:
+            if process.identity.rank not in found:
+                found[process.identity.rank] = _from_last_report(process, process.presence(now), asked_at)
         return Evidence(job.world_size, found, live=True, sources=sources)
 
-    async def sample(self) -> list[Digest]:
-        answers = await self._ask(self._seats(None), lambda own: Command(sample=Sample(_processes(own))), LOOK_S)
-        self.reading_s = max((answer.reading_s for answer in answers.values()), default=0.0)
-        return [digest for answer in answers.values() for digest in answer.digests]
+    async def sample(self) -> tuple[list[Digest], float]:
+        """The nodes' checksums, and the longest time for which taking them held a rank's GIL."""
+        answers = await self._ask(self._processes(None), lambda own: Command(sample=Sample(keys_of(own))), ANSWER_S)
+        reading_s = max((answer.reading_s for answer in answers.values()), default=0.0)
+        return [digest for answer in answers.values() for digest in answer.digests], reading_s
 
-    async def dumps(self, name: str, wanted: Collection[int], force: bool) -> dict[int, Dump]:
-        """Every rank dumps on its own node, and those in `wanted` are sent here."""
+    async def dumps(self, name: str, wanted: Collection[int], force: bool) -> CollectedDumps:
+        """Every rank's dump is saved on its node under `name`, and those in `wanted` are also sent here."""
 
         def command(own: list[RankProcess]) -> Command:
-            send = tuple(seat.identity.rank for seat in own if seat.identity.rank in wanted)
-            return Command(save_dumps=SaveDumps(name, _processes(own), send, force))
+            send = tuple(process.identity.rank for process in own if process.identity.rank in wanted)
+            return Command(save_dumps=SaveDumps(name, keys_of(own), send, force))
 
-        answers = await self._ask(self._seats(None), command, DUMP_S)
-        seats = self._job.seats
-        dumps = {
-            x.rank: x
-            for node, answer in answers.items()
-            for x in answer.dumps
-            if x.rank in seats and seats[x.rank].node is node
-        }
-        for rank in wanted:
-            why = f"{seats[rank].node.name} {NO_ANSWER}" if rank in seats else UNWATCHED
-            dumps.setdefault(rank, Dump(rank, problem=why))
-        return dumps
+        answers = await self._ask(self._processes(None), command, DUMP_S)
+        sent = {x.rank: x for agent, answer in answers.items() for x in answer.dumps if self._is_own(agent, x.rank)}
+        data = {rank: dump.data for rank, dump in sent.items() if dump.data}
+        missing = {}
+        for rank in set(wanted) - data.keys():
+            if rank in sent:
+                code, reason = MissingCode.UNAVAILABLE, sent[rank].problem
+            elif process := self._job.ranks.get(rank):
+                code, reason = MissingCode.NO_ANSWER, _no_answer(process)
+            else:
+                code, reason = MissingCode.UNWATCHED, "no agent watches it"
+            missing[rank] = MissingDump(rank=rank, reason=reason, code=code)
+        return CollectedDumps(data, missing, more_on_nodes=len(wanted) < self._job.world_size)
 
-    async def abort(self) -> None:
-        await self._ask(self._seats(None), lambda own: Command(abort=Abort(_processes(own))), LOOK_S)
+    def _is_own(self, agent: AgentConnection, rank: int) -> bool:
+        process = self._job.ranks.get(rank)
+        return process is not None and process.agent is agent
 
-    def _seats(self, ranks: Iterable[int] | None) -> list[RankProcess]:
-        seats = self._job.seats
-        return list(seats.values()) if ranks is None else [seats[rank] for rank in ranks if rank in seats]
+    def _processes(self, ranks: Iterable[int] | None) -> list[RankProcess]:
+        known = self._job.ranks
+        return list(known.values()) if ranks is None else [known[rank] for rank in ranks if rank in known]
 
     async def _ask(
-        self, seats: list[RankProcess], command: Callable[[list[RankProcess]], Command], deadline_s: float
+        self, processes: list[RankProcess], command: Callable[[list[RankProcess]], Command], deadline_s: float
     ) -> dict[AgentConnection, Answer]:
-        by_node: dict[AgentConnection, list[RankProcess]] = defaultdict(list)
-        now = self._clock()
-        for seat in seats:
-            if seat.presence(now) is Presence.WATCHED:
-                by_node[seat.node].append(seat)
+        by_agent = watched_by_agent(processes, self._clock())
         answers: dict[AgentConnection, Answer] = {}
 
-        async def ask(node: AgentConnection, own: list[RankProcess]) -> None:
+        async def ask(agent: AgentConnection, own: list[RankProcess]) -> None:
             try:
-                answers[node] = await node.link.request(command(own))
-                node.is_tardy = False
+                answers[agent] = await agent.link.request(command(own))
+                agent.missed_last_deadline = False
             except ConnectionError:
                 pass
 
-        if not by_node:
+        if not by_agent:
             return {}
-        tasks = {node: asyncio.create_task(ask(node, own)) for node, own in by_node.items()}
-        # Questions stay open after we have gone on, so that a node that has caught up is waited for again.
+        tasks = {agent: asyncio.create_task(ask(agent, own)) for agent, own in by_agent.items()}
+        # A request stays open after we have gone on, so that we notice when a slow node has caught up.
         unanswered = dict(tasks)
-        for node, task in tasks.items():
-            task.add_done_callback(partial(unanswered.pop, node))
+        for agent, task in tasks.items():
+            task.add_done_callback(partial(unanswered.pop, agent))
         asyncio.get_running_loop().call_later(deadline_s, _give_up, unanswered, len(unanswered), MAX_EXTENSIONS)
-        punctual = [node for node in by_node if not node.is_tardy] or list(by_node)
-        spare = len(punctual) // 50 if len(seats) == len(self._job.seats) else 0
-        await _all_but(spare, [tasks[node] for node in punctual])
-        # A rank that does not wait like the others is the likely culprit, and the slowest to look at.
-        if odd := [tasks[node] for node in punctual if not tasks[node].done() and any(map(_is_odd, by_node[node]))]:
-            await asyncio.wait(odd)
+        awaited = [agent for agent in by_agent if not agent.missed_last_deadline] or list(by_agent)
+        slowest = len(awaited) // 50 if len(processes) == len(self._job.ranks) else 0
+        await _wait_for_all_but(slowest, [tasks[agent] for agent in awaited])
+        # The likely culprit is also the slowest rank to inspect, so its node always gets the full time.
+        if needed := [tasks[x] for x in awaited if not tasks[x].done() and any(map(_is_likely_culprit, by_agent[x]))]:
+            await asyncio.wait(needed)
         if late := [task for task in tasks.values() if not task.done()]:
-            await asyncio.wait(late, timeout=STRAGGLER_GRACE_S)
+            await asyncio.wait(late, timeout=SLOW_NODE_GRACE_S)
         return dict(answers)
 
 
+def watched_by_agent(processes: Iterable[RankProcess], now: float) -> dict[AgentConnection, list[RankProcess]]:
+    """The processes whose agent can be asked now, grouped by that agent."""
+    by_agent: dict[AgentConnection, list[RankProcess]] = defaultdict(list)
+    for process in processes:
+        if process.presence(now) is Presence.WATCHED:
+            by_agent[process.agent].append(process)
+    return by_agent
+
+
+def keys_of(processes: Iterable[RankProcess]) -> tuple[str, ...]:
+    """The names by which commands refer to processes."""
+    return tuple(process.status.process for process in processes)
+
+
+async def ask_one(agent: AgentConnection, command: Command, deadline_s: float) -> Answer | None:
+    """None if the agent is gone, or misses the deadline."""
+    try:
+        return await asyncio.wait_for(agent.link.request(command), deadline_s)
+    except (ConnectionError, asyncio.TimeoutError):
+        return None
+
+
 def _give_up(unanswered: dict[AgentConnection, asyncio.Task[None]], before: int, extensions: int) -> None:
-    """While many answers are still coming in, it is we who are slow."""
-    if extensions and _CROWD <= len(unanswered) < before:
-        asyncio.get_running_loop().call_later(STRAGGLER_GRACE_S, _give_up, unanswered, len(unanswered), extensions - 1)
+    """While many answers are still coming in, the coordinator is the slow one, and the deadline is extended."""
+    if extensions and _MANY_NODES <= len(unanswered) < before:
+        asyncio.get_running_loop().call_later(SLOW_NODE_GRACE_S, _give_up, unanswered, len(unanswered), extensions - 1)
         return
-    for node, task in unanswered.items():
-        node.is_tardy = task.cancel()
+    for agent, task in unanswered.items():
+        agent.missed_last_deadline = task.cancel()
 
 
-async def _all_but(spare: int, tasks: list[asyncio.Task[None]]) -> None:
+async def _wait_for_all_but(slowest: int, tasks: list[asyncio.Task[None]]) -> None:
     pending, enough = len(tasks), asyncio.Event()
 
     def count(task: asyncio.Task[None]) -> None:
         nonlocal pending
-        if (pending := pending - 1) <= spare:
+        if (pending := pending - 1) <= slowest:
             enough.set()
 
     for task in tasks:
@@ -161,27 +182,27 @@ async def _all_but(spare: int, tasks: list[asyncio.Task[None]]) -> None:
     await enough.wait()
 
 
-def _is_sound(evidence: RankEvidence) -> bool:
+def _is_well_formed(evidence: RankEvidence) -> bool:
     return all(0 <= entry.group < len(evidence.groups) for entry in evidence.entries)
 
 
-def _is_odd(seat: RankProcess) -> bool:
-    return seat.status.silent or not seat.status.waiting
+def _is_likely_culprit(process: RankProcess) -> bool:
+    return process.status.silent or not process.status.waiting
 
 
-def _processes(seats: list[RankProcess]) -> tuple[str, ...]:
-    return tuple(seat.status.process for seat in seats)
+def _no_answer(process: RankProcess) -> str:
+    return f"{process.agent.name} did not answer"
 
 
-def _unanswered(seat: RankProcess, presence: Presence, asked_at: float) -> RankEvidence:
-    """A late answer does not make a late rank. Only a fresh report that it stands outside any operation does."""
-    status = seat.status
-    is_late = seat.heard_at > asked_at and not status.waiting and status.still_s >= STILL_AFTER_S
+def _from_last_report(process: RankProcess, presence: Presence, asked_at: float) -> RankEvidence:
+    """A slow agent does not make its rank late. That takes a fresh report that the rank is in no operation."""
+    status = process.status
+    is_late = process.heard_at > asked_at and not status.waiting and status.still_s >= STILL_AFTER_S
     if presence is Presence.WATCHED and not is_late:
         presence = Presence.UNWATCHED
     return RankEvidence(
-        rank=seat.identity.rank,
-        host=seat.node.name,
+        rank=process.identity.rank,
+        host=process.agent.name,
         presence=presence,
         phase=status.phase,
         generation=status.generation,
@@ -189,5 +210,5 @@ def _unanswered(seat: RankProcess, presence: Presence, asked_at: float) -> RankE
         told_to_end=status.told_to_end,
         still_s=status.still_s,
         idle_s=status.idle_s,
-        gaps=(f"{seat.node.name} {NO_ANSWER}",),
+        gaps=(_no_answer(process),),
     )

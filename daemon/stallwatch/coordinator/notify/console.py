@@ -5,14 +5,20 @@ import os
 import queue
 import threading
 
-from stallwatch.coordinator.incidents import Listener
-from stallwatch.incidents.record import IncidentRecord
-from stallwatch.model.incident import Document
-from stallwatch.report.terminal import evidence_text, resolved_text, verdict_text, warning_text
+from stallwatch.coordinator.notify.listener import Listener
+from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome, WarningRecord
+from stallwatch.report.terminal import (
+    action_text,
+    evidence_text,
+    resolved_text,
+    revision_text,
+    verdict_text,
+    warning_text,
+)
 
 
 class Console(Listener):
-    """Writes from a thread of its own, so that a full pipe cannot stop the watching."""
+    """The listener that prints. It writes from a thread of its own, so that a full pipe cannot stop the watching."""
 
     def __init__(self) -> None:
         self._lines: queue.Queue[str | None] = queue.Queue(1000)
@@ -27,17 +33,21 @@ class Console(Listener):
         self.say(None)
         self._writer.join(2)
 
-    def on_incident(self, document: Document) -> None:
-        self.say(verdict_text(IncidentRecord.from_json(document)))
+    def on_incident(self, record: IncidentRecord) -> None:
+        self.say(revision_text(record) if record.revisions else verdict_text(record))
 
-    def on_saved(self, document: Document, folder: str, problem: str) -> None:
-        self.say(evidence_text(IncidentRecord.from_json(document), folder, problem))
+    def on_saved(self, record: IncidentRecord, folder: str, problem: str) -> None:
+        self.say(evidence_text(record, folder, problem))
 
-    def on_resolved(self, document: Document) -> None:
-        self.say(resolved_text(IncidentRecord.from_json(document)))
+    def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
+        if action.outcome is not Outcome.DONE:  # the announcement of its start has said enough
+            self.say(action_text(record, action))
 
-    def on_warning(self, warning: Document) -> None:
-        self.say(warning_text(warning["kind"], warning["job"] or "", warning["message"]))
+    def on_resolved(self, record: IncidentRecord) -> None:
+        self.say(resolved_text(record))
+
+    def on_warning(self, warning: WarningRecord) -> None:
+        self.say(warning_text(warning.kind.value, warning.job or "", warning.message))
 
     def _write(self) -> None:
         while (text := self._lines.get()) is not None:

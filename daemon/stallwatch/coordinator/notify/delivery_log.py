@@ -1,33 +1,49 @@
-"""What the webhook has delivered, kept beside each incident so that a restart neither loses nor repeats. It blocks.
+"""Which webhook events have been delivered for each incident, so that a restart neither loses nor repeats one.
 
-The file lists the events that were taken. That it exists says that the incident is to be announced at all.
+The log is the file `announced.txt` in the incident's folder, with one event on each line. An incident without that file
+is from before the webhook was set, and is never announced. All functions here block on the disk.
 """
 
 import contextlib
 import fcntl
 import os
 from collections.abc import Collection
-from typing import IO
+from typing import IO, NamedTuple
 
 from stallwatch.incidents.files import INCIDENTS, PENDING, Store
-from stallwatch.model.incident import RESOLVED, Document, timestamp
+from stallwatch.incidents.record import IncidentRecord, Status
+from stallwatch.incidents.repository import read_records
 
-OPENED = "opened"
+OPENED, RESOLVED = "opened", "resolved"
 FILE = "announced.txt"
 
 
-def undelivered(document: Document, delivered: Collection[str]) -> list[str]:
-    events = [OPENED, RESOLVED] if document["status"] == RESOLVED else [OPENED]
-    return [event for event in events if event not in delivered]
+class WebhookEvent(NamedTuple):
+    """One post about an incident. A revised verdict is `opened` again, so that receivers need no new word."""
+
+    kind: str
+    revision: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.revision}" if self.revision else self.kind
+
+
+def undelivered(record: IncidentRecord, delivered: Collection[str]) -> list[WebhookEvent]:
+    """In the order in which to post them. A verdict that has been replaced meanwhile is left out."""
+    events = [WebhookEvent(OPENED, len(record.revisions))]
+    events += [WebhookEvent(RESOLVED)] if record.status is Status.RESOLVED else []
+    return [event for event in events if str(event) not in delivered]
 
 
 class DeliveryLog:
+    """The log of one incident. It is also the lock that keeps two processes from posting the same event."""
+
     def __init__(self, store: Store, name: str) -> None:
         self._path = store.folder(INCIDENTS, name) / FILE
         self._file: IO[bytes] | None = None
         self._is_released = False
 
-    def note_debt(self) -> None:
+    def mark_pending(self) -> None:
         with contextlib.suppress(OSError):
             self._path.touch()
 
@@ -38,7 +54,7 @@ class DeliveryLog:
             return None
 
     def claim(self) -> set[str] | None:
-        """Returns the events that are delivered, or None if another process holds the claim."""
+        """Takes the lock, and returns the events that are delivered. None if another process holds the lock."""
         file = self._path.open("ab", buffering=0)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,11 +64,11 @@ class DeliveryLog:
         except OSError:
             pass  # some network file systems have no locks
         self._file = file
-        if self._is_released:  # while the disk kept us waiting
+        if self._is_released:  # the caller gave up while the disk kept us waiting
             file.close()
         return self.read() or set()
 
-    def add(self, event: str) -> None:
+    def add(self, event: WebhookEvent) -> None:
         with self._path.open("ab", buffering=0) as file:
             file.write(f"{event}\n".encode())
             os.fsync(file.fileno())
@@ -63,17 +79,18 @@ class DeliveryLog:
             self._file.close()
 
 
-def unsettled(store: Store, since_unix_s: float, owns_folder: bool) -> list[Document]:
-    """Incidents from before the webhook was set have no receipts, and stay unannounced."""
-    journalled = {document["id"]: document for document in store.documents(PENDING)}
+def find_undelivered(store: Store, since_unix_s: float, owns_folder: bool) -> list[IncidentRecord]:
+    """The incidents since that time which still have an event to post."""
+    pending = {record.id: record for record in read_records(store, PENDING)}
     if owns_folder:
-        for name in journalled:
-            DeliveryLog(store, name).note_debt()
-    since = str(timestamp(since_unix_s))
+        # Their coordinator may have been killed before it could create the log.
+        for name in pending:
+            DeliveryLog(store, name).mark_pending()
     return [
-        document
-        for document in {**journalled, **{each["id"]: each for each in store.documents()}}.values()
-        if str(document.get("resolved_at") or document.get("detected_at")) >= since
-        and (delivered := DeliveryLog(store, document["id"]).read()) is not None
-        and undelivered(document, delivered)
+        record
+        for record in {**pending, **{each.id: each for each in read_records(store)}}.values()
+        if (changed_at := record.resolved_at or record.detected_at)
+        and changed_at.timestamp() >= since_unix_s
+        and (delivered := DeliveryLog(store, record.id).read()) is not None
+        and undelivered(record, delivered)
     ]

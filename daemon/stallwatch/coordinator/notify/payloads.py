@@ -1,8 +1,10 @@
-"""The bodies that the webhook posts. They hold no source code: that stays behind the link and its token."""
+"""The bodies that the webhook posts. They hold no source code, which can be read only through the link."""
 
 from html import escape
 
-from stallwatch.model.incident import FORMAT, RESOLVED, Document
+from stallwatch.coordinator.notify.delivery_log import RESOLVED, WebhookEvent
+from stallwatch.incidents.record import CulpritRecord, IncidentRecord, Status
+from stallwatch.model.incident import FORMAT, Document
 from stallwatch.model.text import printable
 
 MAX_CULPRITS = 64
@@ -11,35 +13,34 @@ _FACTS = ("id", "job", "job_id", "namespace", "world_size", "cause", "reason", "
 _TIMES = ("began_at", "detected_at", "timeout_left_s")
 
 
-def key(event: str, document: Document) -> str:
-    """The same for every attempt at one announcement."""
-    return f"{document['id']}-{event}"
+def key(event: WebhookEvent, record: IncidentRecord) -> str:
+    """The same for every try at one event, so that a receiver can drop a repeat."""
+    return f"{record.id}-{event}"
 
 
-def generic(event: str, document: Document, link: str | None, folder: str) -> Document:
+def generic(event: WebhookEvent, record: IncidentRecord, link: str | None, folder: str) -> Document:
+    stored, is_resolved = record.with_changes(culprits=record.culprits[:MAX_CULPRITS]).to_json(), event.kind == RESOLVED
     return {
         "format": FORMAT,
-        "event": event,
-        "key": key(event, document),
-        **{name: document.get(name) for name in (*_FACTS, *_TIMES)},
-        "status": RESOLVED if event == RESOLVED else "open",
-        "resolved_at": document.get("resolved_at") if event == RESOLVED else None,
-        "culprits": document["culprits"][:MAX_CULPRITS],
+        "event": event.kind,
+        "key": key(event, record),
+        "revision": len(record.revisions),
+        **{name: stored.get(name) for name in (*_FACTS, *_TIMES, "culprits")},
+        "status": (Status.RESOLVED if is_resolved else Status.OPEN).value,
+        "resolved_at": stored.get("resolved_at") if is_resolved else None,
         "link": link,
         "folder": folder,
     }
 
 
-def for_slack(event: str, document: Document, link: str | None, folder: str) -> Document:
-    if event == RESOLVED:
-        title = f"Job {document['job']} is moving again"
-        lines = [f"Resolved: {document.get('summary')}"]
+def for_slack(event: WebhookEvent, record: IncidentRecord, link: str | None, folder: str) -> Document:
+    if event.kind == RESOLVED:
+        title, lines = f"Job {record.job} is moving again", [f"Resolved: {record.summary}"]
     else:
-        state = "cannot continue" if document.get("proven") else "is not moving"
-        title = f"Job {document['job']} {state} ({document.get('cause')})"
-        role = "Candidate" if document.get("undecided") else "Culprit"
-        lines = [str(document.get("summary"))]
-        lines += [f"{role}: {_culprit(each)}" for each in document["culprits"][:MAX_SLACK_CULPRITS]]
+        title = f"Job {record.job} {'cannot continue' if record.proven else 'is not moving'} ({record.cause})"
+        role = "Candidate" if record.undecided else "Culprit"
+        lines = [record.summary, *(f"{role}: {_culprit(each)}" for each in record.culprits[:MAX_SLACK_CULPRITS])]
+        lines += [f"This replaces the earlier verdict: {each.summary}" for each in record.revisions[-1:]]
     if not link:
         lines.append(f"Evidence: {folder}")
     # A job chooses its own name, so its words go into plain_text, where they cannot mention or link.
@@ -49,17 +50,17 @@ def for_slack(event: str, document: Document, link: str | None, folder: str) -> 
         {"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}},
     ]
     if link:
-        target = f"<{_escaped(link).replace('|', '%7C')}|Incident {document['id']}>"
+        target = f"<{_escaped(link).replace('|', '%7C')}|Incident {record.id}>"
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": target}})
     fallback = _escaped(f"{title}. {lines[0]}") + (f" {_escaped(link)}" if link else "")
     return {"text": fallback, "mrkdwn": False, "unfurl_links": False, "blocks": blocks}
 
 
-def _culprit(culprit: Document) -> str:
-    where = culprit.get("pod") or culprit.get("host")
-    near = "near " if culprit.get("approximate") else ""
-    place = f", {near}{culprit['file']}:{culprit['line']} in {culprit['function']}" if culprit.get("file") else ""
-    return f"rank {culprit['rank']}{f' on {where}' if where else ''}{place}"
+def _culprit(culprit: CulpritRecord) -> str:
+    where = culprit.pod or culprit.host
+    near = "near " if culprit.approximate else ""
+    place = f", {near}{culprit.file}:{culprit.line} in {culprit.function}" if culprit.file else ""
+    return f"rank {culprit.rank}{f' on {where}' if where else ''}{place}"
 
 
 def _escaped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Posts each incident and its resolution, in order, until the receiver has taken them."""
+"""Posts each incident and its resolution to a URL, in order, and tries again until the receiver accepts them."""
 
 import asyncio
 import contextlib
@@ -6,29 +6,41 @@ import logging
 import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from stallwatch.coordinator.incidents import JOURNAL_S, Listener
-from stallwatch.coordinator.notify import payloads as announcements
-from stallwatch.coordinator.notify.delivery_log import DeliveryLog, undelivered, unsettled
+from stallwatch.coordinator.notify import payloads
+from stallwatch.coordinator.notify.delivery_log import (
+    RESOLVED,
+    DeliveryLog,
+    WebhookEvent,
+    find_undelivered,
+    undelivered,
+)
+from stallwatch.coordinator.notify.listener import Listener
 from stallwatch.incidents.files import INCIDENTS, Store
-from stallwatch.model.incident import RESOLVED, Document
+from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.repository import BRIEF_S
+from stallwatch.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_S, LAST_RETRY_S = 1.0, 300.0
 GIVE_UP_S = 86400.0
 REQUEST_S = 10.0
-MAX_PENDING = 512  # incidents; the rest are taken up at the next start
+MAX_PENDING = 512  # incidents; further ones are posted after the next start
 
 T = TypeVar("T")
 
 
 class Webhook(Listener):
-    """The URL is a secret, so it is never logged. `pages` gives the address of the pages, or '' if there is none."""
+    """The listener behind the `webhook_url` setting. The URL is a secret, so it is never logged.
+
+    `pages` returns the address of the web pages for links, or '' if they have none.
+    """
 
     def __init__(
         self,
@@ -39,34 +51,39 @@ class Webhook(Listener):
         use_proxy: bool = False,
         first_retry_s: float = FIRST_RETRY_S,
     ) -> None:
+        self.disk = Worker("disk_webhook_log", threads=2)
         self._url, self._style, self._store, self._pages = url, style, store, pages
         self._use_proxy, self._first_retry_s = use_proxy, first_retry_s
         self._pending: dict[str, asyncio.Task[None]] = {}
-        self._documents: dict[str, Document] = {}
+        self._records: dict[str, IncidentRecord] = {}
         self._delivered: dict[str, set[str]] = {}  # in case the disk has not kept it
         self._may_start = asyncio.Event()
         self._failures = 0
 
-    def recover(self, owns_folder: bool) -> None:
-        """Call it before the incidents are recovered, which removes the sign that one was never announced."""
-        for document in unsettled(self._store, time.time() - GIVE_UP_S, owns_folder):
-            self.on_incident(document)
+    async def load(self, owns_folder: bool) -> None:
+        """Queues what an earlier process did not deliver.
+
+        Call it before the incidents are loaded. That removes `pending.json`, which may be the only sign of it.
+        """
+        for record in await self.disk.run(partial(find_undelivered, self._store, time.time() - GIVE_UP_S, owns_folder)):
+            if record.id not in self._delivered:
+                self.on_incident(record)
 
     def start(self) -> None:
-        """Once the address of the pages is known."""
+        """Call it once the address of the pages is known."""
         self._may_start.set()
 
-    def on_incident(self, document: Document) -> None:
-        name = document["id"]
-        if name in self._pending or len(self._pending) < MAX_PENDING:
-            self._documents[name] = document
-            if name not in self._pending:
-                self._pending[name] = asyncio.create_task(self._settle(name))
+    def on_incident(self, record: IncidentRecord) -> None:
+        if record.id in self._pending or len(self._pending) < MAX_PENDING:
+            self._records[record.id] = record
+            if record.id not in self._pending:
+                self._pending[record.id] = asyncio.create_task(self._deliver_all(record.id))
         else:
-            asyncio.get_running_loop().run_in_executor(None, DeliveryLog(self._store, name).note_debt)
+            with contextlib.suppress(OSError):
+                self.disk.submit(DeliveryLog(self._store, record.id).mark_pending)
 
-    def on_resolved(self, document: Document) -> None:
-        self.on_incident(document)
+    def on_resolved(self, record: IncidentRecord) -> None:
+        self.on_incident(record)
 
     async def close(self, deadline_s: float) -> None:
         if self._pending and self._may_start.is_set():
@@ -75,51 +92,52 @@ class Webhook(Listener):
             task.cancel()
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("stallwatch_webhook_pending", "Incidents yet to be announced.", len(self._pending))
-        yield CounterMetricFamily("stallwatch_webhook_failures", "Posts that were not accepted.", self._failures)
+        pending, failures = "Incidents that the webhook has yet to deliver.", "Posts that the receiver did not accept."
+        yield GaugeMetricFamily("stallwatch_webhook_pending", pending, len(self._pending))
+        yield CounterMetricFamily("stallwatch_webhook_failures", failures, self._failures)
 
-    async def _settle(self, name: str) -> None:
-        receipts = DeliveryLog(self._store, name)
+    async def _deliver_all(self, name: str) -> None:
+        delivery_log = DeliveryLog(self._store, name)
         delivered = self._delivered.setdefault(name, set())
         try:
-            on_disk: set[str] | None = await _briefly(receipts.claim, set[str]())
+            on_disk: set[str] | None = await self._on_disk(delivery_log.claim, set[str]())
             if on_disk is None:
-                return  # another process that shares the state folder is at it
+                return  # another process that shares the state folder is delivering it
             delivered |= on_disk
             await self._may_start.wait()
-            while events := undelivered(self._documents[name], delivered):
-                if not await self._deliver(events[0], name):
-                    return
-                delivered.add(events[0])
-                await _briefly(lambda: receipts.add(events[0]), None)
+            while undelivered(self._records[name], delivered) and (event := await self._deliver_next(name, delivered)):
+                delivered.add(str(event))
+                await self._on_disk(partial(delivery_log.add, event), None)
         finally:
-            receipts.release()
-            del self._pending[name], self._documents[name]
+            delivery_log.release()
+            del self._pending[name], self._records[name]
             if RESOLVED in delivered or len(self._delivered) > 8 * MAX_PENDING:
                 del self._delivered[name]
 
-    async def _deliver(self, event: str, name: str) -> bool:
+    async def _deliver_next(self, name: str, delivered: set[str]) -> WebhookEvent | None:
+        """Returns the event that was accepted, or None after a day of tries."""
         pause_s, waited_s = self._first_retry_s, 0.0
         while waited_s < GIVE_UP_S:
-            problem, asked_s = await self._post(event, self._documents[name])
+            record = self._records[name]  # it may have been revised since the last try
+            event = undelivered(record, delivered)[0]
+            problem, asked_s = await self._post(event, record)
             if not problem:
-                return True
+                return event
             self._failures += 1
             if not waited_s:
-                log.warning("the webhook did not take incident %s (%s); trying again", name, problem)
+                log.warning("the webhook did not accept incident %s (%s); trying again", name, problem)
             sleep_s = min(max(random.uniform(pause_s / 2, pause_s), asked_s), LAST_RETRY_S)
             await asyncio.sleep(sleep_s)
             pause_s, waited_s = min(2 * pause_s, LAST_RETRY_S), waited_s + sleep_s
-        log.error("gave up announcing incident %s", name)
-        return False
+        log.error("gave up posting incident %s to the webhook", name)
+        return None
 
-    async def _post(self, event: str, document: Document) -> tuple[str, float]:
+    async def _post(self, event: WebhookEvent, record: IncidentRecord) -> tuple[str, float]:
         """Returns what went wrong, if anything, and how long the receiver asks us to wait."""
-        pages, name = self._pages(), document["id"]
-        folder = str(self._store.folder(INCIDENTS, name).absolute())
-        compose = announcements.for_slack if self._style == "slack" else announcements.generic
-        body = compose(event, document, f"{pages}/incidents/{name}" if pages else None, folder)
-        headers = {"Idempotency-Key": announcements.key(event, document)}
+        pages, folder = self._pages(), str(self._store.folder(INCIDENTS, record.id).absolute())
+        compose = payloads.for_slack if self._style == "slack" else payloads.generic
+        body = compose(event, record, f"{pages}/incidents/{record.id}" if pages else None, folder)
+        headers = {"Idempotency-Key": payloads.key(event, record)}
         timeout = aiohttp.ClientTimeout(total=REQUEST_S)
         try:
             async with (
@@ -132,9 +150,8 @@ class Webhook(Listener):
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
             return type(error).__name__, 0.0
 
-
-async def _briefly(work: Callable[[], T], otherwise: T) -> T:
-    """A full or slow disk must not hold back an announcement."""
-    with contextlib.suppress(OSError, asyncio.TimeoutError):
-        return await asyncio.wait_for(asyncio.to_thread(work), JOURNAL_S)
-    return otherwise
+    async def _on_disk(self, call: Callable[[], T], otherwise: T) -> T:
+        """A full or slow disk must not delay a post."""
+        with contextlib.suppress(OSError):
+            return await self.disk.run(call, BRIEF_S)
+        return otherwise

@@ -1,42 +1,49 @@
-"""Which nodes keep being blamed: a node that turns up in incident after incident may be broken."""
+"""Counts how often each node has held a culprit. A node that does so in many different jobs may be broken."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from stallwatch.model.incident import Document
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.vocabulary import Cause, Reason
 
-# The code or the data is at fault wherever it runs, and the node that had the rank is a bystander.
-_OF_THE_CODE = (Cause.MISMATCH, Cause.DEADLOCK, Reason.BRANCH, Reason.DATA_IMBALANCE)
-_MAX_BLAMED_NODES = 4  # an incident that blames more says little about each
+# These faults follow the code or the data to any node, so they say nothing about the node.
+_FAULTS_OF_THE_CODE = (Cause.MISMATCH, Cause.DEADLOCK, Reason.BRANCH, Reason.DATA_IMBALANCE)
+_MAX_BLAMED_NODES = 4  # an incident that blames more nodes says little about each
 
 
 @dataclass
-class Blame:
+class BlamedNode:
+    """A node, and the incidents that count against it, oldest first."""
+
     node: str
-    incidents: list[Document] = field(default_factory=list)  # oldest first
+    incidents: list[IncidentRecord] = field(default_factory=list)
 
     @property
     def jobs(self) -> int:
-        return len({(each.get("namespace"), each["job"]) for each in self.incidents})
+        return len({(each.namespace, each.job) for each in self.incidents})
 
     @property
     def causes(self) -> list[tuple[str, int]]:
-        words = (
-            str(each.get("cause") if each.get("reason") in (None, Reason.UNKNOWN) else each["reason"])
-            for each in self.incidents
-        )
+        words = (str(x.cause if x.reason in (None, Reason.UNKNOWN) else x.reason) for x in self.incidents)
         return Counter(words).most_common()
 
 
-def blamed_nodes(documents: Iterable[Document]) -> list[Blame]:
-    """Worst first. Trouble in different jobs says more than one job's repeats."""
-    blames: dict[str, Blame] = {}
-    for document in documents:
-        if document.get("undecided") or document.get("cause") in _OF_THE_CODE or document.get("reason") in _OF_THE_CODE:
-            continue
-        nodes = {str(culprit["host"]) for culprit in document["culprits"] if culprit.get("host")}
-        for node in nodes if len(nodes) <= _MAX_BLAMED_NODES else ():
-            blames.setdefault(node, Blame(node)).incidents.append(document)
-    return sorted(blames.values(), key=lambda blame: (-blame.jobs, -len(blame.incidents), blame.node))
+def culprit_nodes(record: IncidentRecord) -> set[str]:
+    """Empty where the verdict does not decide who is at fault."""
+    return set() if record.undecided else {culprit.host for culprit in record.culprits if culprit.host}
+
+
+def points_to_hardware(record: IncidentRecord) -> bool:
+    return record.cause is Cause.LOST or record.reason in (Reason.GPU_FAULT, Reason.NETWORK)
+
+
+def blamed_nodes(records: Iterable[IncidentRecord]) -> list[BlamedNode]:
+    """Worst first. Incidents in different jobs count for more than repeats in one job."""
+    blamed: dict[str, BlamedNode] = {}
+    for record in records:
+        nodes = culprit_nodes(record)
+        is_of_the_code = record.cause in _FAULTS_OF_THE_CODE or record.reason in _FAULTS_OF_THE_CODE
+        for node in () if is_of_the_code or len(nodes) > _MAX_BLAMED_NODES else nodes:
+            blamed.setdefault(node, BlamedNode(node)).incidents.append(record)
+    return sorted(blamed.values(), key=lambda each: (-each.jobs, -len(each.incidents), each.node))

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cache
 from typing import Any
 
@@ -11,20 +12,25 @@ from jinja2 import Environment, PackageLoader
 
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.recovery.node_health import blamed_nodes
-from stallwatch.coordinator.web.views import job_view
+from stallwatch.coordinator.web.views import job_view, job_view_with_ranks
 from stallwatch.incidents.files import ID, INCIDENTS, REPORT
-from stallwatch.model.incident import Document
+from stallwatch.incidents.record import WarningRecord
+from stallwatch.model.incident import timestamp
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, printable
+from stallwatch.runtime.worker import Worker, WorkerBusy
 
 ROWS = 200
+READ_S = 5.0
 _ORDINARY = ("waiting", "running")
 _URGENCY = {"incident": 0, "suspect": 1}
 
 
 class Pages:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator, self._incidents = coordinator, coordinator.incidents
+    """The handlers of the pages: jobs, one job, incidents, one incident, its report, and nodes."""
+
+    def __init__(self, coordinator: Coordinator, disk: Worker) -> None:
+        self._coordinator, self._repository, self._disk = coordinator, coordinator.incidents.repository, disk
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -38,23 +44,24 @@ class Pages:
 
     async def _jobs(self, request: web.Request) -> web.Response:
         now = self._coordinator.now()
-        jobs = [job_view(watch, now, False) for watch in self._coordinator.current()]
+        jobs = [job_view(monitor, now) for monitor in self._coordinator.current()]
         jobs.sort(key=lambda job: (_URGENCY.get(job["state"], 2), job["name"], job["id"]))
-        return _render(request, "jobs", jobs, agents=len(self._coordinator.nodes), warnings=self._warnings(None))
+        return _render(request, "jobs", jobs, agents=len(self._coordinator.agents), warnings=self._warnings(None))
 
     async def _job(self, request: web.Request) -> web.Response:
         wanted = request.match_info["job"]
         found = self._coordinator.find(wanted)
-        past = [each for each in reversed(self._incidents.documents.values()) if each.get("job_id") == wanted][:20]
+        past = [each for each in reversed(self._repository.records.values()) if each.job_id == wanted][:20]
         if len(found) != 1:
             return _render(request, "gone", status=404, what="No live job has this id.", incidents=past)
-        job = job_view(found[0], self._coordinator.now(), True)
+        incident = found[0].incident
+        job = await job_view_with_ranks(found[0], self._coordinator.now())
         states: dict[str, list[int]] = defaultdict(list)
         for rank in job["ranks"]:
             states[rank["state"]].append(rank["rank"])
         if job["unwatched_ranks"]:
-            states["unwatched"] += set(range(job["world_size"])) - found[0].job.seats.keys()
-        culprits = {each["rank"] for each in found[0].hang.document["culprits"]} if found[0].hang else set()
+            states["unwatched"] += set(range(job["world_size"])) - {rank["rank"] for rank in job["ranks"]}
+        culprits = set(incident.culprit_ranks if incident else ())
         ranks = job["ranks"]
         if len(ranks) > ROWS:
             ranks.sort(key=lambda x: (x["rank"] not in culprits, x["state"] in _ORDINARY, len(states[x["state"]])))
@@ -64,32 +71,42 @@ class Pages:
         )
 
     async def _incident_list(self, request: web.Request) -> web.Response:
-        return _render(request, "incidents", list(reversed(self._incidents.documents.values())))
+        return _render(request, "incidents", list(reversed(self._repository.records.values())))
 
     async def _incident(self, request: web.Request) -> web.Response:
         name = request.match_info["incident"]
-        if (document := self._incidents.documents.get(name)) is None:
-            return _render(request, "gone", status=404, what="There is no such incident, or it has been pruned.")
-        folder = self._incidents.store.folder(INCIDENTS, name).absolute()
-        has_report = await asyncio.to_thread((folder / REPORT).is_file)
-        return _render(request, "incident", incident=document, folder=str(folder), has_report=has_report)
+        if (record := self._repository.records.get(name)) is None:
+            return _render(
+                request, "gone", status=404, what="There is no such incident, or it was deleted to make room."
+            )
+        folder = self._repository.store.folder(INCIDENTS, name).absolute()
+        try:
+            has_report = await self._disk.run((folder / REPORT).is_file, READ_S)
+        except OSError:
+            has_report = False
+        return _render(request, "incident", incident=record, folder=str(folder), has_report=has_report)
 
     async def _report(self, request: web.Request) -> web.Response:
         name = request.match_info["incident"]
         try:
             if ID.fullmatch(name):
-                page = await asyncio.to_thread((self._incidents.store.folder(INCIDENTS, name) / REPORT).read_bytes)
+                page = await self._disk.run(
+                    (self._repository.store.folder(INCIDENTS, name) / REPORT).read_bytes, READ_S
+                )
                 return web.Response(body=page, content_type="text/html", charset="utf-8")
+        except WorkerBusy:
+            raise web.HTTPServiceUnavailable(text="the disk with the state folder does not answer") from None
         except OSError:
             pass
         return _render(request, "gone", status=404, what="This incident has no report.")
 
     async def _nodes(self, request: web.Request) -> web.Response:
-        connected = {node.name for node in self._coordinator.nodes}
-        return _render(request, "nodes", blamed_nodes(self._incidents.documents.values()), connected=connected)
+        connected = {agent.name for agent in self._coordinator.agents}
+        blamed = await asyncio.to_thread(blamed_nodes, list(self._repository.records.values()))
+        return _render(request, "nodes", blamed, connected=connected)
 
-    def _warnings(self, job_id: str | None) -> list[Document]:
-        return [each for each in reversed(self._incidents.recent_warnings) if job_id in (None, each["job_id"])][:10]
+    def _warnings(self, job_id: str | None) -> list[WarningRecord]:
+        return [each for each in reversed(self._coordinator.warnings.recent) if job_id in (None, each.job_id)][:10]
 
 
 def _render(
@@ -115,6 +132,8 @@ def _render(
 def _as_text(value: object) -> object:
     if value is None:
         return ""
+    if isinstance(value, datetime):
+        return timestamp(value.timestamp())
     return value if hasattr(value, "__html__") else printable(str(value))
 
 

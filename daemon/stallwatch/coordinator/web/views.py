@@ -1,38 +1,86 @@
-"""Live jobs as plain data, for the API and the metrics."""
+"""Describes live jobs as plain data, for the API, the pages and the metrics.
 
+The functions that visit every rank take a copy of the job's ranks, so that they can run off the event loop.
+"""
+
+import asyncio
 from collections import defaultdict
+from collections.abc import Mapping
 
-from stallwatch.coordinator.jobs.registry import JobAttempt, RankProcess
+from stallwatch.coordinator.jobs.attempt import RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.model.collectives import Group
 from stallwatch.model.incident import Document
 from stallwatch.model.vocabulary import Phase, Presence
 
 
-def sequence_lags(job: JobAttempt) -> dict[int, int]:
+def job_view(monitor: JobMonitor, now: float) -> Document:
+    job, incident = monitor.job, monitor.incident
+    summary = job.recent_summary(now)
+    return {
+        "name": job.name,
+        "id": job.id,
+        "namespace": job.namespace or None,
+        "workload": job.workload.owner if job.workload else None,
+        "state": monitor.machine.public_state,
+        "world_size": job.world_size,
+        "watched_ranks": summary.reachable,
+        "unwatched_ranks": job.world_size - len(job.ranks),
+        "still_s": round(summary.still_s, 1),
+        "timeout_left_s": None if summary.timeout_left_s is None else round(summary.timeout_left_s, 1),
+        "incidents": [record.id for record in monitor.open_incidents],
+        "summary": incident.summary if incident else None,
+        "explanation": monitor.explanation or None,
+    }
+
+
+async def job_view_with_ranks(monitor: JobMonitor, now: float) -> Document:
+    return {**job_view(monitor, now), "ranks": await asyncio.to_thread(_rank_views, dict(monitor.job.ranks), now)}
+
+
+def sequence_lags(ranks: Mapping[int, RankProcess]) -> dict[int, int]:
     """How many collectives each rank is behind, in the group where it is furthest behind.
 
-    Groups whose counters mix in send and recv are left out. Reports are not simultaneous, so only ranks that stand
-    still can be said to lag.
+    A group whose counter also counts sends and receives is left out. So is a rank that is moving, since the ranks do
+    not report at the same instant.
     """
+    statuses = {rank: process.status for rank, process in ranks.items()}
     counts: dict[Group, dict[int, int]] = defaultdict(dict)
     mixed = set()
-    for rank, seat in job.seats.items():
-        for group, counter in zip(seat.status.groups, seat.status.counters, strict=True):
+    for rank, status in statuses.items():
+        for group, counter in zip(status.groups, status.counters, strict=True):
             counts[group][rank] = counter.issued
             if counter.mixed:
                 mixed.add(group)
-    lags = dict.fromkeys(job.seats, 0)
+    lags = dict.fromkeys(statuses, 0)
     for group in counts.keys() - mixed:
         furthest = max(counts[group].values())
         for rank, issued in counts[group].items():
-            if job.seats[rank].status.still_s > 0:
+            if statuses[rank].still_s > 0:
                 lags[rank] = max(lags[rank], furthest - issued)
     return lags
 
 
-def rank_state(seat: RankProcess, now: float) -> str:
-    status, presence = seat.status, seat.presence(now)
+def _rank_views(ranks: Mapping[int, RankProcess], now: float) -> list[Document]:
+    lags = sequence_lags(ranks)
+    return [
+        {
+            "rank": rank,
+            "node": process.agent.name,
+            "pid": process.identity.pid,
+            "pod": process.identity.workload.pod if process.identity.workload else None,
+            "state": _rank_state(process, now),
+            "collectives": process.status.collectives,
+            "lag": lags[rank],
+            "still_s": round(process.status.still_s, 1),
+            "idle_s": round(process.status.idle_s, 1),
+        }
+        for rank, process in sorted(ranks.items())
+    ]
+
+
+def _rank_state(process: RankProcess, now: float) -> str:
+    status, presence = process.status, process.presence(now)
     states = (
         (status.ended, "ended"),
         (presence is not Presence.WATCHED, presence.value),
@@ -45,39 +93,3 @@ def rank_state(seat: RankProcess, now: float) -> str:
         (status.idle_s >= 3, "idle"),
     )
     return next((word for applies, word in states if applies), "running")
-
-
-def job_view(watch: JobMonitor, now: float, with_ranks: bool) -> Document:
-    job = watch.job
-    pulse = job.pulse(now)
-    view: Document = {
-        "name": job.name,
-        "id": job.id,
-        "namespace": job.namespace or None,
-        "workload": job.workload.owner if job.workload else None,
-        "state": watch.state,
-        "world_size": job.world_size,
-        "watched_ranks": pulse.reachable,
-        "unwatched_ranks": job.world_size - len(job.seats),
-        "still_s": round(pulse.still_s, 1),
-        "timeout_left_s": None if pulse.timeout_left_s is None else round(pulse.timeout_left_s, 1),
-        "incidents": [incident.document["id"] for incident in watch.open_incidents],
-        "summary": watch.hang.document["summary"] if watch.hang else None,
-    }
-    if with_ranks:
-        lags = sequence_lags(job)
-        view["ranks"] = [
-            {
-                "rank": rank,
-                "node": seat.node.name,
-                "pid": seat.identity.pid,
-                "pod": seat.identity.workload.pod if seat.identity.workload else None,
-                "state": rank_state(seat, now),
-                "collectives": seat.status.collectives,
-                "lag": lags[rank],
-                "still_s": round(seat.status.still_s, 1),
-                "idle_s": round(seat.status.idle_s, 1),
-            }
-            for rank, seat in sorted(job.seats.items())
-        ]
-    return view

@@ -34,8 +34,8 @@ def add_kubernetes_to_agent(agent: Agent, settings: KubernetesSettings) -> None:
 
 def add_kubernetes_to_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
     def first_pod(job_id: str) -> Workload | None:
-        seats = (seat for watch in coordinator.find(job_id) for _, seat in sorted(watch.job.seats.items()))
-        return next((seat.identity.workload for seat in seats), None)
+        ranks = (process for monitor in coordinator.find(job_id) for _, process in sorted(monitor.job.ranks.items()))
+        return next((process.identity.workload for process in ranks), None)
 
     if settings.enabled:
-        coordinator.incidents.listeners.append(EventWriter(Api(settings), first_pod))
+        coordinator.notifier.listeners.append(EventWriter(Api(settings), first_pod))

@@ -1,0 +1,54 @@
+"""The settings that decide when a job is called stalled, whether it is aborted, and which dumps are collected."""
+
+from dataclasses import dataclass, replace
+
+from stallwatch.coordinator.jobs.summary import JobSummary
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import OnIncident
+from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
+
+DEFAULT_STALL_AFTER_S = 60.0
+STARTUP_FACTOR = 5  # a job that is starting gets this many times as long
+WARN_AT_SHARE = 0.5  # of a timeout
+DETAILED_RANKS = 64  # the most ranks whose frames and source are read for one verdict
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The user's choices for one job, or the coordinator's defaults for all."""
+
+    stall_after: float | None = None  # None where the user has not chosen one
+    abort: bool = False
+    sample_every: float = DEFAULT_SAMPLE_EVERY_S
+    gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
+
+    def for_job(self, stall_after: float, on_incident: str) -> "Policy":
+        """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""
+        abort = on_incident == OnIncident.ABORT if on_incident else self.abort
+        return replace(self, stall_after=stall_after or self.stall_after, abort=abort)
+
+    def threshold_s(self, job: JobSummary) -> float:
+        """How long a late rank may show no sign of work."""
+        return (self.stall_after or DEFAULT_STALL_AFTER_S) * (1 if job.joined else STARTUP_FACTOR)
+
+    def aborts(self, proven: bool) -> bool:
+        """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
+        return self.abort and (proven or self.stall_after is not None)
+
+    def wanted_dumps(self, world_size: int, verdict: Verdict | None) -> frozenset[int]:
+        """The ranks whose dumps go into the incident's folder. The others stay on their nodes."""
+        is_small = world_size <= self.gather_all_up_to
+        return frozenset(range(world_size) if is_small else representatives(world_size, verdict))
+
+
+def representatives(world_size: int, verdict: Verdict | None) -> list[int]:
+    """The ranks to read in detail: the culprits, and a few of every other kind."""
+    if world_size <= DETAILED_RANKS:
+        return list(range(world_size))
+    ranks: list[int] = []
+    if verdict:
+        ranks += verdict.culprit_ranks[: DETAILED_RANKS // 2]
+        ranks += [rank for side in verdict.sides for rank in side.ranks[:2]]
+        ranks += [rank for wait in verdict.waits for rank in wait.ranks[:2]]
+    ranks += range(0, world_size, max(1, world_size // (8 if verdict else DETAILED_RANKS)))
+    return list(dict.fromkeys(ranks))[:DETAILED_RANKS]
