@@ -118,6 +118,16 @@ groups:
           description: Ranks on that node are unwatched. Their jobs are not affected.
           runbook_url: docs/alerts.md#stallwatchagentcutoff
 
+      - alert: StallwatchTaskDown
+        expr: |-
+          min by (instance, task) (stallwatch_task_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The part {{ .Labels.task }} of stallwatch on {{ .Labels.instance }} does not work
+          description: A task keeps failing, or the disk hangs. /healthz says which. Jobs are not affected.
+          runbook_url: docs/alerts.md#stallwatchtaskdown
+
       - alert: StallwatchCoordinatorDown
         # A coordinator that is not even scheduled is no target, but its agents miss it.
         expr: |-

@@ -31,7 +31,7 @@ async def test_a_hung_disk_stops_no_verdict_and_no_abort_and_shows_in_health(tmp
                 status, text = await rig.ask("/healthz")
                 assert (status, "disk_records: one call has been blocked" in text) == (503, True)
                 assert 'stallwatch_task_up{task="disk_records"} 0.0' in (await rig.ask("/metrics"))[1]
-                assert (await rig.ask("/livez"))[0] == 200
+                assert (await rig.ask("/healthz?liveness"))[0] == 200
         await until(lambda: len(list(tmp_path.glob("state/incidents/*/incident.json"))) == 40)
         assert await rig.ask("/healthz") == (200, "ok\n")
 

@@ -126,6 +126,13 @@ CASES = [
         for metric in ("stallwatch_agent_connected", "stallwatch_agent_pod_lookup_success")
     ),
     Case("AgentCutOff", [("stallwatch_agent_connected", AGENT, LOW), ("up", COORDINATOR, LOW)]),
+    Case(
+        "TaskDown",
+        [("stallwatch_task_up", {**AGENT, "task": "disk_records"}, LOW)],
+        {**NODE, "task": "disk_records"},
+        "The part disk_records of stallwatch on node-b does not work",
+    ),
+    Case("TaskDown", [("stallwatch_task_up", {**AGENT, "task": "pruning"}, BRIEFLY_LOW)]),
     Case("CoordinatorDown", [("up", COORDINATOR, LOW)], {}, "The stallwatch coordinator is down"),
     Case("CoordinatorDown", [("stallwatch_agent_connected", AGENT, LOW)], {}, "The stallwatch coordinator is down"),
     Case("CoordinatorDown", [("up", COORDINATOR, BRIEFLY_LOW), ("stallwatch_agent_connected", AGENT, LOW)]),

@@ -34,7 +34,7 @@ async def test_with_a_token_all_but_metrics_and_health_need_it(tmp_path):
     secret = token(tmp_path).read_text().strip()
     browser = "Basic " + base64.b64encode(f"anyone:{secret}".encode()).decode()
     async with coordinator_in(tmp_path, http_token_file=tmp_path / "token") as rig:
-        assert [(await rig.ask(path))[0] for path in ("/metrics", "/healthz", "/livez")] == [200] * 3
+        assert [(await rig.ask(path))[0] for path in ("/metrics", "/healthz")] == [200, 200]
         for path in (*GUARDED, "/incidents/20260101T000000Z-abcd/report", "/metrics/x"):
             assert (await rig.ask(path))[0] == 401
         for wrong in ("Bearer " + "0" * 32, "Bearer ", "Basic !", "Basic Og==", "Basic é", secret):

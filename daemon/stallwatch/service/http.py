@@ -25,7 +25,7 @@ from stallwatch.wire.endpoints import CannotListen
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/metrics", "/healthz", "/livez")
+OPEN_PATHS = ("/metrics", "/healthz")
 MAX_REQUEST_BYTES = 64 << 10
 MetricSource = Callable[[], Iterable[Metric]]
 _NEEDS_TOKEN = "off loopback, pages and API need a token: set http_token_file on the server, or start it --insecure"
@@ -121,7 +121,7 @@ class HttpServer:
             name = socket.gethostname() if host in ("0.0.0.0", "::") else host
             self.url = self.url or f"http://{join_address(name, port)}"
         else:
-            log.info("only /metrics, /healthz and /livez answer there: %s", _NEEDS_TOKEN)
+            log.info("only /metrics and /healthz answer there: %s", _NEEDS_TOKEN)
 
     def _application(self, host: str | None) -> web.Application:
         """`host` is None for the private socket."""
@@ -135,12 +135,10 @@ class HttpServer:
             return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
         async def health(request: web.Request) -> web.Response:
-            problems = "".join(f"{name}: {why}\n" for name, why in self.supervisor.problems().items())
+            # Kubernetes probes ask for `?liveness`: a restart does not mend a hung disk, and interrupts the watching.
+            found = {} if "liveness" in request.query else self.supervisor.problems()
+            problems = "".join(f"{name}: {why}\n" for name, why in found.items())
             return web.Response(text=problems or "ok\n", status=503 if problems else 200)
-
-        async def liveness(request: web.Request) -> web.Response:
-            """For Kubernetes probes. A restart does not mend a hung disk, and interrupts the watching."""
-            return web.Response(text="ok\n")
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -153,8 +151,7 @@ class HttpServer:
 
         application = web.Application(middlewares=[guard], client_max_size=MAX_REQUEST_BYTES)
         application.on_response_prepare.append(add_headers)
-        application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health), web.get("/livez", liveness)])
-        application.add_routes(self.routes)
+        application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health), *self.routes])
         return application
 
     def _admit(self, request: web.Request, host: str) -> None:

@@ -260,6 +260,38 @@ groups:
       summary: The stallwatch agent on {{ .Labels.instance }} cannot reach the coordinator or the API server
       description: Ranks on that node are unwatched. Their jobs are not affected.
       runbook_url: docs/alerts.md#stallwatchagentcutoff
+  - uid: stallwatchtaskdown
+    title: StallwatchTaskDown
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: min by (instance, task) (stallwatch_task_up) == 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: The part {{ .Labels.task }} of stallwatch on {{ .Labels.instance }} does not work
+      description: A task keeps failing, or the disk hangs. /healthz says which. Jobs are not affected.
+      runbook_url: docs/alerts.md#stallwatchtaskdown
   - uid: stallwatchcoordinatordown
     title: StallwatchCoordinatorDown
     condition: B

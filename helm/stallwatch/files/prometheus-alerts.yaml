@@ -72,6 +72,15 @@ groups:
       summary: The stallwatch agent on {{ .Labels.instance }} cannot reach the coordinator or the API server
       description: Ranks on that node are unwatched. Their jobs are not affected.
       runbook_url: docs/alerts.md#stallwatchagentcutoff
+  - alert: StallwatchTaskDown
+    expr: min by (instance, task) (stallwatch_task_up) == 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: The part {{ .Labels.task }} of stallwatch on {{ .Labels.instance }} does not work
+      description: A task keeps failing, or the disk hangs. /healthz says which. Jobs are not affected.
+      runbook_url: docs/alerts.md#stallwatchtaskdown
   - alert: StallwatchCoordinatorDown
     expr: 'max(up{job="stallwatch-coordinator"}) == 0
 

@@ -59,21 +59,21 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* /healthz asks neither a GPU nor a peer. Probes are patient, since training may take every core. */}}
+{{/* With ?liveness, a hung disk does not fail a probe. Probes allow a long time, since training may take every core. */}}
 {{- define "stallwatch.container" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 startupProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {path: "/healthz?liveness", port: http}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 90
 readinessProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {path: "/healthz?liveness", port: http}
   timeoutSeconds: 10
 livenessProbe:
-  httpGet: {path: /healthz, port: http}
+  httpGet: {path: "/healthz?liveness", port: http}
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 6
