@@ -50,7 +50,7 @@ def test_samples_dropped_on_one_rank(tmp_path):
     assert "27 batches on rank 1" in warning["message"]
     incident = run.incidents()[0]
     assert incident["reason"] == "data_imbalance"
-    assert "skipped 12 samples" in json.dumps(incident)
+    assert "(12 samples skipped)" in json.dumps(incident)
     assert run.stderr.index(warning["message"]) < run.stderr.index("cannot continue")
 
 
