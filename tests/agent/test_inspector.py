@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stallwatch.agent.inspection.evidence import assemble, with_exit_as_of
+from stallwatch.agent.inspection.evidence import Findings, RankAccess, assemble, with_exit_as_of
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import CollectEvidence, RankIdentity
@@ -17,6 +17,14 @@ from tests.support.coordinator import in_loop
 from tests.support.scenes import group
 
 
+@contextlib.asynccontextmanager
+async def closing(inspector):
+    try:
+        yield inspector
+    finally:
+        await inspector.close()
+
+
 @pytest.mark.parametrize("is_stopped", [False, True])
 @in_loop
 async def test_only_a_rank_that_answers_is_known_to_have_recorded_nothing(is_stopped):
@@ -25,7 +33,7 @@ async def test_only_a_rank_that_answers_is_known_to_have_recorded_nothing(is_sto
     rank = Rank(process, RankIdentity("id", "job", 1, 2), lambda: 0)
     if not is_stopped:
         rank.send = lambda message: rank.on_inspection(Inspection(message.inspect.id, Heartbeat()))
-    with contextlib.closing(Inspector("node", lambda: 0)) as inspector:
+    async with closing(Inspector("node", lambda: 0)) as inspector:
         dump = await inspector.dump(rank, force=True)
     if is_stopped:
         assert (dump.data, dump.problem) == (b"", "the process is stopped")
@@ -37,7 +45,7 @@ LEGACY = group(2, "nccl")
 DUMP = RawDump("nccl", b'{"version": "2.10", "pg_config": {}}')
 
 
-def beat_at(issued, **facts):
+def heartbeat_at(issued, **facts):
     return Heartbeat(Phase.RUNNING, 1, True, (LEGACY,), (SequenceCounter(issued, **facts),))
 
 
@@ -48,16 +56,16 @@ def rank_on_nccl(clock):
 
 @pytest.mark.parametrize(("ends_at", "problem"), [(1, ""), (60, "the process ended before it could be read")])
 @in_loop
-async def test_the_dump_taken_when_a_peer_crashed_outlasts_a_look_that_may_not_read(ends_at, problem):
+async def test_the_dump_taken_when_a_peer_crashed_outlasts_an_inspection_that_may_not_read(ends_at, problem):
     clock = SimpleNamespace(now=0)
     rank, issued = rank_on_nccl(clock), itertools.count(4)
 
     def answer(message):
         found = {"dumps": (DUMP,)} if message.inspect.force else {"gaps": ("nccl: not read",)}
-        rank.on_inspection(Inspection(message.inspect.id, beat_at(next(issued)), **found))
+        rank.on_inspection(Inspection(message.inspect.id, heartbeat_at(next(issued)), **found))
 
     rank.send = answer
-    with contextlib.closing(Inspector("node", lambda: clock.now)) as inspector:
+    async with closing(Inspector("node", lambda: clock.now)) as inspector:
         await inspector.preserve(rank)
         await inspector.evidence(rank, CollectEvidence(()))
         rank.on_exit(Exit(-1, SIGTERM), ends_at)
@@ -67,8 +75,9 @@ async def test_the_dump_taken_when_a_peer_crashed_outlasts_a_look_that_may_not_r
 @pytest.mark.parametrize("answers", [True, False])
 def test_a_rank_is_taken_to_be_connecting_only_if_it_has_just_said_so(answers):
     rank = rank_on_nccl(SimpleNamespace(now=0))
-    rank.on_inspection(Inspection(1, beat_at(1, connecting=True)))
-    assert assemble(rank, None, answers, (), CollectEvidence(()), 0).groups[0].connecting == answers
+    rank.on_inspection(Inspection(1, heartbeat_at(1, connecting=True)))
+    findings = Findings(RankAccess.ANSWERED if answers else RankAccess.NO_ANSWER)
+    assert assemble(rank, findings, CollectEvidence(()), 0).groups[0].connecting == answers
 
 
 def test_exits_keep_their_order_however_long_each_rank_took_to_read():
@@ -77,5 +86,6 @@ def test_exits_keep_their_order_however_long_each_rank_took_to_read():
     for ended_at, read_at in ((1, 3), (2, 9)):
         rank, clock.now = rank_on_nccl(clock), read_at
         rank.on_exit(Exit(1, 0), ended_at)
-        ages.append(with_exit_as_of(assemble(rank, None, False, (), CollectEvidence(()), read_at), rank, 10).exit.age_s)
+        evidence = assemble(rank, Findings(RankAccess.EXITED), CollectEvidence(()), read_at)
+        ages.append(with_exit_as_of(evidence, rank, 10).exit.age_s)
     assert ages == [9, 8]

@@ -11,19 +11,19 @@ from stallwatch.model.vocabulary import Phase
 from stallwatch.recorder.recording import Recording
 from tests.support.scenes import group
 
-BEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (SequenceCounter(5),), (RecorderStatus("gloo", 0, 5, 5),))
+HEARTBEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (SequenceCounter(5),), (RecorderStatus("gloo", 0, 5, 5),))
 
 
-def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, looks=True, has_figures=True, **facts):
+def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, is_checked=True, has_figures=True, **facts):
     clock = SimpleNamespace(now=0)
     process = SimpleNamespace(
-        main_effort=lambda now: ThreadUsage(now, cpu_share * now, bytes_per_s * now) if has_figures else None
+        main_thread_usage=lambda now: ThreadUsage(now, cpu_share * now, bytes_per_s * now) if has_figures else None
     )
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
     for clock.now in range(11):
-        rank.on_heartbeat(replace(BEAT, stack_moves=clock.now * stack_moves, **facts))
-        if looks:
-            rank.look_for_work()
+        rank.on_heartbeat(replace(HEARTBEAT, stack_moves=clock.now * stack_moves, **facts))
+        if is_checked:
+            rank.check_for_work({}, None)
     return rank.idle_s
 
 
@@ -36,7 +36,7 @@ def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, look
         pytest.param({"cpu_share": 1.0, "stack_moves": True}, 0, id="computing"),
         pytest.param({"bytes_per_s": 1}, 0, id="writing"),
         pytest.param({"paused": "eval"}, 0, id="declared"),
-        pytest.param({"looks": False}, 0, id="not measured"),
+        pytest.param({"is_checked": False}, 0, id="not measured"),
         pytest.param({"has_figures": False, "stack_moves": True}, 0, id="moving in a sandbox"),
     ],
 )
@@ -47,10 +47,10 @@ def test_signs_of_work(behaviour, idle_s):
 def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for():
     clock = SimpleNamespace(now=0)
     rank = Rank(SimpleNamespace(key="p", age_s=1), RankIdentity("id", "job", 0, 2), lambda: clock.now)
-    beat = rank.on_heartbeat(replace(BEAT, lanes=(RecorderStatus("gloo", 1, 2, 1),)))
+    heartbeat = rank.on_heartbeat(replace(HEARTBEAT, lanes=(RecorderStatus("gloo", 1, 2, 1),)))
     assert rank.status().waiting
-    rank.learn(Reading(beat, (RawDump("gloo", b""),), False, (), 0), Recording((), {}))
-    rank.on_heartbeat(beat)
+    rank.on_entries(Reading(heartbeat, (RawDump("gloo", b""),), False, (), 0), Recording((), {}), heartbeat.groups)
+    rank.on_heartbeat(heartbeat)
     assert not rank.status().waiting
 
 
@@ -67,8 +67,10 @@ def test_a_watchdog_that_no_longer_wakes(wakeups, completed, is_silent):
     clock = SimpleNamespace(now=0)
     process = SimpleNamespace(unnamed_wakeups=lambda: wakeups(clock.now))
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
-    rank.on_heartbeat(replace(BEAT, groups=(group(2, "nccl2"),), lanes=(RecorderStatus("nccl2", 0, 5, completed),)))
+    rank.on_heartbeat(
+        replace(HEARTBEAT, groups=(group(2, "nccl2"),), lanes=(RecorderStatus("nccl2", 0, 5, completed),))
+    )
     found = []
     for clock.now in (0, 2, 3):
-        found.append(rank.check_watchdog())
+        found.append(rank.watchdog_has_stopped())
     assert found == [False, False, is_silent]

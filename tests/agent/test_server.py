@@ -123,7 +123,7 @@ async def test_a_rank_in_another_pid_namespace_is_known_by_its_pid_in_ours():
         pytest.skip("pid namespaces are not allowed")
     async with served() as (agent, path):
         with child(path, *wrapper):
-            (rank,) = await until(lambda: list(agent.ranks.values()))
+            (rank,) = await until(lambda: list(agent.ranks))
             assert rank.process.own_pid() == 1 != rank.identity.pid
 
 
@@ -171,5 +171,5 @@ def test_a_job_spans_nodes_but_not_kubernetes_namespaces():
 
 def test_a_pid_that_has_passed_to_another_user_is_refused():
     process = SimpleNamespace(pid=os.getpid(), uid=os.geteuid() + 1, own_pid=os.getpid)
-    with pytest.raises(Refused, match="no longer of the user"):
+    with pytest.raises(Refused, match="no longer belongs to the user"):
         identify(HELLO, process, None)

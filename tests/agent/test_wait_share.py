@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from stallwatch.agent.ranks.wait_share import PIPELINE_BEATS, RECENT_BEATS, WaitShareMeter
+from stallwatch.agent.ranks.wait_share import PIPELINE_HEARTBEATS, RECENT_HEARTBEATS, WaitShareMeter
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Wait
 from stallwatch.model.frames import Frame
@@ -29,13 +29,13 @@ def measure(make, beats=21):
     meter = WaitShareMeter()
     for count in range(1, beats + 1):
         meter.observe(make(count))
-    return meter.pace("")
+    return meter.report("")
 
 
 def test_on_gloo_a_rank_waits_when_its_thread_does():
     waiting = {"wait": Wait(WaitKind.COLLECTIVE), "place": Frame("train.py", 9, "sync")}
-    pace = measure(lambda count: beat(count, behind=1, **waiting if count % 4 == 1 else {}))
-    assert (pace.beats, pace.blocked, pace.place) == (20, 5, HERE)
+    share = measure(lambda count: beat(count, behind=1, **waiting if count % 4 == 1 else {}))
+    assert (share.beats, share.blocked, share.place) == (20, 5, HERE)
 
 
 def test_reports_name_places_in_proportion_to_their_beats():
@@ -43,13 +43,13 @@ def test_reports_name_places_in_proportion_to_their_beats():
     for count in range(1, 82):
         meter.observe(beat(count, place=rare if count % 4 == 2 else HERE))
         if count % 4 == 1:
-            named.append(meter.pace("").place)
+            named.append(meter.report("").place)
     assert (named.count(rare), named.count(HERE)) == (5, 15)
 
 
 def test_on_nccl_a_rank_waits_while_it_has_work_outstanding():
-    pace = measure(lambda count: beat(count, "nccl", behind=count % 2))
-    assert (pace.beats, pace.blocked) == (20, 10)
+    share = measure(lambda count: beat(count, "nccl", behind=count % 2))
+    assert (share.beats, share.blocked) == (20, 10)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_pipeline_stage_is_measured_only_if_it_has_a_twin(stage):
         twins = Group("1", alone.groups[0].backend, Members.of([0, 1]))
         return replace(alone, groups=(*alone.groups, twins), counters=(*alone.counters, SequenceCounter(count)))
 
-    assert measure(stage).beats < PIPELINE_BEATS
+    assert measure(stage).beats < PIPELINE_HEARTBEATS
     assert measure(with_twin).beats == 20
 
 
@@ -90,4 +90,4 @@ def test_transfers_at_start_up_do_not_make_a_pipeline_for_good():
             count, counters=(SequenceCounter(count, mixed=True),), wait=Wait(WaitKind.TRANSFER) if count < 10 else None
         )
 
-    assert measure(heartbeat, RECENT_BEATS + 50).beats > 40
+    assert measure(heartbeat, RECENT_HEARTBEATS + 50).beats > 40

@@ -10,7 +10,6 @@ from stallwatch.coordinator.web.views import job_view
 from stallwatch.model.cluster import FromAgent, NodeReport
 from stallwatch.model.vocabulary import Presence
 from stallwatch.wire import codec, remote
-from stallwatch.wire.credentials import Credentials
 from stallwatch.wire.endpoints import JOIN
 from tests.cluster.receiver import Receiver
 from tests.scenarios.harness import STALLWATCH, Started, Watcher, environment, free_port
@@ -124,7 +123,7 @@ async def test_a_flooding_agent_is_slowed_and_others_are_heard(tmp_path):
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job := Job())):
         heard, on_report, began = [], rig.coordinator.on_report, rig.coordinator.now()
         rig.coordinator.on_report = lambda node, report: (heard.append(node.name), on_report(node, report))
-        async with open_channel(rig.address, Credentials()) as channel:
+        async with open_channel(rig.address) as channel:
             call = channel.stream_stream(JOIN)(flood())
             await rig.watch_of(job)
             await until(lambda: heard.count("flood") > MESSAGES_PER_S / BUSY_SHARE)

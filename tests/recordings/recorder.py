@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from stallwatch.agent.commands import Commands
 from stallwatch.agent.core import Agent
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.cli import main
@@ -74,8 +75,8 @@ def run():
         events.append((round(time.monotonic() - started, 3), rank.identity.rank, kind, value))
 
     _before(Agent, "on_message", lambda agent, rank, message: note(rank, "message", codec.encode(message)))
-    _before(Rank, "on_exit", lambda rank, end: note(rank, "exit", [end.code, end.signal]))
-    _before(Agent, "_abort", lambda agent, ranks: events.append(None))
+    _before(Rank, "on_exit", lambda rank, end, ended_at: note(rank, "exit", [end.code, end.signal]))
+    _before(Commands, "_abort", lambda commands, ranks: events.append(None))
     try:
         main()
     finally:

@@ -21,7 +21,6 @@ _PROCESS = SimpleNamespace(
     is_stopped=lambda: False,
     backend_cpu_s=lambda: 0.0,
     unnamed_wakeups=lambda: None,
-    descendants=lambda loaders_only: [],
 )
 
 
@@ -47,7 +46,7 @@ class Replay:
         self._inspector = Inspector("node", lambda: self.now)
 
     def close(self):
-        self._inspector.close()
+        asyncio.run(self._inspector.close())
 
     def play(self, at, number, event):
         self.now, rank = at, self.ranks[number]
@@ -66,7 +65,9 @@ class Replay:
     def is_at_a_look(self):
         """Whether every rank has just answered, and has sent nothing since."""
         return all(
-            rank.inspection and rank.inspection.heartbeat is rank.beat and self.now - rank.inspected_at < _ONE_LOOK_S
+            rank.inspection
+            and rank.inspection.heartbeat is rank.heartbeat
+            and self.now - rank.inspected_at < _ONE_LOOK_S
             for rank in self.ranks
         )
 

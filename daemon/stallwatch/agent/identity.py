@@ -1,4 +1,4 @@
-"""Which job a rank belongs to: what the rank says, within the bounds that the agent can verify."""
+"""Works out which job a rank belongs to, from what its hook says and what the agent can verify."""
 
 import hashlib
 import ipaddress
@@ -13,22 +13,25 @@ from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import OnIncident
 
 MAX_NAME = 100
+PROCESS_IS_GONE = "the process that connected is gone"
 
 
 class Refused(Exception):
-    """The message says why."""
+    """The agent will not watch a process, at least for now. The message says why."""
 
 
 def identify(hello: Hello, process: Process, workload: Workload | None) -> RankIdentity:
+    """Checks a hook's hello and computes the id of its job. Raises Refused."""
     if hello.pid != process.own_pid():
         raise Refused(f"pid {hello.pid} is not the process that connected")
     if _effective_uid(process.pid) != process.uid:
-        raise Refused(f"pid {hello.pid} is no longer of the user that connected")
+        raise Refused(f"pid {hello.pid} no longer belongs to the user that connected")
     if not 0 <= hello.rank < hello.world_size <= MAX_WORLD_SIZE:
-        raise Refused(f"rank {hello.rank} of {hello.world_size} is impossible (the most ranks is {MAX_WORLD_SIZE:,})")
+        raise Refused(f"rank {hello.rank} of {hello.world_size} is impossible (the limit is {MAX_WORLD_SIZE:,} ranks)")
     namespace = workload.namespace if workload else hello.namespace
     # A loopback address means something only within one boot and one network namespace.
     host = f"{boot_id()} {process.network_namespace()}" if _is_local(hello.master_host) else hello.master_host.lower()
+    # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
     return RankIdentity(
         job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],

@@ -1,18 +1,19 @@
-"""The node's metrics, built at scrape time so that a finished job's series go away."""
+"""The agent's metrics. They are built for each scrape, so that the series of a finished job go away."""
 
 from collections.abc import Iterator
 
-from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from stallwatch.agent.core import Agent, Uplink
+from stallwatch.agent.core import Agent
+from stallwatch.agent.uplink.reporter import Uplink
 
 _RANK_GAUGES = {
-    "up": "1 while the rank's hook sends heartbeats, 0 while its process lives without them.",
-    "collectives": "The sum of the rank's sequence numbers over its groups.",
-    "still_seconds": "Time since any counter of the rank moved.",
-    "idle_seconds": "Time since the rank showed a sign of work.",
-    "waiting": "1 while the rank has an operation outstanding or sits in a torch.distributed call.",
-    "hook_problems": "How many things have failed inside the rank's hook, or cannot work with its torch.",
+    "up": "1 while the rank's hook sends heartbeats, 0 while its process runs but sends none.",
+    "collectives": "How many collectives the rank has called: the sum of its sequence numbers in all its groups.",
+    "still_seconds": "Time since the rank last made progress, that is, started or finished a distributed operation.",
+    "idle_seconds": "Time since the rank last made progress or showed another sign of work, such as computing or I/O.",
+    "waiting": "1 while the rank has an unfinished operation or is inside a torch.distributed call.",
+    "hook_problems": "How many parts of the rank's hook have failed, or cannot work with its version of torch.",
 }
 
 
@@ -23,32 +24,26 @@ def collect(agent: Agent, uplink: Uplink) -> Iterator[Metric]:
     }
     info = GaugeMetricFamily(
         "stallwatch_rank_info",
-        "Where a live rank runs.",
+        "Always 1. Its labels say where a live rank runs.",
         labels=["job_name", "job_id", "rank", "job_namespace", "workload", "rank_pod", "rank_node"],
     )
-    # One series for each seat, even while a restarted rank overlaps with its predecessor.
-    seats = {
-        (x.identity.job, x.identity.job_id, str(x.identity.rank)): x
-        for x in agent.ranks.values()
-        if not x.exit and not x.withdrawn
+    # A restarted rank can overlap with its old process. Only the newer one gets the series.
+    ranks = {
+        (x.identity.job, x.identity.job_id, str(x.identity.rank)): x for x in agent.ranks.running() if not x.withdrawn
     }
-    for labels, rank in seats.items():
+    for labels, rank in ranks.items():
         status = rank.status()
         values = not status.silent, status.collectives, status.still_s, status.idle_s, status.waiting
-        for name, value in zip(gauges, (*values, len(rank.beat.problems)), strict=True):
+        for name, value in zip(gauges, (*values, len(rank.heartbeat.problems)), strict=True):
             gauges[name].add_metric(labels, value)
         pod = rank.identity.workload
         info.add_metric([*labels, rank.identity.namespace, *((pod.owner, pod.pod) if pod else ("", "")), agent.name], 1)
     yield from (*gauges.values(), info)
-    yield GaugeMetricFamily("stallwatch_agent_ranks", "Live ranks on this node.", len(seats))
-    yield GaugeMetricFamily("stallwatch_agent_connected", "1 while the coordinator is reachable.", uplink.connected)
-    success = GaugeMetricFamily(
-        "stallwatch_agent_extension_success", "0 once an extension has failed.", labels=["extension"]
+    yield GaugeMetricFamily("stallwatch_agent_ranks", "Live ranks on this node.", len(ranks))
+    yield CounterMetricFamily(
+        "stallwatch_agent_ranks_refused",
+        "Ranks that had to wait unwatched because the agent was at its limit of ranks for the node or for one user.",
+        agent.ranks.refused_count,
     )
-    for extension in agent.extensions:
-        metrics: list[Metric] = []
-        with agent.isolating(extension):
-            metrics = list(extension.collect())
-        yield from metrics
-        success.add_metric([extension.name], extension.name not in agent.failed_extensions)
-    yield success
+    yield GaugeMetricFamily("stallwatch_agent_connected", "1 while the coordinator is reachable.", uplink.connected)
+    yield from agent.extension_runner.collect()

@@ -128,6 +128,10 @@ class Inspection:
     calls: tuple[Calls, ...] = ()
     reading_s: float = 0.0  # how long the dumps held the GIL
 
+    @property
+    def is_exit_report(self) -> bool:
+        return not self.id
+
 
 @dataclass(frozen=True, slots=True)
 class ExtensionMessage:

@@ -10,6 +10,7 @@ from pathlib import Path
 from aiohttp import web
 
 from stallwatch.agent import metrics as agent_metrics
+from stallwatch.agent.commands import always_answer
 from stallwatch.agent.core import Agent
 from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.health import HealthChecks
@@ -17,6 +18,7 @@ from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
+from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
 from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator
@@ -28,12 +30,11 @@ from stallwatch.wire.endpoints import SYSTEM_SOCKET, CannotListen, user_folder, 
 
 log = logging.getLogger(__name__)
 
-
-DRAIN_S = 30.0
+DRAIN_S = 30.0  # how long a stopping agent waits for its own coordinator to diagnose the jobs that have ended
 
 
 class InProcessLink:
-    """Both ends of the link, for an agent that has its coordinator inside itself."""
+    """The link between an agent and a coordinator in the same process. It calls each from the other directly."""
 
     report_every_s = 1.0
     report_gap_s = 0.02
@@ -47,11 +48,11 @@ class InProcessLink:
         self._coordinator.on_report(self._node, report)
 
     async def request(self, command: Command) -> Answer:
-        return await self._agent.execute(command)
+        return await always_answer(command, self._agent.commands.execute(command), self._agent.supervisor)
 
 
-def build_agent(settings: Settings, clock: AwakeClock) -> Agent:
-    agent = Agent(settings.node or socket.gethostname(), clock, settings.sample_legacy_nccl)
+def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -> Agent:
+    agent = Agent(settings.node or socket.gethostname(), clock, settings.sample_legacy_nccl, supervisor)
     agent.extensions += [GpuMonitor(agent, settings.gpu), HealthChecks(agent, settings.checks)]
     add_kubernetes_to_agent(agent, settings.kubernetes)
     return agent
@@ -61,55 +62,55 @@ def build_agent(settings: Settings, clock: AwakeClock) -> Agent:
 async def open_agent(
     settings: Settings, path: Path, default_http: str | None = None, recover: bool = True, must_listen: bool = True
 ) -> AsyncIterator[Agent]:
-    """With its own coordinator, unless the settings name one. On the way out, jobs that have ended are judged."""
-    clock, site = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
-    agent = build_agent(settings, clock)
-    site.routes += [route for extension in agent.extensions for route in extension.routes()]
+    """Runs an agent that accepts hooks at `path` until the block ends.
+
+    It has a coordinator of its own, unless the settings name one. Jobs that have ended are diagnosed before it stops.
+    """
+    clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
+    agent = build_agent(settings, clock, http_server.supervisor)
+    http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     if settings.coordinator:
-        link = _join_cluster(settings, settings.coordinator, agent, site)
+        running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
     else:
-        link = _stand_alone(settings, clock, agent, site, recover)
-    async with server.serve(agent, path), site.supervisor.running(clock=clock.keep_running), link:
+        running = _with_own_coordinator(settings, clock, agent, http_server, recover)
+    async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
         yield agent
         await agent.drain()
 
 
 @contextlib.asynccontextmanager
-async def _stand_alone(
-    settings: Settings, clock: AwakeClock, agent: Agent, site: http.HttpServer, recover: bool
+async def _with_own_coordinator(
+    settings: Settings, clock: AwakeClock, agent: Agent, http_server: http.HttpServer, recover: bool
 ) -> AsyncIterator[None]:
-    async with open_coordinator(settings, clock, site, recover) as coordinator:
+    async with open_coordinator(settings, clock, http_server, recover) as coordinator:
         link = InProcessLink(agent, coordinator)
-        site.sources.append(lambda: agent_metrics.collect(agent, link))
-        async with site.serve(), site.supervisor.running(agent=lambda: agent.run(link)):
+        http_server.sources.append(lambda: agent_metrics.collect(agent, link))
+        async with http_server.serve(), agent.running(link):
             yield
-            await link.report(agent.report())
+            await link.report(agent.reporter.next_report())
             await coordinator.drain(DRAIN_S)
 
 
 @contextlib.asynccontextmanager
-async def _join_cluster(settings: Settings, address: str, agent: Agent, site: http.HttpServer) -> AsyncIterator[None]:
+async def _with_remote_coordinator(
+    settings: Settings, address: str, agent: Agent, http_server: http.HttpServer
+) -> AsyncIterator[None]:
     prepare_grpcio()
     from stallwatch.agent.uplink.cluster_agent import ClusterAgent
 
-    async def elsewhere(request: web.Request) -> web.Response:
+    async def refer_to_coordinator(request: web.Request) -> web.Response:
         advice = f"this agent reports to the coordinator at {address}; give its --http address"
         raise web.HTTPMisdirectedRequest(text=advice)
 
-    member = ClusterAgent(agent, settings, address, agent_credentials(settings, address), build_store(settings))
-    site.routes.append(web.route("*", "/{rest:.*}", elsewhere))
-    site.sources.append(lambda: agent_metrics.collect(agent, member))
-    async with (
-        site.serve(),
-        site.supervisor.running(
-            uplink=member.link.run, node_dump_pruning=member.keep_pruning, agent=lambda: agent.run(member)
-        ),
-    ):
+    cluster_agent = ClusterAgent(agent, settings, address, agent_credentials(settings, address), build_store(settings))
+    http_server.routes.append(web.route("*", "/{rest:.*}", refer_to_coordinator))
+    http_server.sources.append(lambda: agent_metrics.collect(agent, cluster_agent))
+    async with http_server.serve(), cluster_agent.running():
         yield
-        await member.leave()
 
 
 def socket_path(settings: Settings) -> Path:
+    """Where the agent accepts hooks. Raises CannotListen."""
     if settings.socket:
         return settings.socket
     if os.geteuid() == 0:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
 
-from stallwatch.agent.inspection.pyspy import Unavailable, read_stack
+from stallwatch.agent.inspection.errors import Unavailable
+from stallwatch.agent.inspection.pyspy import read_stack
 from stallwatch.settings.schema import Settings
 from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, find_socket
 
@@ -123,7 +124,7 @@ async def _check_ptrace() -> CheckResult:
         try:
             assert target.stdout is not None
             target.stdout.readline()
-            await read_stack(target.pid)
+            await asyncio.to_thread(read_stack, target.pid)
         except Unavailable as error:
             return CheckResult("ptrace", False, str(error), fix)
         finally:

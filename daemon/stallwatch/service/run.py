@@ -18,23 +18,25 @@ from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE
 log = logging.getLogger(__name__)
 
 ABORTED_STATUS = 86
-_SI_KERNEL = 0x80
+_SI_KERNEL = 0x80  # the si_code of a signal that the kernel sent, as it does for a terminal
 
 
 class CannotStart(Exception):
+    """The user's command could not be started. `status` is the exit status that a shell would give."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
 def run_command(settings: Settings, command: list[str], output: IO[bytes] | None = None) -> int:
-    """Returns the command's status, negative for a signal. The command outlives any failure of the agent."""
+    """Runs and watches the command, and returns its status, negative for a signal. If the agent fails, it runs on."""
     with tempfile.TemporaryDirectory(
         prefix="stallwatch-run-", dir="/tmp" if os.access("/tmp", os.W_OK) else None
     ) as folder:
         path = Path(folder, "agent.sock")
         environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: str(path)}
-        # The agent has these already, and a flag must win over them.
+        # The agent has read these and applies them to the job. In the job's environment they would override a flag.
         for name in ("STALLWATCH_STALL_AFTER", "STALLWATCH_ON_INCIDENT"):
             environment.pop(name, None)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
@@ -64,7 +66,7 @@ def run_command(settings: Settings, command: list[str], output: IO[bytes] | None
 def _forward_signals(child: subprocess.Popen[bytes]) -> None:
     while True:
         received = signal.sigwaitinfo(ENDING_SIGNALS)
-        # The terminal sends Ctrl-C to the whole foreground group, and a second one would cut the clean-up short.
+        # The terminal sends Ctrl-C to the whole foreground group, and a second one would interrupt the clean-up.
         from_keyboard = received.si_code == _SI_KERNEL and received.si_signo in (signal.SIGINT, signal.SIGQUIT)
         with contextlib.suppress(ProcessLookupError):
             if not (from_keyboard and os.getpgid(child.pid) == os.getpgrp()):
@@ -72,7 +74,8 @@ def _forward_signals(child: subprocess.Popen[bytes]) -> None:
 
 
 async def _watch(settings: Settings, path: Path, child: subprocess.Popen[bytes]) -> bool:
-    # Imported only now, so that the command does not wait for it.
+    """Runs an agent until the command ends. Returns whether the agent aborted the job."""
+    # The import is slow, so it is done only after the command has started.
     from stallwatch.service.agent import open_agent
 
     loop = asyncio.get_running_loop()
@@ -87,4 +90,4 @@ async def _watch(settings: Settings, path: Path, child: subprocess.Popen[bytes])
     # Several runs may share a state folder, so none of them takes over another's unfinished incidents.
     async with open_agent(settings, path, recover=False, must_listen=False) as agent:
         await ended.wait()
-    return agent.has_aborted
+    return agent.commands.has_aborted

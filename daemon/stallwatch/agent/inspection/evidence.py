@@ -1,82 +1,119 @@
-"""What the agent knows of one rank -> the evidence that the coordinator is given."""
+"""Builds the evidence about one rank from what an inspection found and what the agent already knew."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import Enum
+from typing import NamedTuple
 
+from stallwatch.agent.inspection.cache import ParsedReading
+from stallwatch.agent.inspection.pyspy import PySpyStack
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import CollectEvidence
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Wait
-from stallwatch.model.frames import is_user_file
+from stallwatch.model.frames import Stack, is_user_file
 from stallwatch.model.heartbeat import Calls, Heartbeat, Inspection, SequenceCounter
 from stallwatch.model.vocabulary import BackendError, Presence, WaitKind
-from stallwatch.recorder.recording import Recording
 
-_OPEN_PER_GROUP = 4
+_UNFINISHED_PER_GROUP = 4  # the evidence has room for at least this many, for each group and peer
 
 
-def assemble(
-    rank: Rank, recording: Recording | None, answered: bool, gaps: Sequence[str], look: CollectEvidence, now: float
-) -> RankEvidence:
-    """`answered` says whether the hook has just replied. The caller adds the host and the hardware."""
-    reading = rank.reading
-    heard = answered or (rank.has_exit_report and (rank.exit is not None or rank.outside is None))
-    inspection = rank.inspection if heard else None
-    beat = inspection.heartbeat if inspection and answered else rank.beat
-    is_fresh = bool((reading and rank.is_current(reading.heartbeat)) or answered)
-    read = {dump.backend for dump in reading.dumps} if reading and recording and is_fresh else set()
-    if answered or rank.has_exit_report:
-        current = rank.exit is not None or _is_all_known(rank, beat, read)
+class RankAccess(Enum):
+    """Whether a rank's hook answered an inspection, and if not, why. The values are for the debug log."""
+
+    ANSWERED = "its hook answered"
+    EXITED = "its process has ended"
+    STOPPED = "its process is stopped"
+    DRIVER_HUNG = "its hook is stuck in the GPU's driver"
+    EXITING = "it has sent its exit report"
+    GIL_HELD = "native code holds its GIL"
+    NO_ANSWER = "its hook did not answer, for an unknown reason"
+
+    @property
+    def is_unresponsive(self) -> bool:
+        """The process is still there, but its hook did not answer."""
+        return self not in (RankAccess.ANSWERED, RankAccess.EXITED)
+
+
+class Findings(NamedTuple):
+    """What one inspection of a rank found."""
+
+    access: RankAccess
+    parsed: ParsedReading | None = None  # its newest entries, which may be older than this inspection
+    pyspy_stack: PySpyStack | None = None
+    gaps: Sequence[str] = ()  # what could not be read, and why
+
+
+def access_to(rank: Rank, answered: bool, pyspy_stack: PySpyStack | None) -> RankAccess:
+    """The first of the cases in RankAccess that applies."""
+    if answered:
+        return RankAccess.ANSWERED
+    if rank.exit:
+        return RankAccess.EXITED
+    if rank.process.is_stopped():
+        return RankAccess.STOPPED
+    dump_calls_driver = any(group.traits.dump_calls_driver for group in rank.heartbeat.groups)
+    is_dumping = pyspy_stack.hook_is_dumping if pyspy_stack else rank.fell_silent_during_dump
+    if rank.is_silent and dump_calls_driver and is_dumping:
+        return RankAccess.DRIVER_HUNG
+    if rank.has_exit_report:
+        return RankAccess.EXITING
+    # Without py-spy, the sign is a hook that is connected and silent: a hook that has failed still sends heartbeats.
+    if rank.is_silent and (pyspy_stack.gil_held if pyspy_stack else rank.send is not None):
+        return RankAccess.GIL_HELD
+    return RankAccess.NO_ANSWER
+
+
+def assemble(rank: Rank, findings: Findings, request: CollectEvidence, now: float) -> RankEvidence:
+    """Builds the evidence, except for the host and the hardware, which the caller adds."""
+    access, parsed = findings.access, findings.parsed
+    answered = access is RankAccess.ANSWERED
+    inspection = _valid_inspection(rank, findings)
+    heartbeat = inspection.heartbeat if inspection and answered else rank.heartbeat
+    wait = heartbeat.wait if inspection and not rank.guessed_wait_is_wrong else None
+    groups, entries = (parsed.groups, parsed.recording.entries) if parsed else (heartbeat.groups, ())
+    if parsed and (answered or rank.has_not_moved_since(parsed.reading.heartbeat)):
+        read_backends = {dump.backend for dump in parsed.reading.dumps}
+        entries = _with_untracked_finished(entries, groups, heartbeat, wait)
     else:
-        current = bool(rank.exit is None and (not beat.groups or (reading and reading.is_frozen and read)))
-    groups = reading.groups if reading and recording else beat.groups
-    wait = beat.wait if inspection and not rank.guess_is_refuted else None
-    entries = recording.entries if recording else ()
-    entries = _with_untracked_finished(entries, groups, beat, wait) if is_fresh else tuple(x for x in entries if x.done)
-    is_frozen = not answered and rank.exit is None
-    stack = inspection.stack if inspection else ()
-    if is_frozen and rank.outside:
-        stack = rank.outside.frames
-    if rank.exit and not any(is_user_file(frame.file) for frame in stack) and rank.last_place:
-        stack = (rank.last_place,)
-    stopped = is_frozen and rank.process.is_stopped()
+        read_backends = set()
+        entries = tuple(entry for entry in entries if entry.done)  # the others may have finished since
     loaders = rank.inspection.loaders if rank.inspection else ()
-    driver_hung = is_frozen and not stopped and rank.driver_hung
     return RankEvidence(
         rank=rank.identity.rank,
-        presence=Presence.UNWATCHED if beat.blind else Presence.WATCHED,
-        phase=beat.phase,
-        generation=beat.generation,
-        groups=_group_states(rank, groups, beat, entries, read, inspection),
-        groups_created=beat.groups_created,
-        entries=_window(entries, groups, look),
-        current=current,
+        presence=Presence.UNWATCHED if heartbeat.blind else Presence.WATCHED,
+        phase=heartbeat.phase,
+        generation=heartbeat.generation,
+        groups=_group_states(rank, groups, heartbeat, entries, read_backends, inspection),
+        groups_created=heartbeat.groups_created,
+        entries=_window(entries, groups, request),
+        current=_is_complete(rank, findings, heartbeat, read_backends),
         wait=wait,
-        stack=stack,
+        stack=_stack(rank, findings, inspection),
         threads=inspection.threads if inspection else (),
-        failure=beat.failure or rank.logged_failure or (inspection.handling if inspection and answered else None),
+        failure=heartbeat.failure or rank.logged_failure or (inspection.handling if inspection and answered else None),
         exit=rank.exit and replace(rank.exit, age_s=now - rank.ended_at),
         told_to_end=rank.told_to_end,
         loaders=tuple(replace(each, age_s=each.age_s + now - rank.inspected_at) for each in loaders),
         still_s=rank.still_s,
         idle_s=rank.idle_s,
         cpu_s=0.0 if rank.exit else rank.process.backend_cpu_s(),
-        gil_held=is_frozen
-        and not (stopped or driver_hung or rank.has_exit_report)
-        and rank.is_silent
-        and (rank.outside.gil_held if rank.outside else rank.send is not None),
-        stopped=stopped,
-        gaps=(*gaps, *beat.problems),
+        gil_held=access is RankAccess.GIL_HELD,
+        stopped=access is RankAccess.STOPPED,
+        gaps=(*findings.gaps, *heartbeat.problems),
         created_from=inspection.created_from if inspection else (),
-        at_device_sync=answered and beat.at_device_sync,
-        driver_hung=driver_hung,
-        watchdog_silent=answered and rank.check_watchdog(),
+        at_device_sync=answered and heartbeat.at_device_sync,
+        driver_hung=access is RankAccess.DRIVER_HUNG,
+        watchdog_silent=answered and rank.watchdog_has_stopped(),
     )
 
 
 def with_exit_as_of(evidence: RankEvidence, rank: Rank, now: float) -> RankEvidence:
-    """Ranks take different times to read. Their exits are in the right order only if aged from one moment."""
+    """Measures the age of the rank's exit from `now`.
+
+    Some ranks take longer to inspect than others. Their exits are in the right order only if all use one `now`.
+    """
     if evidence.exit is None:
         return evidence
     age_s = now - rank.ended_at
@@ -84,54 +121,87 @@ def with_exit_as_of(evidence: RankEvidence, rank: Rank, now: float) -> RankEvide
     return replace(evidence, exit=replace(evidence.exit, age_s=age_s), still_s=still_s)
 
 
-def _is_all_known(rank: Rank, beat: Heartbeat, read: set[str]) -> bool:
-    """A counter says what was issued, so where nothing can be outstanding, unread entries would add nothing."""
-    return all(
-        group.backend in read or not (counter.unsure or rank.has_outstanding(group.backend))
-        for group, counter in zip(beat.groups, beat.counters, strict=True)
-    )
+def _valid_inspection(rank: Rank, findings: Findings) -> Inspection | None:
+    """The hook's last answer, if it still describes the rank."""
+    if findings.access is RankAccess.ANSWERED:
+        return rank.inspection
+    # An exit report stays valid, unless the process lives on and py-spy shows where it is now.
+    is_outdated = findings.access.is_unresponsive and findings.pyspy_stack is not None
+    return rank.inspection if rank.has_exit_report and not is_outdated else None
+
+
+def _stack(rank: Rank, findings: Findings, inspection: Inspection | None) -> Stack:
+    if findings.access.is_unresponsive and findings.pyspy_stack:
+        return findings.pyspy_stack.frames
+    stack = inspection.stack if inspection else ()
+    if rank.exit and rank.last_place and not any(is_user_file(frame.file) for frame in stack):
+        return (rank.last_place,)
+    return stack
+
+
+def _is_complete(rank: Rank, findings: Findings, heartbeat: Heartbeat, read_backends: set[str]) -> bool:
+    """Whether the evidence shows all that the rank has called and has not finished."""
+    if findings.access is RankAccess.ANSWERED or rank.has_exit_report:
+        # The counters say what was called. Unread entries would add something only if work may be unfinished.
+        return rank.exit is not None or all(
+            group.backend in read_backends or not (counter.unsure or rank.has_outstanding(group.backend))
+            for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
+        )
+    if findings.access is RankAccess.EXITED:
+        return False  # it may have called more after its last heartbeat
+    is_read_from_server = findings.parsed and findings.parsed.reading.from_worker_server and read_backends
+    return not heartbeat.groups or bool(is_read_from_server)
 
 
 def _with_untracked_finished(
-    entries: tuple[Entry, ...], groups: Sequence[Group], beat: Heartbeat, wait: Wait | None
+    entries: tuple[Entry, ...], groups: Sequence[Group], heartbeat: Heartbeat, wait: Wait | None
 ) -> tuple[Entry, ...]:
-    """With blocking waits no entry is ever marked as finished. All have, but for the last one of a rank that waits."""
-    untracked = {group for group, counter in zip(beat.groups, beat.counters, strict=True) if counter.untracked}
+    """Marks the finished entries of groups that use blocking waits, where torch never marks any.
+
+    With blocking waits every operation has finished, except the last one if the rank is still waiting for it.
+    """
+    untracked = {
+        group for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True) if counter.untracked
+    }
     if not (untracked and entries):
         return entries
     last = entries[-1]
-    # Only Work.wait() blocks. A call that returns no Work leaves the waiting to the next synchronisation.
-    is_in_last = wait.kind is WaitKind.WORK or wait.group == groups[last.group] if wait else beat.at_device_sync
+    # Only Work.wait() blocks. After a call that returns no Work, the rank waits at its next synchronisation.
+    waits_for_last = (
+        wait.kind is WaitKind.WORK or wait.group == groups[last.group] if wait else heartbeat.at_device_sync
+    )
 
-    def is_open(entry: Entry) -> bool:
+    def is_unfinished(entry: Entry) -> bool:
         is_alike = (entry.group, entry.call.is_transfer) == (last.group, last.call.is_transfer)
-        return is_in_last and is_alike and entry.position == last.position
+        return waits_for_last and is_alike and entry.position == last.position
 
-    return tuple(x._replace(done=not is_open(x), started=False) if groups[x.group] in untracked else x for x in entries)
+    return tuple(
+        x._replace(done=not is_unfinished(x), started=False) if groups[x.group] in untracked else x for x in entries
+    )
 
 
 def _group_states(
     rank: Rank,
     groups: Sequence[Group],
-    beat: Heartbeat,
+    heartbeat: Heartbeat,
     entries: Sequence[Entry],
-    read: set[str],
+    read_backends: set[str],
     inspection: Inspection | None,
 ) -> tuple[GroupState, ...]:
-    """In the order that the entries refer to, followed by any groups made since."""
-    counters = dict(zip(beat.groups, beat.counters, strict=True))
+    """The state of each group: first those in `groups`, to which entries refer by index, then any made since."""
+    counters = dict(zip(heartbeat.groups, heartbeat.counters, strict=True))
     seen = {each.group: each for each in (inspection.calls if inspection else ())}
     last = {entry.group: entry.position for entry in entries if not entry.call.is_transfer}
     states = []
-    for index, group in enumerate(dict.fromkeys([*groups, *beat.groups])):
+    for index, group in enumerate(dict.fromkeys([*groups, *heartbeat.groups])):
         counter, own = counters.get(group, SequenceCounter(UNKNOWN)), seen.get(group, Calls(group))
-        recorded = last.get(index, 0) if group.backend in read else UNKNOWN
+        recorded = last.get(index, 0) if group.backend in read_backends else UNKNOWN
         transfers = sum(each.count for each in own.transfers)
         states.append(
             GroupState(
                 group,
-                issued=_issued(group, counter, group.backend in read),
-                connecting=counter.connecting and inspection is not None,  # it may have gone on since its last beat
+                issued=_issued(group, counter, group.backend in read_backends),
+                connecting=counter.connecting and inspection is not None,  # an old heartbeat may be out of date
                 error=rank.errors.get(group, BackendError.NONE),
                 transfers=own.transfers,
                 all_transfers_seen=group.on_host and recorded >= 0 and counter.issued == recorded + transfers,
@@ -142,33 +212,39 @@ def _group_states(
 
 
 def _issued(group: Group, counter: SequenceCounter, is_read: bool) -> int:
-    """The position of its last collective, as far as the counter tells. Otherwise the entries do."""
+    """The position of the rank's last collective in the group, or UNKNOWN if only the entries can tell."""
     if group.traits.counter_is_position or (group.traits.counts_collectives and counter.untracked):
         return counter.issued
     return 0 if counter.issued == 0 and is_read else UNKNOWN
 
 
-def _window(entries: tuple[Entry, ...], groups: Sequence[Group], look: CollectEvidence) -> tuple[Entry, ...]:
-    """About `max_entries`: those around the oldest unfinished one or the focus, and the ends of every group."""
-    if len(entries) <= look.max_entries:
+def _window(entries: tuple[Entry, ...], groups: Sequence[Group], request: CollectEvidence) -> tuple[Entry, ...]:
+    """Chooses about `max_entries` entries to send.
+
+    They are those from the requested focus on, or else those just before the oldest unfinished entry. The first
+    unfinished entries and the last entries of every group are always included.
+    """
+    if len(entries) <= request.max_entries:
         return entries
     in_focus = (
         index
         for index, entry in enumerate(entries)
-        if look.focus_position
-        and entry.position >= look.focus_position
-        and groups[entry.group].name == look.focus_group
+        if request.focus_position
+        and entry.position >= request.focus_position
+        and groups[entry.group].name == request.focus_group
     )
     if (start := next(in_focus, None)) is not None:
-        keep = {start, *(index for index, _ in zip(in_focus, range(look.max_entries), strict=False))}
+        keep = {start, *(index for index, _ in zip(in_focus, range(request.max_entries), strict=False))}
     else:
         pivot = next((index for index, entry in enumerate(entries) if not entry.done), len(entries))
-        keep = set(range(max(0, pivot - look.max_entries), pivot))
-    opened: Counter[tuple[int, int]] = Counter()
+        keep = set(range(max(0, pivot - request.max_entries), pivot))
+    unfinished: Counter[tuple[int, int]] = Counter()
     last: dict[tuple[int, bool, bool], int] = {}
     for index, entry in enumerate(entries):
         last[entry.group, entry.call.is_transfer, entry.done] = index
-        if not entry.done and opened[entry.group, entry.call.peer] < max(_OPEN_PER_GROUP, look.max_entries // 2):
-            opened[entry.group, entry.call.peer] += 1
+        if not entry.done and unfinished[entry.group, entry.call.peer] < max(
+            _UNFINISHED_PER_GROUP, request.max_entries // 2
+        ):
+            unfinished[entry.group, entry.call.peer] += 1
             keep.add(index)
     return tuple(entries[index] for index in sorted(keep.union(last.values())))

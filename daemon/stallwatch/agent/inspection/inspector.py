@@ -1,13 +1,21 @@
-"""Closer looks at one rank, by the cheapest route that works."""
+"""Inspects one rank: gets its stack and its Flight Recorder entries by the cheapest route that works."""
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
-from stallwatch.agent.inspection import pyspy
-from stallwatch.agent.inspection.evidence import assemble
-from stallwatch.agent.inspection.pyspy import Unavailable
+from stallwatch.agent.blocking import run_unless_hung
+from stallwatch.agent.inspection import worker_server
+from stallwatch.agent.inspection.cache import InspectionCache, ParsedReading
+from stallwatch.agent.inspection.errors import Unavailable
+from stallwatch.agent.inspection.evidence import Findings, RankAccess, access_to, assemble
+from stallwatch.agent.inspection.pyspy import PySpyStack
+from stallwatch.agent.inspection.stack_reader import StackReader
+from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.model.cluster import CollectEvidence, Dump
@@ -16,174 +24,225 @@ from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file
 from stallwatch.model.heartbeat import InspectRank, RawDump
 from stallwatch.model.ranks import Members
+from stallwatch.model.text import printable
 from stallwatch.recorder.decode import BadDump
+from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.reader import DumpReader
-from stallwatch.recorder.recording import RecordedLane, Recording, build_recording, newest_if_open
+from stallwatch.recorder.recording import RecordedLane, build_recording, newest_if_open
+from stallwatch.runtime.supervisor import Supervisor
+from stallwatch.runtime.worker import Worker, WorkerBusy
 
-ANSWER_S = 4.0
-OUTSIDE_EVERY_S = 2.0
-REREAD_FROZEN_S = 5.0
+log = logging.getLogger(__name__)
+
+ANSWER_S = 4.0  # how long a hook has to answer
+PARSE_DEADLINE_S = 30.0
+REUSE_SERVER_READING_S = 5.0
 MAX_WORKER_STACKS = 8
 JUST_BEFORE_END_S = 5.0  # a reading this close to a rank's end is kept as its dump
 _NOTHING_RECORDED = RawDump("", b'{"version": "2.10", "pg_config": {}}')
 
+T = TypeVar("T")
+
 
 class Inspector:
-    """Asks the hook where it answers, and py-spy and torch's _WorkerServer where it does not."""
+    """Collects evidence and dumps from ranks.
 
-    def __init__(self, host: str, clock: Callable[[], float]) -> None:
-        self._host, self._clock = host, clock
+    It asks the rank's hook first. If the hook does not answer, the stack comes from py-spy and the entries come from
+    torch's _WorkerServer. Whatever it cannot get is listed in the evidence as a gap, with the reason.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        clock: Callable[[], float],
+        supervisor: Supervisor | None = None,
+        scanner: ProcessScanner | None = None,
+    ) -> None:
+        supervisor = supervisor or Supervisor()
+        self._host, self._clock, self._scanner = host, clock, scanner or ProcessScanner(supervisor)
+        self._stacks = StackReader(supervisor, clock)
         self._reader = DumpReader()
-        self._spies = asyncio.Semaphore(4)
+        self._parser = supervisor.add_worker(Worker("dump_parsing", max_queued=4096))
+        self._caches: WeakKeyDictionary[Rank, InspectionCache] = WeakKeyDictionary()
 
-    def close(self) -> None:
-        self._reader.close()
+    async def close(self) -> None:
+        await self._stacks.close()
+        with contextlib.suppress(WorkerBusy):  # the reader's process also ends by itself when the agent does
+            await run_unless_hung(self._parser, self._reader.close, 1.0)
 
-    async def evidence(self, rank: Rank, look: CollectEvidence) -> tuple[RankEvidence, tuple[Source, ...]]:
-        async with rank.busy:
-            answered, gaps = await self._refresh(rank, look.detail, look.force)
-            recording = await self._recording(rank, gaps)
-            evidence = replace(assemble(rank, recording, answered, gaps, look, self._clock()), host=self._host)
-            if not look.detail:
+    async def evidence(self, rank: Rank, request: CollectEvidence) -> tuple[RankEvidence, tuple[Source, ...]]:
+        """Inspects the rank. With `request.detail`, also returns the source files that its frames name."""
+        cache = self._cache(rank)
+        async with cache.lock:
+            answered, gaps = await self._refresh(rank, request.detail, request.force)
+            parsed = await self._parse_latest(rank, gaps)
+            findings = Findings(access_to(rank, answered, cache.pyspy_stack), parsed, cache.pyspy_stack, gaps)
+            evidence = replace(assemble(rank, findings, request, self._clock()), host=self._host)
+            _log_inspection(rank, findings, evidence)
+            if not request.detail:
                 return evidence, ()
             if in_loader(evidence) and rank.exit is None:
-                evidence = replace(evidence, threads=(*await self._worker_stacks(rank), *evidence.threads))
+                evidence = replace(evidence, threads=(*await self._loader_stacks(rank), *evidence.threads))
             return evidence, await self._sources(rank, evidence)
 
     async def dump(self, rank: Rank, force: bool) -> Dump:
-        async with rank.busy:
-            answered, gaps = await self._refresh(rank, frames=True, force=force)
-            reading, beat = rank.reading, rank.beat
-            if rank.preserved and reading and reading.gaps and _ended_soon_after(rank, rank.preserved):
-                reading = rank.preserved  # a later look was not allowed to read it
-            if reading and reading.dumps and (_is_final(rank, reading) or not (gaps or rank.exit)):
-                dumps, beat = reading.dumps, reading.heartbeat
-            elif rank.exit:
-                return Dump(rank.identity.rank, problem="the process ended before it could be read")
-            elif beat.groups or not answered:
-                return Dump(rank.identity.rank, problem="; ".join(gaps) or "it did not answer in time")
-            else:
-                dumps = (_NOTHING_RECORDED,)  # it has no group yet
-        try:
-            return Dump(rank.identity.rank, await asyncio.to_thread(self._reader.export, dumps, beat, rank.numbering))
-        except BadDump as error:
-            return Dump(rank.identity.rank, problem=f"its dump is unreadable: {error}")
+        """The rank's Flight Recorder dump in the form that torchfrtrace reads, or the reason why there is none."""
+        dump = await self._dump(rank, force)
+        log.debug("dump of %s: %s", rank, dump.problem or f"{len(dump.data):,} bytes")
+        return dump
 
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
         if answer := await rank.ask(InspectRank(entries=True, frames=True, force=True), ANSWER_S):
-            rank.preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
+            self._cache(rank).preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
 
-    async def spy(self, rank: Rank) -> str:
-        """Updates the rank's stack as seen from outside. Returns why not, if it cannot."""
-        if self._clock() - rank.outside_at < OUTSIDE_EVERY_S and rank.outside:
-            return ""
-        rank.outside_at = self._clock()
+    def pyspy_stack(self, rank: Rank) -> PySpyStack | None:
+        """The last stack that py-spy read, unless the rank has made progress since."""
+        return self._cache(rank).pyspy_stack
+
+    def refresh_stack_in_background(self, rank: Rank) -> None:
+        """Starts py-spy on a silent rank, unless an inspection is about to do that anyway."""
+        if not (cache := self._cache(rank)).lock.locked():
+            self._stacks.refresh_in_background(rank, cache)
+
+    def _cache(self, rank: Rank) -> InspectionCache:
+        return self._caches.get(rank) or self._caches.setdefault(rank, InspectionCache(rank))
+
+    async def _dump(self, rank: Rank, force: bool) -> Dump:
+        cache, number = self._cache(rank), rank.identity.rank
+        async with cache.lock:
+            answered, gaps = await self._refresh(rank, frames=True, force=force)
+            reading, heartbeat = cache.reading, rank.heartbeat
+            if cache.preserved and reading and reading.gaps and _ended_soon_after(rank, cache.preserved):
+                reading = cache.preserved  # a later inspection was not allowed to read the entries
+            if reading and reading.dumps and (_is_final(rank, reading) or not (gaps or rank.exit)):
+                dumps, heartbeat = reading.dumps, reading.heartbeat
+            elif rank.exit:
+                return Dump(number, problem="the process ended before it could be read")
+            elif heartbeat.groups or not answered:
+                return Dump(number, problem="; ".join(gaps) or "it did not answer in time")
+            else:
+                dumps = (_NOTHING_RECORDED,)  # it has no group yet
+        numbering = cache.numbering
         try:
-            async with self._spies:
-                if rank.process.is_alive():
-                    rank.outside = await pyspy.read_stack(rank.process.pid)
-        except (Unavailable, OSError) as error:
-            return f"no stack from outside: {error}"
-        return ""
+            return Dump(number, await self._on_parser(lambda: self._reader.export(dumps, heartbeat, numbering)))
+        except BadDump as error:
+            return Dump(number, problem=f"its dump is unreadable: {error}")
 
     async def _refresh(self, rank: Rank, frames: bool, force: bool) -> tuple[bool, list[str]]:
-        """Brings the rank's inspection and reading up to date. Returns whether its hook answered, and the gaps."""
+        """Brings the rank's stack and reading up to date. Returns whether its hook answered, and the gaps."""
+        cache = self._cache(rank)
 
-        def is_good() -> bool:
-            reading = rank.reading
+        def can_reuse_reading() -> bool:
+            reading = cache.reading
             return bool(
                 reading
                 and reading.dumps
                 and not reading.gaps
-                and rank.is_current(reading.heartbeat)
+                and rank.has_not_moved_since(reading.heartbeat)
                 and reading.has_frames >= frames
             )
 
-        request = InspectRank(entries=True, frames=frames, force=force)
-        reuse = is_good()
-        answer = await rank.ask(InspectRank() if reuse else request, ANSWER_S)
-        if answer and reuse and not is_good():
-            answer = await rank.ask(request, ANSWER_S)
+        with_entries = InspectRank(entries=True, frames=frames, force=force)
+        reuse = can_reuse_reading()
+        answer = await rank.ask(InspectRank() if reuse else with_entries, ANSWER_S)
+        if answer and reuse and not can_reuse_reading():
+            answer = await rank.ask(with_entries, ANSWER_S)
         if answer or rank.exit:
-            return answer is not None, list(rank.reading.gaps if rank.reading else ())
-        gaps = [await self.spy(rank), "" if rank.has_exit_report else await self._read_frozen(rank, force)]
+            return answer is not None, list(cache.reading.gaps if cache.reading else ())
+        gaps = [await self._stacks.refresh(rank, cache)]
+        if not rank.has_exit_report:
+            gaps.append(await self._read_from_server(rank, force))
         return False, [gap for gap in gaps if gap]
 
-    async def _read_frozen(self, rank: Rank, force: bool) -> str:
-        reading, now = rank.reading, self._clock()
-        if (
-            reading
-            and reading.is_frozen
-            and rank.is_current(reading.heartbeat)
-            and now - reading.taken_at < REREAD_FROZEN_S
-        ):
+    async def _read_from_server(self, rank: Rank, force: bool) -> str:
+        """Reads the entries through torch's _WorkerServer. Returns why it could not, or an empty string."""
+        cache, now = self._cache(rank), self._clock()
+        reading = cache.reading
+        is_recent = reading and reading.from_worker_server and now - reading.taken_at < REUSE_SERVER_READING_S
+        if reading and is_recent and rank.has_not_moved_since(reading.heartbeat):
             return ""
-        if rank.process.is_stopped():
+        access = access_to(rank, False, cache.pyspy_stack)
+        if access is RankAccess.STOPPED:
             return "the process is stopped"
-        if rank.driver_hung:
+        if access is RankAccess.DRIVER_HUNG:
             return "its GPU's driver does not answer"
         dumps = []
         try:
-            for backend, traits in {group.backend: group.traits for group in rank.beat.groups}.items():
+            for backend, traits in {group.backend: group.traits for group in rank.heartbeat.groups}.items():
                 handler = traits.entries_request
-                if not handler or any(counter.untracked for counter in rank.beat.counters):
+                if not handler or any(counter.untracked for counter in rank.heartbeat.counters):
                     return f"its interpreter does not answer, and {backend} cannot be read without it"
-                if not (traits.safe_to_read_moving or force or await self._is_at_rest(rank, traits.status_request)):
+                if not (traits.safe_to_read_moving or force or await self._is_stuck(rank, traits.status_request)):
                     return f"its interpreter does not answer, and reading {backend} now could harm the job"
-                dumps.append(RawDump(backend, await pyspy.ask_worker_server(rank.process, rank.server_fd, handler)))
+                dumps.append(RawDump(backend, await worker_server.request(rank.process, rank.server_fd, handler)))
         except (Unavailable, BadDump) as error:
             return str(error)
-        rank.reading = Reading(rank.beat, tuple(dumps), False, (), now, is_frozen=True)
+        cache.store_server_reading(Reading(rank.heartbeat, tuple(dumps), False, (), now, from_worker_server=True))
         return ""
 
-    async def _is_at_rest(self, rank: Rank, status_request: str) -> bool:
-        """Whether the same operation was outstanding at the last look too."""
-        data = await pyspy.ask_worker_server(rank.process, rank.server_fd, status_request)
-        status = (await asyncio.to_thread(self._reader.tabulate, [data]))[0]["status"]
-        earlier, rank.frozen_status = rank.frozen_status, status
+    async def _is_stuck(self, rank: Rank, status_request: str) -> bool:
+        """Whether the same operation was unfinished at the previous inspection too."""
+        cache = self._cache(rank)
+        data = await worker_server.request(rank.process, rank.server_fd, status_request)
+        status = (await self._on_parser(lambda: self._reader.tabulate([data])))[0]["status"]
+        earlier, cache.server_status = cache.server_status, status
         return bool(status == earlier and any(enqueued != completed for enqueued, completed in status.values()))
 
-    async def _recording(self, rank: Rank, gaps: list[str]) -> Recording | None:
-        reading = rank.reading
-        if reading is None or not reading.dumps or reading.heartbeat.generation != rank.beat.generation:
+    async def _parse_latest(self, rank: Rank, gaps: list[str]) -> ParsedReading | None:
+        """The entries of the rank's newest reading, if it has one. Adds to `gaps` if they are unreadable."""
+        cache = self._cache(rank)
+        reading, known = cache.reading, cache.numbering
+        if reading is None or not reading.dumps or reading.heartbeat.generation != rank.heartbeat.generation:
             return None
-        if reading.recording is None:
+        if cache.parsed(reading) is None:
             try:
-                rank.learn(reading, await asyncio.to_thread(self._parse, rank, reading))
+                parsed, numbering = await self._on_parser(lambda: self._parse(rank, reading, known))
             except BadDump as error:
                 gaps.append(f"its dump is unreadable: {error}")
-        return reading.recording
+                return None
+            cache.store_parsed(parsed, numbering)
+            rank.on_entries(reading, parsed.recording, parsed.groups)
+        return cache.parsed(reading)
 
-    def _parse(self, rank: Rank, reading: Reading) -> Recording:
-        beat = reading.heartbeat
-        tables, rank.numbering = self._reader.tabulate_rank(reading.dumps, beat, rank.numbering)
-        # A library such as torchft makes groups that torch's tables do not list. They matter while one is waited in.
+    def _parse(self, rank: Rank, reading: Reading, known: Numbering) -> tuple[ParsedReading, Numbering]:
+        """Runs on the parser's thread."""
+        heartbeat = reading.heartbeat
+        tables, numbering = self._reader.tabulate_rank(reading.dumps, heartbeat, known)
+        # A library such as torchft makes groups that torch's tables do not list. The rank may wait in one.
         unlisted = [
-            Group(lane.name, lane.backend, Members.of([rank.identity.rank]), lane.description, lane.timeout_s, True)
+            Group(x.name, x.backend, Members.of([rank.identity.rank]), x.description, x.timeout_s, foreign=True)
             for table in tables
-            if (lane := newest_if_open(table)) and lane.name not in rank.group_names and not lane.name.isdecimal()
+            if (x := newest_if_open(table)) and x.name not in rank.group_names and not x.name.isdecimal()
         ]
-        reading.groups = (*beat.groups, *unlisted)
-        indexes = {(group.name, group.backend): index for index, group in enumerate(reading.groups)}
-        former = {lane.backend: lane.id for lane in beat.former_lanes}
+        groups = (*heartbeat.groups, *unlisted)
+        indexes = {(group.name, group.backend): index for index, group in enumerate(groups)}
+        last_old_id = {status.backend: status.id for status in heartbeat.former_lanes}
 
-        def index_of(lane: RecordedLane) -> int | None:
-            return indexes.get((lane.name, lane.backend)) if lane.id > former.get(lane.backend, -1) else None
+        def index_of(recorded: RecordedLane) -> int | None:
+            is_old = recorded.id <= last_old_id.get(recorded.backend, -1)  # from an earlier init_process_group
+            return None if is_old else indexes.get((recorded.name, recorded.backend))
 
-        return build_recording(tables, reading.groups, index_of)
+        return ParsedReading(reading, build_recording(tables, groups, index_of), groups), numbering
 
-    async def _worker_stacks(self, rank: Rank) -> list[Thread]:
+    async def _on_parser(self, call: Callable[[], T]) -> T:
+        """Runs a call of the DumpReader, which starts a Python process from a disk that may hang. Raises BadDump."""
+        try:
+            return await run_unless_hung(self._parser, call, PARSE_DEADLINE_S)
+        except WorkerBusy as error:
+            raise BadDump(f"the process that parses dumps is stuck: {error}") from None
+
+    async def _loader_stacks(self, rank: Rank) -> list[Thread]:
         async def read(pid: int) -> Thread | None:
-            with contextlib.suppress(Unavailable, OSError):
-                async with self._spies:
-                    return Thread(f"DataLoader worker {pid}", (await pyspy.read_stack(pid)).frames)
+            with contextlib.suppress(Unavailable):
+                return Thread(f"DataLoader worker {pid}", (await self._stacks.read(pid)).frames)
             return None
 
-        workers = rank.process.descendants(loaders_only=True)[:MAX_WORKER_STACKS]
+        workers = (await self._scanner.loader_workers(rank.process.pid))[:MAX_WORKER_STACKS]
         return [thread for thread in await asyncio.gather(*map(read, workers)) if thread]
 
     async def _sources(self, rank: Rank, evidence: RankEvidence) -> tuple[Source, ...]:
+        """Asks the hook for the user's source files, because the agent may not be able to see them."""
         stacks = [
             evidence.failure.frames if evidence.failure else (),
             evidence.stack,
@@ -196,9 +255,27 @@ class Inspector:
         return answer.sources if answer else known
 
 
+def _log_inspection(rank: Rank, findings: Findings, evidence: RankEvidence) -> None:
+    if not log.isEnabledFor(logging.DEBUG):
+        return
+    if parsed := findings.parsed:
+        route = "torch's _WorkerServer" if parsed.reading.from_worker_server else "the hook"
+        entries = f"{len(evidence.entries)} entries from {route}"
+    else:
+        entries = "no entries"
+    log.debug(
+        "inspected %s: %s; %s; %s; gaps: %s",
+        rank,
+        findings.access.value,
+        "stack from py-spy" if findings.access.is_unresponsive and findings.pyspy_stack else "no py-spy stack used",
+        entries if evidence.current else f"{entries}, which may be incomplete",
+        printable("; ".join(evidence.gaps), 1000) or "none",
+    )
+
+
 def _is_final(rank: Rank, reading: Reading) -> bool:
-    """Whether the rank has recorded nothing since, or ended right after it."""
-    return rank.has_exit_report or rank.is_current(reading.heartbeat) or _ended_soon_after(rank, reading)
+    """Whether the rank has recorded nothing since the reading, or ended right after it."""
+    return rank.has_exit_report or rank.has_not_moved_since(reading.heartbeat) or _ended_soon_after(rank, reading)
 
 
 def _ended_soon_after(rank: Rank, reading: Reading) -> bool:

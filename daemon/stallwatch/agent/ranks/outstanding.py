@@ -1,7 +1,8 @@
-"""Which of a rank's operations are unfinished, and since when.
+"""Tracks which of a rank's groups have unfinished operations, and since when.
 
-Heartbeats carry only the recorder's status, which can be wrong either way: work that finished out of order looks
-outstanding, and unfinished work hides behind a later operation that has finished. The entries settle both.
+Heartbeats carry only the Flight Recorder's status: the numbers of the last enqueued and the last completed operation.
+That can mislead in both directions. Work that finished out of order looks unfinished, and unfinished work is hidden
+if a later operation has finished. The entries, once they are read, correct both mistakes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,61 +12,70 @@ from stallwatch.model.collectives import Group
 from stallwatch.model.heartbeat import Heartbeat, RecorderStatus
 from stallwatch.recorder.recording import Recording
 
-_LaneKey = tuple[str, int]
+_StatusKey = tuple[str, int]  # a backend, and a group's id in its recorder
 
 
-def _key(lane: RecorderStatus) -> _LaneKey:
-    return lane.backend, lane.id
+def _key(status: RecorderStatus) -> _StatusKey:
+    return status.backend, status.id
 
 
-class Outstanding:
-    """The lanes of one rank that have unfinished work."""
+class OutstandingWork:
+    """The recorder statuses of one rank that have unfinished work."""
 
     def __init__(self) -> None:
-        self._open: dict[_LaneKey, tuple[int, float]] = {}  # its last completed number, and since when
-        self._finished: dict[_LaneKey, int] = {}  # enqueued numbers up to which the entries showed nothing open
-        self._hidden: set[RecorderStatus] = set()  # statuses behind which the entries showed open work
-        self._groups: dict[_LaneKey, Group] = {}
+        self._unfinished: dict[
+            _StatusKey, tuple[int, float]
+        ] = {}  # the last completed number, and when it was first seen
+        self._finished: dict[_StatusKey, int] = {}  # the enqueued number up to which all entries had finished
+        self._hidden: set[RecorderStatus] = set()  # statuses that look finished, but whose entries are not
+        self._groups: dict[_StatusKey, Group] = {}
 
-    def on_heartbeat(self, beat: Heartbeat, now: float) -> None:
-        before, self._open = self._open, {}
-        for lane in beat.lanes:
-            key = _key(lane)
-            if (lane.outstanding and self._finished.get(key) != lane.enqueued) or lane in self._hidden:
-                self._open[key] = (
-                    before[key] if key in before and before[key][0] == lane.completed else (lane.completed, now)
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        before, self._unfinished = self._unfinished, {}
+        for status in heartbeat.lanes:
+            key = _key(status)
+            if (status.outstanding and self._finished.get(key) != status.enqueued) or status in self._hidden:
+                self._unfinished[key] = (
+                    before[key] if key in before and before[key][0] == status.completed else (status.completed, now)
                 )
 
     def on_entries(
-        self, lanes: Sequence[RecorderStatus], groups: Sequence[Group], recording: Recording, still_since: float
+        self, statuses: Sequence[RecorderStatus], groups: Sequence[Group], recording: Recording, last_moved_at: float
     ) -> None:
-        """`lanes` are those of the backends that were read, as they stood then."""
+        """Corrects the statuses by the entries. `statuses` belong to the backends that were read, at that moment."""
         unfinished = {entry.group for entry in recording.entries if not entry.done}
         busy = set()
         for recorded, index in recording.lanes.items():
             self._groups[recorded.backend, recorded.id] = groups[index]
             if index in unfinished:
                 busy.add((recorded.backend, recorded.id))
-        self._hidden = {lane for lane in lanes if _key(lane) in busy and not lane.outstanding}
-        for lane in lanes:
-            if _key(lane) in busy:
-                self._finished.pop(_key(lane), None)
-                self._open.setdefault(_key(lane), (lane.completed, still_since))
-            else:  # also the lanes of destroyed groups, and those whose entries have left the buffer
-                self._finished[_key(lane)] = lane.enqueued
-                self._open.pop(_key(lane), None)
+        self._hidden = {status for status in statuses if _key(status) in busy and not status.outstanding}
+        for status in statuses:
+            if _key(status) in busy:
+                self._finished.pop(_key(status), None)
+                self._unfinished.setdefault(_key(status), (status.completed, last_moved_at))
+            else:  # this includes destroyed groups, and groups whose entries have left the buffer
+                self._finished[_key(status)] = status.enqueued
+                self._unfinished.pop(_key(status), None)
 
     def has_any(self, now: float, is_blocked: bool) -> bool:
-        """Some backends notice late that work has finished, so it counts only after that, or if the host waits."""
+        """Whether any work is unfinished.
+
+        Some backends notice late that work has finished. Their work counts only after that delay, or while the
+        training thread is blocked waiting for the GPU.
+        """
         return any(
             is_blocked or now - since >= traits_of(backend).completion_lag_s
-            for (backend, _), (_, since) in self._open.items()
+            for (backend, _), (_, since) in self._unfinished.items()
         )
 
     def waits(self, groups: Sequence[Group], now: float) -> Iterator[tuple[float, float]]:
-        """The time waited and the timeout, for each lane. Until its entries are read, it may be any group's."""
-        timeouts = {group: group.timeout_s for group in groups} if self._open else {}
+        """The time waited and the timeout, for each status with unfinished work.
+
+        Only entries tell which group a status belongs to. Until they are read, the shortest timeout is assumed.
+        """
+        timeouts = {group: group.timeout_s for group in groups} if self._unfinished else {}
         shortest = min(filter(None, timeouts.values()), default=0.0)
-        for key, (_, since) in self._open.items():
+        for key, (_, since) in self._unfinished.items():
             group = self._groups.get(key)
             yield now - since, timeouts.get(group, group.timeout_s if group.foreign else 0.0) if group else shortest

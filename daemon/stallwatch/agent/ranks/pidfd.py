@@ -1,4 +1,7 @@
-"""The kernel's handles on processes, by system call: conda's Python is built without `os.pidfd_open`."""
+"""Opens and signals pidfds: the kernel's handles on processes, which stay valid even if a pid is reused.
+
+It makes the system calls itself, because conda's Python is built without `os.pidfd_open`.
+"""
 
 import ctypes
 import os
@@ -16,7 +19,7 @@ def send_signal(descriptor: int, number: int) -> None:
 
 
 def _call(*arguments: int) -> int:
-    """Raises OSError."""
+    """Makes one system call. Raises OSError."""
     result: int = _libc.syscall(*map(ctypes.c_long, arguments))
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

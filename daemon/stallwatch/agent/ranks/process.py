@@ -1,4 +1,4 @@
-"""One verified process, seen from outside. A pidfd pins it, so a recycled pid is never mistaken for it."""
+"""Reads the state of one process from /proc, and signals it."""
 
 import contextlib
 import errno
@@ -10,15 +10,13 @@ import time
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from stallwatch.agent.ranks import pidfd
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import Exit
 from stallwatch.model.thread_usage import ThreadUsage
 
-LOADER_WORKER_NAME = "pt_data_worker"
-_PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15 keeps the exit status there, even after the parent has collected it
+_MAX_ANCESTORS = 256
+_PIDFD_GET_INFO = 0xC040FF0B  # since Linux 6.15 it gives the exit status, even after the parent has reaped it
 _PIDFD_INFO_EXIT = 8
 _STATE, _START_TICKS, _EXIT_STATUS = 0, 19, 49  # fields of /proc/<pid>/stat, after the name
 
@@ -35,13 +33,23 @@ def _read(path: Path) -> str:
         return ""
 
 
-def effort_of(task: Path, now: float) -> ThreadUsage | None:
+def name_and_parent(pid: int) -> tuple[str, int] | None:
+    """The name of any process and the pid of its parent, or None if it is gone."""
+    head, _, tail = _read(Path(f"/proc/{pid}/stat")).rpartition(")")
+    return (head.partition("(")[2], int(tail.split()[1])) if head else None
+
+
+def thread_usage(task: Path, now: float) -> ThreadUsage | None:
+    """The usage of the thread whose folder in /proc is `task`."""
     schedstat = _read(task / "schedstat")
     return ThreadUsage.parse(now, schedstat, _read(task / "io")) if schedstat else None
 
 
 class Process:
-    """Raises OSError if the process is gone."""
+    """One process, seen from outside. Creating it raises OSError if the process is gone.
+
+    It holds a pidfd and knows the start time, so another process that gets the same pid is never mistaken for it.
+    """
 
     def __init__(self, pid: int, uid: int) -> None:
         self.pid, self.uid = pid, uid
@@ -69,7 +77,7 @@ class Process:
         return int(lines[0].split()[-1]) if lines else self.pid
 
     def network_namespace(self) -> str:
-        """Anyone may read this inode, whereas /proc/<pid>/ns needs the right to trace."""
+        """An id of its network namespace. Anyone may read this inode, but /proc/<pid>/ns needs ptrace rights."""
         return str((self._folder / "net/dev").stat().st_ino)
 
     def cgroup(self) -> str:
@@ -86,11 +94,11 @@ class Process:
         stat = self._stat()
         return bool(stat) and stat[_STATE] in "Tt"
 
-    def main_effort(self, now: float) -> ThreadUsage | None:
-        return effort_of(self._folder / "task" / str(self.pid), now)
+    def main_thread_usage(self, now: float) -> ThreadUsage | None:
+        return thread_usage(self._folder / "task" / str(self.pid), now)
 
     def backend_cpu_s(self) -> float:
-        """CPU time of the main thread and of gloo's."""
+        """The CPU time of the main thread and of gloo's threads."""
         with contextlib.suppress(OSError, IndexError):
             tasks = [
                 x for x in (self._folder / "task").iterdir() if x.name == str(self.pid) or "gloo" in _read(x / "comm")
@@ -99,23 +107,24 @@ class Process:
         return 0.0
 
     def unnamed_wakeups(self) -> int | None:
-        """How often the threads without a name of their own have run, the main one aside."""
+        """How often its threads that have no name of their own have run, not counting the main thread."""
         with contextlib.suppress(OSError, IndexError):
             name = _read(self._folder / "comm")
             tasks = [x for x in (self._folder / "task").iterdir() if x.name != str(self.pid)]
             return sum(int(_read(x / "schedstat").split()[2]) for x in tasks if _read(x / "comm") == name)
         return None
 
-    def descendants(self, loaders_only: bool) -> list[int]:
-        try:
-            children = psutil.Process(self.pid).children()
-            named = [child for child in children if loaders_only and child.name() == LOADER_WORKER_NAME]
-            return [each.pid for child in named or children for each in (child, *child.children(recursive=True))]
-        except psutil.Error:
-            return []
+    def descends_from(self, ancestor: int) -> bool:
+        pid = self.pid
+        for _ in range(_MAX_ANCESTORS):
+            if (found := name_and_parent(pid)) is None:
+                return False
+            if (pid := found[1]) == ancestor:
+                return True
+        return False
 
     def exit(self) -> Exit:
-        """Best called at once: on older kernels the status can be read only until the parent collects it."""
+        """How it ended. Call this early: on older kernels the status is lost once the parent has reaped it."""
         stat = self._stat()
         is_zombie = len(stat) > _EXIT_STATUS and stat[_START_TICKS] == self._start_ticks and stat[_STATE] == "Z"
         # Without the right to trace it, the field reads 0.
@@ -133,7 +142,7 @@ class Process:
         return Exit(UNKNOWN, os.WTERMSIG(status)) if os.WIFSIGNALED(status) else Exit(os.WEXITSTATUS(status), 0)
 
     def send_signal(self, number: signal.Signals) -> None:
-        """Raises PermissionError where the agent may not."""
+        """Signals the process if it still exists. Raises PermissionError if the agent is not permitted to."""
         with contextlib.suppress(ProcessLookupError):
             if self.pidfd is not None:
                 pidfd.send_signal(self.pidfd, number)

@@ -1,281 +1,285 @@
-"""What the agent remembers of one rank between its heartbeats."""
+"""The Rank class: what the agent knows about one rank from its heartbeats, and the status that it reports."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
-from stallwatch.agent.inspection.pyspy import OutsideStack
-from stallwatch.agent.ranks.error_log import ErrorLog
-from stallwatch.agent.ranks.outstanding import Outstanding
+from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
 from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
-from stallwatch.model.frames import Frame
+from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspection, InspectRank, RawDump, ToHook
 from stallwatch.model.ranks import Members
+from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import ENDING_SIGNALS, BackendError, WaitKind
-from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.recording import Recording
 from stallwatch.wire.codec import BadMessage
 
 SILENT_AFTER_S = 2.5
 MAX_GROUPS = 4096
 _STALLED_BEFORE_DUMP_S = 1.0
-_MISSED_POLLS = 2.5
+_MISSED_POLLS = 2.5  # a watchdog thread that misses this many of its polls has stopped
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Reading:
-    """A rank's dumps, which stay good for as long as its counters stay as they were."""
+    """A rank's unparsed Flight Recorder dumps from one moment. They stay valid until the rank makes progress."""
 
-    heartbeat: Heartbeat
+    heartbeat: Heartbeat  # from the same moment
     dumps: tuple[RawDump, ...]
     has_frames: bool
-    gaps: tuple[str, ...]
+    gaps: tuple[str, ...]  # why some backends have no dump
     taken_at: float
-    reading_s: float = 0.0
-    is_frozen: bool = False  # taken through torch's _WorkerServer
-    recording: Recording | None = None
-    groups: tuple[Group, ...] = ()  # those that the recording refers to: the heartbeat's, and any unknown to torch
+    reading_s: float = 0.0  # how long the dumps held the GIL
+    from_worker_server: bool = False  # otherwise the hook sent them
 
 
-def _motion(beat: Heartbeat) -> object:
-    return beat.generation, beat.groups_created, [(x.issued, x.transfers) for x in beat.counters], beat.lanes
+def _progress(heartbeat: Heartbeat) -> object:
+    """The parts of a heartbeat that change when the rank makes progress."""
+    counts = [(counter.issued, counter.transfers) for counter in heartbeat.counters]
+    return heartbeat.generation, heartbeat.groups_created, counts, heartbeat.lanes
 
 
 class Rank:
-    """One process that is one rank of a job."""
+    """One process that is one rank of a job. It takes the hook's messages and works out the rank's status."""
 
     def __init__(self, process: Process, identity: RankIdentity, clock: Callable[[], float]) -> None:
         self.process, self.identity, self._clock = process, identity, clock
-        self.server_fd = -1
-        self.beat = Heartbeat()
-        self.reading: Reading | None = None
-        self.preserved: Reading | None = None  # taken when a peer crashed
+        self.send: Callable[[ToHook], None] | None = None  # set while its hook is connected
+        self.server_fd = -1  # the rank's descriptor that leads to torch's _WorkerServer
+        self.withdrawn = False  # the process turned out to be a wrapper around the real rank
+        # The latest of each kind that the hook has sent.
+        self.heartbeat = Heartbeat()
         self.inspection: Inspection | None = None
+        self.reading: Reading | None = None
+        self.last_place: Frame | None = None
         self.inspected_at = 0.0
         self.has_exit_report = False
-        self.outside: OutsideStack | None = None
-        self.outside_at = -1e9
-        self.frozen_status: object = None
-        self.last_place: Frame | None = None
+        # What the agent has seen from outside.
+        self.stopped = False  # by SIGSTOP or a debugger
         self.exit: Exit | None = None
         self.ended_at = 0.0
-        self.error_log: ErrorLog | None = None
-        self.logged_failure: Failure | None = None
-        self.stopped = False
-        self.withdrawn = False
-        self.send: Callable[[ToHook], None] | None = None  # set while its hook is attached
-        self.busy = asyncio.Lock()  # one closer look at a time
-        self.pace = WaitShareMeter()
-        self.numbering = Numbering({}, {})
+        self.logged_failure: Failure | None = None  # found in its standard error
+        # What follows from the heartbeats so far.
+        self.times_moved = 0  # heartbeats that showed progress
         self.group_names: set[str] = set()  # of all the groups that it has had, up to a limit
-        self.errors: dict[Group, BackendError] = {}
+        self.errors: dict[Group, BackendError] = {}  # the first error of each group
+        self._wait_share = WaitShareMeter()
         self._work = WorkMeter(process)
         self._heard_at = self._moved_at = self._worked_at = clock()
-        self._outstanding = Outstanding()
-        self._idle_at: object = None  # the counters at which its entries last showed nothing open
-        self._dump_asked_at: float | None = None
-        self._watchdog: tuple[int | None, float] = None, 0.0  # a count of its wakeups, and since when
-        self._mixed: set[Group] = set()
-        self._questions: dict[int, asyncio.Future[Inspection]] = {}
-        self._last_question = 0
+        self._outstanding = OutstandingWork()
+        self._all_finished_at: object = None  # its progress when its entries last showed no unfinished work
+        self._dump_asked_at: float | None = None  # of the oldest unanswered request for entries
+        self._watchdog_wakeups: tuple[int | None, float] = None, 0.0  # the count, and when it last changed
+        self._mixed_groups: set[Group] = set()  # whose counters, as the entries show, count send and recv too
+        self._requests: dict[int, asyncio.Future[Inspection]] = {}
+        self._last_request_id = 0
+
+    def __str__(self) -> str:
+        return f"rank {self.identity.rank} of job {self.identity.job}"
 
     @property
     def info(self) -> RankInfo:
         own = self.identity
-        return RankInfo(self.process.key, own.job, own.job_id, own.rank, own.world_size, self.beat.gpu)
+        return RankInfo(self.process.key, own.job, own.job_id, own.rank, own.world_size, self.heartbeat.gpu)
 
     @property
     def is_silent(self) -> bool:
+        """Whether its process runs, but its hook has stopped sending heartbeats."""
         return self.exit is None and self._clock() - self._heard_at > SILENT_AFTER_S
 
     @property
     def still_s(self) -> float:
-        """As far as is known: a rank whose next heartbeat is not yet due may be moving."""
+        """How long it is known to have made no progress. The time since a recent heartbeat does not count yet."""
         return (self._clock() if self.is_silent or self.exit else self._heard_at) - self._moved_at
 
     @property
     def idle_s(self) -> float:
-        """Only time that has been measured counts, so a starved agent does not take a busy rank for an idle one."""
+        """How long it has shown no sign of work.
+
+        Only measured time counts, so that an agent that gets no CPU does not take a busy rank for an idle one.
+        """
         measured_at = self._work.measured_at
         return 0.0 if measured_at is None else max(0.0, min(self.still_s, measured_at - self._worked_at))
 
     @property
     def told_to_end(self) -> bool:
-        return self.beat.told_to_end or bool(
-            self.beat.phase.is_active and self.exit and self.exit.signal in ENDING_SIGNALS
+        return self.heartbeat.told_to_end or bool(
+            self.heartbeat.phase.is_active and self.exit and self.exit.signal in ENDING_SIGNALS
         )
 
     @property
-    def guess_is_refuted(self) -> bool:
-        """Its wait was guessed from its line, but it has nothing to wait for: no open entry, no unrecorded transfer."""
-        beat = self.beat
+    def guessed_wait_is_wrong(self) -> bool:
+        """Whether the hook guessed a wait from the source line, but the rank has no unfinished work to wait for."""
+        heartbeat = self.heartbeat
         return (
-            beat.wait is not None
-            and beat.wait.kind is WaitKind.WORK
-            and self._idle_at == _motion(beat)
+            heartbeat.wait is not None
+            and heartbeat.wait.kind is WaitKind.WORK
+            and self._all_finished_at == _progress(heartbeat)
             and not any(
-                counter.untracked or (group.on_host and (counter.mixed or group in self._mixed))
-                for group, counter in zip(beat.groups, beat.counters, strict=True)
+                counter.untracked or (group.on_host and (counter.mixed or group in self._mixed_groups))
+                for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
             )
         )
 
     @property
-    def driver_hung(self) -> bool:
-        """Its hook fell silent in a dump that calls the driver."""
-        if not self.is_silent or not any(group.traits.dump_calls_driver for group in self.beat.groups):
-            return False
-        if self.outside:
-            return self.outside.hook_is_dumping
-        # Without a view from outside: it sent heartbeats while its work stood, right up to our request.
-        asked_at, waits = self._dump_asked_at, self._outstanding.waits(self.beat.groups, self._heard_at)
+    def fell_silent_during_dump(self) -> bool:
+        """Whether its work was stalled, and its heartbeats stopped just as the agent asked for its entries."""
+        asked_at, waits = self._dump_asked_at, self._outstanding.waits(self.heartbeat.groups, self._heard_at)
         was_stalled = any(waited_s >= _STALLED_BEFORE_DUMP_S for waited_s, _ in waits)
         return was_stalled and asked_at is not None and asked_at - self._heard_at < 2 * HEARTBEAT_S
 
-    def check_watchdog(self) -> bool:
-        """Whether it has stopped, as it does inside a hung driver. Other threads can hide that, but cannot fake it."""
-        periods = (x.traits.watchdog_period_s for x in self.beat.groups if self.has_outstanding(x.backend))
-        period_s, now = max(periods, default=0.0), self._clock()
-        wakeups = self.process.unnamed_wakeups() if period_s and not (self.errors or self.beat.wait) else None
-        if wakeups != self._watchdog[0]:
-            self._watchdog = wakeups, now
-        return bool(wakeups) and now - self._watchdog[1] >= _MISSED_POLLS * period_s
+    def watchdog_has_stopped(self) -> bool:
+        """Whether the backend's watchdog thread has not run between calls, as happens inside a hung driver.
 
-    def is_current(self, beat: Heartbeat) -> bool:
-        return _motion(beat) == _motion(self.beat)
+        All unnamed threads are counted together. So other threads can hide a stopped watchdog, but cannot fake one.
+        """
+        periods = (x.traits.watchdog_period_s for x in self.heartbeat.groups if self.has_outstanding(x.backend))
+        period_s, now = max(periods, default=0.0), self._clock()
+        wakeups = self.process.unnamed_wakeups() if period_s and not (self.errors or self.heartbeat.wait) else None
+        if wakeups != self._watchdog_wakeups[0]:
+            self._watchdog_wakeups = wakeups, now
+        return bool(wakeups) and now - self._watchdog_wakeups[1] >= _MISSED_POLLS * period_s
+
+    def has_not_moved_since(self, heartbeat: Heartbeat) -> bool:
+        return _progress(heartbeat) == _progress(self.heartbeat)
 
     def has_outstanding(self, backend: str) -> bool:
-        return any(lane.outstanding for lane in self.beat.lanes if lane.backend == backend)
+        return any(status.outstanding for status in self.heartbeat.lanes if status.backend == backend)
 
-    def on_heartbeat(self, beat: Heartbeat, periodic: bool = True) -> Heartbeat:
-        if not beat.groups_changed:
-            # As dataclasses.replace, which would be a tenth of a heartbeat's cost. Nobody else holds this one yet.
-            object.__setattr__(beat, "groups", self.beat.groups)
-        elif len(beat.groups) > MAX_GROUPS:
+    def on_heartbeat(self, heartbeat: Heartbeat, periodic: bool = True) -> Heartbeat:
+        """Takes an untrusted heartbeat, and returns it with its groups filled in. Raises BadMessage."""
+        if not heartbeat.groups_changed:
+            # Changed in place: dataclasses.replace would add a tenth to a heartbeat's cost, and nobody else has it yet.
+            object.__setattr__(heartbeat, "groups", self.heartbeat.groups)
+        elif len(heartbeat.groups) > MAX_GROUPS:
             raise BadMessage(f"more than {MAX_GROUPS} groups")
         else:
-            beat = replace(beat, groups=tuple(map(self._within_world, beat.groups)))
+            heartbeat = replace(heartbeat, groups=tuple(map(self._within_world, heartbeat.groups)))
             if len(self.group_names) < MAX_GROUPS:
-                self.group_names.update(group.name for group in beat.groups)
-        if beat.wait and beat.wait.group and (group := self._within_world(beat.wait.group)) is not beat.wait.group:
-            beat = replace(beat, wait=replace(beat.wait, group=group, transfers=()))
-        if len(beat.counters) != len(beat.groups) or len(beat.lanes) > 4 * MAX_GROUPS:
+                self.group_names.update(group.name for group in heartbeat.groups)
+        if (
+            heartbeat.wait
+            and heartbeat.wait.group
+            and (group := self._within_world(heartbeat.wait.group)) is not heartbeat.wait.group
+        ):
+            heartbeat = replace(heartbeat, wait=replace(heartbeat.wait, group=group, transfers=()))
+        if len(heartbeat.counters) != len(heartbeat.groups) or len(heartbeat.lanes) > 4 * MAX_GROUPS:
             raise BadMessage("the counters do not match the groups")
         now = self._heard_at = self._clock()
-        if not self.is_current(beat):
+        if not self.has_not_moved_since(heartbeat):
             self._moved_at = now
             self._work.reset()
-            self.outside = None
-        if beat.paused or beat.blind:
+            self.times_moved += 1
+        if heartbeat.paused or heartbeat.blind:
             self._worked_at = now
-        self._outstanding.on_heartbeat(beat, now)
-        if beat.generation != self.beat.generation:
-            self.errors, self.numbering = {}, self.numbering._replace(counts={})
-        if any(counter.error for counter in beat.counters):
-            errors = zip(beat.groups, (counter.error for counter in beat.counters), strict=True)
+        self._outstanding.on_heartbeat(heartbeat, now)
+        if heartbeat.generation != self.heartbeat.generation:
+            self.errors = {}
+        if any(counter.error for counter in heartbeat.counters):
+            errors = zip(heartbeat.groups, (counter.error for counter in heartbeat.counters), strict=True)
             self.errors = {group: self.errors.get(group, error) for group, error in errors if error}
         if self.stopped:
             self._worked_at = now
-        self.last_place = beat.place or self.last_place
-        self.beat, self.stopped = beat, False
+        self.last_place = heartbeat.place or self.last_place
+        self.heartbeat, self.stopped = heartbeat, False
         if periodic:
-            self.pace.observe(beat)
-        return beat
+            self._wait_share.observe(heartbeat)
+        return heartbeat
 
     def _within_world(self, group: Group) -> Group:
-        """An older hook takes a group that reaches outside the job for one of the job's own."""
+        """Marks a group with members outside the job as foreign. Older hooks do not do that themselves."""
         if all(max(run[0], run[-1]) < self.identity.world_size for run in group.members.runs):
             return group
         return replace(group, members=Members.of([self.identity.rank]), foreign=True)
 
     def on_inspection(self, inspection: Inspection) -> None:
-        beat = self.on_heartbeat(inspection.heartbeat, periodic=False)
-        self.inspection = inspection = replace(inspection, heartbeat=beat)
+        heartbeat = self.on_heartbeat(inspection.heartbeat, periodic=False)
+        self.inspection = inspection = replace(inspection, heartbeat=heartbeat)
         self.inspected_at, self._dump_asked_at = self._clock(), None
-        self.has_exit_report = self.has_exit_report or not inspection.id
+        self.has_exit_report = self.has_exit_report or inspection.is_exit_report
         if inspection.dumps or inspection.gaps:
             self.reading = Reading(
-                beat, inspection.dumps, inspection.has_frames, inspection.gaps, self._clock(), inspection.reading_s
+                heartbeat, inspection.dumps, inspection.has_frames, inspection.gaps, self._clock(), inspection.reading_s
             )
-        question = self._questions.get(inspection.id)
-        if question and not question.done():
-            question.set_result(inspection)
+        answer = self._requests.get(inspection.id)
+        if answer and not answer.done():
+            answer.set_result(inspection)
 
-    def learn(self, reading: Reading, recording: Recording) -> None:
-        """Entries tell what the status cannot: a lane's group, and whether its work has really finished."""
-        reading.recording, beat = recording, reading.heartbeat
-        self._mixed.update(reading.groups[index] for lane, index in recording.lanes.items() if lane.mixed)
+    def on_entries(self, reading: Reading, recording: Recording, groups: tuple[Group, ...]) -> None:
+        """Takes from parsed entries what heartbeats cannot tell: each status's group, and what has really finished."""
+        heartbeat = reading.heartbeat
+        self._mixed_groups.update(groups[index] for recorded, index in recording.lanes.items() if recorded.mixed)
         read = {dump.backend for dump in reading.dumps}
-        untracked = {group.backend for group, x in zip(beat.groups, beat.counters, strict=True) if x.untracked}
-        lanes = [lane for lane in beat.lanes if lane.backend in read - untracked]
-        self._outstanding.on_entries(lanes, reading.groups, recording, self._moved_at)
-        self._outstanding.on_heartbeat(self.beat, self._heard_at)
+        untracked = {
+            group.backend for group, x in zip(heartbeat.groups, heartbeat.counters, strict=True) if x.untracked
+        }
+        statuses = [status for status in heartbeat.lanes if status.backend in read - untracked]
+        self._outstanding.on_entries(statuses, groups, recording, self._moved_at)
+        self._outstanding.on_heartbeat(self.heartbeat, self._heard_at)
         is_all_read = all(
             group.backend in read or not (group.on_host or counter.unsure)
-            for group, counter in zip(beat.groups, beat.counters, strict=True)
+            for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
         )
-        if is_all_read and all(x.done or reading.groups[x.group].backend in untracked for x in recording.entries):
-            self._idle_at = _motion(beat)
+        if is_all_read and all(x.done or groups[x.group].backend in untracked for x in recording.entries):
+            self._all_finished_at = _progress(heartbeat)
 
     async def ask(self, request: InspectRank, deadline_s: float) -> Inspection | None:
+        """Sends a request to the hook. Returns None if the hook cannot answer, or does not in time."""
         if self.send is None or self.exit or self.is_silent:
             return None
-        number = self._last_question = self._last_question + 1
-        question = self._questions[number] = asyncio.get_running_loop().create_future()
+        number = self._last_request_id = self._last_request_id + 1
+        answer = self._requests[number] = asyncio.get_running_loop().create_future()
         if request.entries and self._dump_asked_at is None:
             self._dump_asked_at = self._clock()
         self.send(ToHook(inspect=replace(request, id=number)))
         try:
-            await asyncio.wait([question], timeout=deadline_s)
+            await asyncio.wait([answer], timeout=deadline_s)
         finally:
-            del self._questions[number]
-        return question.result() if question.done() and not question.cancelled() else None
+            del self._requests[number]
+        return answer.result() if answer.done() and not answer.cancelled() else None
 
     def on_detach(self) -> None:
         self.send = None
-        for question in self._questions.values():
-            question.cancel()
+        for answer in self._requests.values():
+            answer.cancel()
 
     def on_exit(self, end: Exit, ended_at: float) -> None:
-        self.exit, self.ended_at, self.stopped, self.error_log = end, ended_at, False, None
+        self.exit, self.ended_at, self.stopped = end, ended_at, False
 
-    async def open_error_log(self) -> None:
-        """While the process lives: afterwards nothing leads to the file."""
-        found = await asyncio.to_thread(ErrorLog, self.process.descriptor_path(2))
-        self.error_log = found if self.exit is None else None
-
-    def look_for_work(self) -> None:
+    def check_for_work(self, children: Mapping[int, ThreadUsage], pyspy_frames: Stack | None) -> None:
+        """Updates `idle_s` and `stopped`. Call it regularly while the rank makes no progress."""
         now = self._clock()
         was_stopped, self.stopped = self.stopped, self.is_silent and self.process.is_stopped()
-        outside = self.outside.frames if self.outside and self.is_silent else None
-        if self._work.has_worked(now, self.beat, outside) or (was_stopped and not self.stopped):
+        has_worked = self._work.has_worked(now, self.heartbeat, children, pyspy_frames if self.is_silent else None)
+        if has_worked or (was_stopped and not self.stopped):
             self._worked_at = now
 
     def status(self, slowdown: str = "") -> RankStatus:
-        beat, still_s = self.beat, self.still_s
+        heartbeat, still_s = self.heartbeat, self.still_s
         waited_s, timeout_s = self._longest_wait(still_s)
-        has_crashed = self.exit and (beat.phase.is_active or self.exit.code > 0)
+        has_crashed = self.exit and (heartbeat.phase.is_active or self.exit.code > 0)
         return RankStatus(
             process=self.process.key,
             identity=replace(self.identity, age_s=self.process.age_s),
             groups_changed=True,
-            groups=beat.groups,
+            groups=heartbeat.groups,
             counters=tuple(
-                replace(x, mixed=True) if group in self._mixed else x
-                for group, x in zip(beat.groups, beat.counters, strict=True)
+                replace(x, mixed=True) if group in self._mixed_groups else x
+                for group, x in zip(heartbeat.groups, heartbeat.counters, strict=True)
             ),
-            phase=beat.phase,
-            generation=beat.generation,
+            phase=heartbeat.phase,
+            generation=heartbeat.generation,
             progress=(
-                beat.generation
-                + beat.groups_created
-                + sum(x.issued + x.transfers for x in beat.counters)
-                + sum(x.enqueued for x in beat.lanes)
+                heartbeat.generation
+                + heartbeat.groups_created
+                + sum(x.issued + x.transfers for x in heartbeat.counters)
+                + sum(x.enqueued for x in heartbeat.lanes)
             )
             % (1 << 63),
             still_s=still_s,
@@ -285,57 +289,69 @@ class Rank:
             timeout_s=timeout_s,
             silent=self.is_silent,
             stopped=self.stopped,
-            paused=beat.paused,
+            paused=heartbeat.paused,
             told_to_end=self.told_to_end,
-            failed=not self.told_to_end and bool(beat.failure or has_crashed),
+            failed=not self.told_to_end and bool(heartbeat.failure or has_crashed),
             ended=self.exit is not None,
             ended_s=self._clock() - self.ended_at if self.exit else 0.0,
             withdrawn=self.withdrawn,
-            pace=self.pace.pace(slowdown),
-            loader=beat.loader,
+            pace=self._wait_share.report(slowdown),
+            loader=heartbeat.loader,
         )
 
-    def state(self) -> object:
-        """A change in this is reported at once."""
-        beat = self.beat
-        is_held_up = self.still_s >= STILL_AFTER_S and self._may_be_waiting()
+    def urgent_facts(self) -> object:
+        """The facts whose change the coordinator must hear at once, without waiting for the next regular report."""
+        heartbeat = self.heartbeat
+        is_stuck_waiting = self.still_s >= STILL_AFTER_S and self._may_be_waiting()
         return (
-            is_held_up,
-            beat.phase,
-            beat.generation,
-            beat.failure is None,
-            beat.told_to_end,
+            is_stuck_waiting,
+            heartbeat.phase,
+            heartbeat.generation,
+            heartbeat.failure is None,
+            heartbeat.told_to_end,
             self.exit is None,
             self.stopped,
             self.withdrawn,
         )
 
     def _may_be_waiting(self) -> bool:
-        """Where the status cannot tell, it counts as waiting, so that the coordinator has its entries read."""
-        beat = self.beat
-        if beat.blind:
+        """Whether it waits for its peers. If in doubt it counts as waiting, so that the coordinator inspects it."""
+        heartbeat = self.heartbeat
+        if heartbeat.blind:
             return False
-        if (beat.wait and not self.guess_is_refuted) or self._outstanding.has_any(self._clock(), beat.at_device_sync):
+        if (heartbeat.wait and not self.guessed_wait_is_wrong) or self._outstanding.has_any(
+            self._clock(), heartbeat.at_device_sync
+        ):
             return True
-        is_unread = self.still_s >= STILL_AFTER_S and beat.phase.is_active and self._idle_at != _motion(beat)
+        is_unread = (
+            self.still_s >= STILL_AFTER_S
+            and heartbeat.phase.is_active
+            and self._all_finished_at != _progress(heartbeat)
+        )
         return any(
             counter.connecting
-            or (counter.untracked and beat.at_device_sync)
-            or (counter.unsure and is_unread and (beat.at_device_sync or self.still_s >= group.traits.completion_lag_s))
-            for group, counter in zip(beat.groups, beat.counters, strict=True)
+            or (counter.untracked and heartbeat.at_device_sync)
+            or (
+                counter.unsure
+                and is_unread
+                and (heartbeat.at_device_sync or self.still_s >= group.traits.completion_lag_s)
+            )
+            for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
         )
 
     def _longest_wait(self, still_s: float) -> tuple[float, float]:
-        """Time waited and timeout, of the wait that is closest to its timeout."""
-        beat, now = self.beat, self._clock()
-        if self.exit or beat.blind:
+        """The time waited and the timeout, for the wait that is closest to its timeout."""
+        heartbeat, now = self.heartbeat, self._clock()
+        if self.exit or heartbeat.blind:
             return 0.0, 0.0
-        waits = list(self._outstanding.waits(beat.groups, now))
-        if beat.wait and not self.guess_is_refuted and (beat.wait.timeout_s or not waits):
-            is_vague = beat.wait.kind is WaitKind.WORK and not beat.wait.timeout_s
-            longest = max((group.timeout_s for group in beat.groups), default=0.0)
-            waits.append((still_s, longest if is_vague else beat.wait.timeout_s))
+        waits = list(self._outstanding.waits(heartbeat.groups, now))
+        if heartbeat.wait and not self.guessed_wait_is_wrong and (heartbeat.wait.timeout_s or not waits):
+            group_is_unknown = heartbeat.wait.kind is WaitKind.WORK and not heartbeat.wait.timeout_s
+            longest = max((group.timeout_s for group in heartbeat.groups), default=0.0)
+            waits.append((still_s, longest if group_is_unknown else heartbeat.wait.timeout_s))
         waits += [
-            (still_s, group.timeout_s) for group, x in zip(beat.groups, beat.counters, strict=True) if x.connecting
+            (still_s, group.timeout_s)
+            for group, x in zip(heartbeat.groups, heartbeat.counters, strict=True)
+            if x.connecting
         ]
         return max(waits, key=lambda wait: wait[0] / wait[1] if wait[1] > 0 else 0.0, default=(0.0, 0.0))

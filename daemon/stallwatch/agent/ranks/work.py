@@ -1,19 +1,19 @@
-"""Signs of work in a rank whose counters stand still."""
+"""Decides whether a rank that makes no progress is still doing work, such as loading data or saving a checkpoint."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
-from stallwatch.agent.ranks.process import Process, effort_of
+from stallwatch.agent.ranks.process import Process
+from stallwatch.model.frames import Stack
 from stallwatch.model.heartbeat import Heartbeat
 from stallwatch.model.thread_usage import ThreadUsage
-from stallwatch.model.vocabulary import Awaits
-
-MAX_CHILDREN = 256
 
 
 class WorkMeter:
-    """A moving stack with CPU use, bytes moved, or busy helpers that the training thread waits for.
+    """Compares one rank's measurements from one check to the next.
 
-    CPU use alone is no sign: a rank that waits on CUDA spins, and so does a runaway regex.
+    Three things count as work: CPU use while the stack changes, bytes read or written, and busy threads or child
+    processes that the training thread waits for. CPU use alone does not count: a rank that waits for CUDA spins, and
+    so does a runaway regular expression.
     """
 
     def __init__(self, process: Process) -> None:
@@ -21,46 +21,36 @@ class WorkMeter:
         self.reset()
 
     def reset(self) -> None:
-        self.measured_at: float | None = None  # the end of the last interval that was judged
-        self._main: ThreadUsage | None = None
-        self._marks: tuple[object, ...] = ()
-        self._children: dict[int, ThreadUsage] = {}
+        self.measured_at: float | None = None  # the end of the last interval that was measured
+        self._main_thread: ThreadUsage | None = None
+        self._signs: tuple[int, int, Stack | None] | None = None
+        self._children: Mapping[int, ThreadUsage] = {}
 
-    def has_worked(self, now: float, beat: Heartbeat, outside_stack: object) -> bool:
-        """Since the last call."""
-        earlier, self._main = self._main, self._process.main_effort(now)
-        marks, self._marks = self._marks, (beat.helper_work, beat.stack_moves, outside_stack)
-        children_worked = self._children_worked(now, beat.awaits)
-        if not marks:
+    def has_worked(
+        self, now: float, heartbeat: Heartbeat, children: Mapping[int, ThreadUsage], pyspy_frames: Stack | None
+    ) -> bool:
+        """Whether the rank has worked since the last call. `children` are the processes that it waits for, by pid."""
+        earlier, self._main_thread = self._main_thread, self._process.main_thread_usage(now)
+        earlier_signs, self._signs = self._signs, (heartbeat.helper_work, heartbeat.stack_moves, pyspy_frames)
+        children_worked = self._children_worked(children)
+        if earlier_signs is None:
             return False
         self.measured_at = now
-        if earlier is None or self._main is None:
-            return children_worked or marks != self._marks  # some sandboxes keep no figures for a thread
+        has_changed = earlier_signs != self._signs
+        if earlier is None or self._main_thread is None:
+            return children_worked or has_changed  # some sandboxes keep no figures for a thread
         return (
             children_worked
-            or self._main.moved_bytes != earlier.moved_bytes
-            or marks[0] != self._marks[0]
-            or (marks != self._marks and self._main.was_busy_since(earlier))
+            or self._main_thread.moved_bytes != earlier.moved_bytes
+            or heartbeat.helper_work != earlier_signs[0]
+            or (has_changed and self._main_thread.was_busy_since(earlier))
         )
 
-    def _children_worked(self, now: float, awaits: Awaits) -> bool:
-        before, self._children = self._children, {}
-        if awaits is Awaits.NOBODY:
-            return False
-        for pid in self._process.descendants(loaders_only=awaits is Awaits.LOADER)[:MAX_CHILDREN]:
-            if effort := _whole_process(pid, now):
-                self._children[pid] = effort
+    def _children_worked(self, children: Mapping[int, ThreadUsage]) -> bool:
+        before, self._children = self._children, children
         return any(
-            effort.was_busy_since(before[pid]) or effort.moved_bytes != before[pid].moved_bytes
+            usage.was_busy_since(before[pid]) or usage.moved_bytes != before[pid].moved_bytes
             if pid in before
-            else effort.active_s > 0.1  # a build runs one short compiler after another
-            for pid, effort in self._children.items()
+            else usage.active_s > 0.1  # a build runs one short compiler after another
+            for pid, usage in children.items()
         )
-
-
-def _whole_process(pid: int, now: float) -> ThreadUsage | None:
-    try:
-        efforts = [effort for task in Path(f"/proc/{pid}/task").iterdir() if (effort := effort_of(task, now))]
-    except OSError:
-        return None
-    return ThreadUsage.total(now, efforts)

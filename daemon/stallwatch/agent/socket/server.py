@@ -1,6 +1,6 @@
-"""The node's gRPC socket.
+"""The gRPC server to which the hooks of this node connect, on a Unix socket.
 
-It is served by grpclib, because grpcio does not tell which process is at the other end of a unix socket.
+It uses grpclib, because grpcio does not tell which process is at the other end of a Unix socket.
 """
 
 import asyncio
@@ -21,8 +21,9 @@ from grpclib.health.v1.health_pb2 import HealthCheckResponse
 from grpclib.server import Server
 
 from stallwatch.agent.core import Agent
-from stallwatch.agent.identity import Refused
-from stallwatch.agent.socket.connections import BUSY_SHARE, Connection, Gate, Throttles
+from stallwatch.agent.identity import PROCESS_IS_GONE, Refused
+from stallwatch.agent.ranks.table import NoRoom
+from stallwatch.agent.socket.connections import BUSY_SHARE, Connection, SharedLimits, Throttles
 from stallwatch.model.heartbeat import FromHook, ToHook
 from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, HEALTH_CHECK, MAX_HOOK_MESSAGE_BYTES, MAX_HOOK_MESSAGE_PARTS, CannotListen
@@ -36,12 +37,15 @@ MAX_QUEUED_REPLIES = 64
 MESSAGES_PER_S = 100
 JOB_BUSY_SHARE = 0.3  # for all the ranks of one job together
 HELLO_S = 10.0
+MAX_REFUSAL_WARNINGS = 100
 
 
 class _AgentService:
+    """The handlers of the gRPC methods, in the form that grpclib expects."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._complaints: set[str] = set()
+        self._logged_refusals: set[str] = set()
         self._processes = Throttles(MESSAGES_PER_S, BUSY_SHARE)
         self._jobs = Throttles(float("inf"), JOB_BUSY_SHARE)
 
@@ -52,26 +56,31 @@ class _AgentService:
         }
 
     async def _check_health(self, stream: Any) -> None:
-        """grpclib's own service would read a request of any size."""
+        """Answers a health check. grpclib's own health service would read a request of any size."""
         await _receive(stream, MAX_HELLO_BYTES)
         await stream.send_message(HealthCheckResponse(status=HealthCheckResponse.SERVING))
 
     async def _attach(self, stream: Any) -> None:
         try:
             await self._serve(stream)
+        except NoRoom as error:  # the table has logged it
+            raise GRPCError(Status.RESOURCE_EXHAUSTED, str(error)) from None
         except Refused as error:
-            self._complain(str(error))
+            self._log_refusal(str(error))
             raise GRPCError(Status.PERMISSION_DENIED, str(error)) from None
         except codec.BadMessage as error:
-            self._complain(str(error))
+            self._log_refusal(str(error))
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
         except asyncio.TimeoutError:
             raise GRPCError(Status.DEADLINE_EXCEEDED, "no hello") from None
 
-    def _complain(self, why: str) -> None:
-        if why not in self._complaints and len(self._complaints) < 100:
-            self._complaints.add(why)
+    def _log_refusal(self, why: str) -> None:
+        """Warns of each reason only once, because a refused hook tries again every second."""
+        if why not in self._logged_refusals and len(self._logged_refusals) < MAX_REFUSAL_WARNINGS:
+            self._logged_refusals.add(why)
             log.warning("refused a rank: %s", why)
+        else:
+            log.debug("refused a rank: %s", why)
 
     async def _serve(self, stream: Any) -> None:
         connection: Connection = stream.peer._transport.get_protocol()
@@ -81,7 +90,7 @@ class _AgentService:
         if hello is None:
             raise codec.BadMessage("the first message must be a hello")
         if connection.pid and not connection.is_same_process():
-            raise Refused("the process that connected is gone")
+            raise Refused(PROCESS_IS_GONE)
         rank = await self._agent.attach(hello, connection.pid, connection.uid)
         replies: asyncio.Queue[ToHook] = asyncio.Queue(MAX_QUEUED_REPLIES)
 
@@ -90,16 +99,19 @@ class _AgentService:
                 replies.put_nowait(message)
 
         async def write() -> None:
-            with contextlib.suppress(Exception):
-                while True:
-                    await stream.send_message(codec.encode(versions.for_peer(await replies.get(), hello.protocol)))
+            while True:
+                data = codec.encode(versions.for_peer(await replies.get(), hello.protocol))
+                try:
+                    await stream.send_message(data)
+                except Exception:
+                    return  # the hook has gone, which grpclib and h2 report with many kinds of error
 
         rank.send = send
         send(ToHook(protocol=versions.PROTOCOL))
-        writer = asyncio.create_task(write())
+        writer = self._agent.tasks.start("hook_replies", write())
         try:
             await stream.send_initial_metadata()
-            # A process has one stream: a newer one takes over.
+            # A process has only one stream. If it opens another, `rank.send` changes and this loop ends.
             while (data := await _receive(stream, MAX_HOOK_MESSAGE_BYTES)) is not None and rank.send is send:
                 started = time.thread_time()
                 try:
@@ -116,19 +128,22 @@ class _AgentService:
             writer.cancel()
             if rank.send is send:
                 rank.on_detach()
+                log.debug("the hook of %s disconnected", rank)
 
 
-class _GatedServer(Server):
+class _LimitedServer(Server):
+    """A grpclib server that applies our limits to each connection."""
+
     def __init__(self, agent: Agent) -> None:
         super().__init__([_AgentService(agent)], codec=RawCodec())
-        self._gate = Gate()
+        self._limits = SharedLimits()
 
     def _protocol_factory(self) -> Any:
-        return Connection(self._gate, super()._protocol_factory)
+        return Connection(self._limits, super()._protocol_factory)
 
 
 async def _receive(stream: Any, limit: int) -> bytes | None:
-    """As recv_message, which has no limit on size."""
+    """Reads one message of at most `limit` bytes. grpclib's recv_message has no limit."""
     header = await stream._stream.recv_data(5)
     if not header:
         return None
@@ -141,7 +156,7 @@ async def _receive(stream: Any, limit: int) -> bytes | None:
 
 
 def bind(path: Path, mode: int) -> socket.socket:
-    """Takes over a socket that a dead process has left, but not one that is in use."""
+    """Binds a Unix socket. It replaces one that a dead process has left, but not one that is in use."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -166,8 +181,9 @@ def bind(path: Path, mode: int) -> socket.socket:
 
 @contextlib.asynccontextmanager
 async def serve(agent: Agent, path: Path) -> AsyncIterator[None]:
-    logging.getLogger("grpclib").setLevel(logging.ERROR)  # it reports each rank that leaves
-    server = _GatedServer(agent)
+    """Accepts hooks at `path` until the block ends. Raises CannotListen."""
+    logging.getLogger("grpclib").setLevel(logging.ERROR)  # it would log each rank that disconnects
+    server = _LimitedServer(agent)
     await server.start(sock=bind(path, 0o666), backlog=1024)
     try:
         yield

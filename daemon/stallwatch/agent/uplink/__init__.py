@@ -1,1 +1,1 @@
-"""The agent's connection to a coordinator on another machine."""
+"""The agent's reports to its coordinator, and its connection to a coordinator in another process."""

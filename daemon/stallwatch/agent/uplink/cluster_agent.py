@@ -1,63 +1,135 @@
-"""An agent that reports to a remote coordinator."""
+"""What an agent does in addition when its coordinator is in another process."""
 
 import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from stallwatch.agent.core import Agent
 from stallwatch.agent.uplink.node_dumps import NodeDumps
 from stallwatch.agent.uplink.remote import RemoteUplink
+from stallwatch.agent.watcher import TICK_S
 from stallwatch.incidents.files import Store
-from stallwatch.model.cluster import Answer, Command, NodeReport, RankStatus
-from stallwatch.model.vocabulary import OnIncident
+from stallwatch.model.cluster import Answer, Command, Dump, NodeReport, RankStatus, SaveDumps
 from stallwatch.settings.schema import Settings, join_address, split_address
 from stallwatch.wire.credentials import Credentials
+from stallwatch.wire.endpoints import MAX_AGENT_MESSAGE_BYTES
 
-PRUNE_EVERY_S = 600.0
+log = logging.getLogger(__name__)
+
+MAX_SENT_DUMP_BYTES = MAX_AGENT_MESSAGE_BYTES * 3 // 4
 
 
 class ClusterAgent:
-    """Stands between the agent and its link, and adds what only a node of a cluster needs."""
+    """Connects an Agent to a remote coordinator.
+
+    It adds the agent's own settings to the reports, and keeps dumps on the node, because the coordinator may want only
+    some of them or may be unreachable.
+    """
 
     def __init__(self, agent: Agent, settings: Settings, address: str, credentials: Credentials, store: Store) -> None:
         self.name = agent.name
-        self._agent, self._settings = agent, settings
-        self._dumps = agent.keeper = NodeDumps(store)
-        self.link = RemoteUplink(self, join_address(*split_address(address)), credentials)
-        self.report_every_s, self.report_gap_s = self.link.report_every_s, self.link.report_gap_s
+        self._agent = agent
+        self._stall_after = settings.stall_after or 0.0
+        # `report` is also the default. Only a value that the user has set may override the coordinator's.
+        self._on_incident = settings.on_incident.value if "on_incident" in settings.model_fields_set else ""
+        self._dumps = NodeDumps(store, agent.supervisor)
+        self._link = RemoteUplink(self, join_address(*split_address(address)), credentials, agent.supervisor)
+        self._dumped_waits: set[tuple[str, int]] = set()  # job id and progress, of waits that were dumped unasked
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Runs the agent and its connection until the block ends, and then leaves the cluster."""
+        async with (
+            self._agent.running(self),
+            self._agent.supervisor.running(
+                uplink=self._link.run,
+                node_dump_pruning=self._dumps.keep_pruning,
+                offline_dumping=self._keep_dumping_while_offline,
+            ),
+        ):
+            yield
+            await self._link.leave(lambda: self._with_defaults(self._agent.reporter.next_report()))
+            await self._dumps.flush()
 
     @property
     def connected(self) -> bool:
-        return self.link.connected
+        return self._link.connected
+
+    @property
+    def report_every_s(self) -> float:
+        return self._link.report_every_s
+
+    @property
+    def report_gap_s(self) -> float:
+        return self._link.report_gap_s
 
     def resend(self) -> None:
-        self._agent.resend()
+        self._agent.reporter.resend()
 
     async def report(self, report: NodeReport) -> None:
-        await self.link.report(self._with_defaults(report))
-        self.report_every_s, self.report_gap_s = self.link.report_every_s, self.link.report_gap_s
-
-    async def leave(self) -> None:
-        await self.link.leave(lambda: self._with_defaults(self._agent.report()))
+        await self._link.report(self._with_defaults(report))
 
     async def execute(self, command: Command) -> Answer:
         if command.find_dumps:
-            return Answer(command.id, kept_dumps=await asyncio.to_thread(self._dumps.ranks, command.find_dumps))
-        return await self._agent.execute(command)
+            return Answer(command.id, kept_dumps=await self._dumps.ranks(command.find_dumps))
+        if request := command.save_dumps:
+            if request.processes:
+                dumps = await self._take_and_keep(request)
+            else:
+                dumps = await self._dumps.load(request.name, request.send)
+            return Answer(command.id, dumps=self._for_one_message(dumps, set(request.send)))
+        return await self._agent.commands.execute(command)
 
-    async def keep_pruning(self) -> None:
+    async def _take_and_keep(self, request: SaveDumps) -> list[Dump]:
+        dumps = await self._agent.commands.take_dumps(request)
+        # The answer does not wait for the disk.
+        self._agent.tasks.start("node_dump_saving", self._dumps.save(request.name, dumps))
+        return dumps
+
+    def _for_one_message(self, dumps: list[Dump], wanted: set[int]) -> tuple[Dump, ...]:
+        """The wanted dumps that fit into one message. The coordinator can fetch the others later."""
+        sent, size = [], 0
+        for dump in dumps:
+            if dump.rank in wanted:
+                size += len(dump.data)
+                sent.append(Dump(dump.rank, problem=f"kept on {self.name}") if size > MAX_SENT_DUMP_BYTES else dump)
+        return tuple(sent)
+
+    async def _keep_dumping_while_offline(self) -> None:
         while True:
-            await asyncio.to_thread(self._dumps.prune)
-            await asyncio.sleep(PRUNE_EVERY_S)
+            await asyncio.sleep(TICK_S)
+            if not self.connected:
+                self._dump_jobs_near_timeout()
+
+    def _dump_jobs_near_timeout(self) -> None:
+        """Saves a job's dumps once half of its timeout has passed, as the coordinator would have asked."""
+        ranks = self._agent.ranks.running()
+        due = {
+            (rank.identity.job_id, status.progress)
+            for rank in ranks
+            if (status := rank.status()).timeout_s and status.waited_s > status.timeout_s / 2
+        }
+        new, self._dumped_waits = due - self._dumped_waits, due
+        for job_id in {job_id for job_id, _ in new}:
+            name = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{job_id[:4]}"
+            processes = tuple(rank.process.key for rank in ranks if rank.identity.job_id == job_id)
+            log.warning(
+                "job %s has waited for half of its timeout and no coordinator is reachable; saving dumps as %s",
+                job_id,
+                name,
+            )
+            self._agent.tasks.start("node_dump_saving", self._take_and_keep(SaveDumps(name, processes, force=True)))
 
     def _with_defaults(self, report: NodeReport) -> NodeReport:
-        """The agent's own stall_after and on_incident hold for its jobs that have none."""
-        stall_after = self._settings.stall_after or 0.0
-        on_incident = OnIncident.ABORT.value if self._settings.on_incident is OnIncident.ABORT else ""
+        """Gives the agent's stall_after and on_incident to the jobs that have not set their own."""
 
         def completed(status: RankStatus) -> RankStatus:
             if (own := status.identity) is None:
                 return status
-            own = replace(own, stall_after=own.stall_after or stall_after, on_incident=own.on_incident or on_incident)
-            return replace(status, identity=own)
+            stall_after, on_incident = own.stall_after or self._stall_after, own.on_incident or self._on_incident
+            return replace(status, identity=replace(own, stall_after=stall_after, on_incident=on_incident))
 
         return replace(report, ranks=tuple(map(completed, report.ranks)))

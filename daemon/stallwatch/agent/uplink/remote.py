@@ -1,4 +1,4 @@
-"""The agent's end of the link to a remote coordinator. It reconnects for ever, and nothing waits for it."""
+"""The agent's gRPC connection to a coordinator in another process."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,17 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import grpc
 
+from stallwatch.agent.blocking import run_unless_hung
+from stallwatch.agent.commands import always_answer
+from stallwatch.agent.tasks import BackgroundTasks
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, FromAgent, NodeReport, RankStatus, ToAgent
 from stallwatch.model.text import printable
+from stallwatch.runtime.supervisor import Supervisor
+from stallwatch.runtime.worker import Worker, WorkerBusy
 from stallwatch.wire import codec, remote, versions
 from stallwatch.wire.credentials import BadCredentials, Credentials, read_tokens
 from stallwatch.wire.endpoints import JOIN, MAX_AGENT_MESSAGE_BYTES
@@ -23,30 +28,50 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
 SILENCE_S = 3 * remote.SIGN_OF_LIFE_S
 MAX_RUNNING_COMMANDS = 2048
+READ_SECRETS_S = 5.0
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+_SECRETS_DISK = Worker("credentials_disk")  # under Slurm, the files are on a shared file system
 
 
-class Reporter(Protocol):
-    """The agent, as the link needs it."""
+class LinkedAgent(Protocol):
+    """What a RemoteUplink needs from its agent."""
 
     name: str
 
-    def resend(self) -> None: ...
+    def resend(self) -> None:
+        """Reports every rank in full. It is called after each new connection."""
 
     def execute(self, command: Command) -> Awaitable[Answer]: ...
 
 
+class _Secrets(NamedTuple):
+    """The contents of the credentials' files, in the form that gRPC takes."""
+
+    metadata: tuple[tuple[str, str], ...]
+    tls: grpc.ChannelCredentials | None
+
+
 class RemoteUplink:
-    def __init__(self, agent: Reporter, address: str, credentials: Credentials) -> None:
+    """Sends reports to the coordinator and answers its commands.
+
+    It reconnects for as long as it runs. While there is no connection, the rest of the agent works on.
+    """
+
+    def __init__(
+        self, agent: LinkedAgent, address: str, credentials: Credentials, supervisor: Supervisor | None = None
+    ) -> None:
         self._agent, self._address, self._credentials = agent, address, credentials
+        self._supervisor = supervisor = supervisor or Supervisor()
+        self._disk = supervisor.add_worker(_SECRETS_DISK)
+        self._secrets: _Secrets | None = None
         self.report_gap_s = remote.report_gap_s(1)
         self.problem = ""  # why the last attempt to connect ended
         self._call: Any = None
         self._writing = asyncio.Lock()
         self._may_leave = asyncio.Event()
-        self._commands: set[asyncio.Task[None]] = set()
+        self._commands, self._writes = BackgroundTasks(supervisor), BackgroundTasks(supervisor)
         self._heard_at = self._reported_at = 0.0
-        self._reported: dict[str, object] = {}
+        self._reported: dict[str, object] = {}  # the essentials of each status in the last report
         self._protocol = versions.FIRST  # the coordinator's
 
     @property
@@ -60,13 +85,16 @@ class RemoteUplink:
     async def report(self, report: NodeReport) -> None:
         if self._call and time.monotonic() - self._heard_at > SILENCE_S:
             self._call.cancel()
-        self._reported_at, self._reported = time.monotonic(), {x.process: _gist(x) for x in report.ranks}
+        self._reported_at, self._reported = time.monotonic(), {x.process: _essentials(x) for x in report.ranks}
         await self._send(self._call, FromAgent(report=report))
 
     async def leave(self, last_report: Callable[[], NodeReport]) -> None:
-        """Stays until the ranks that have ended are judged. Those that live on become unwatched, rather than lost."""
+        """Tells the coordinator that the agent is stopping, once it has diagnosed the ranks that have ended.
 
-        async def say_goodbye(call: Any) -> None:
+        The coordinator then counts the ranks that still run as unwatched, and not as lost.
+        """
+
+        async def announce(call: Any) -> None:
             await self._send(call, FromAgent(report=last_report(), wants_to_leave=True))
             await self._may_leave.wait()
             await self._send(call, FromAgent(report=NodeReport(leaving=True)))
@@ -74,9 +102,10 @@ class RemoteUplink:
             await call.code()
 
         if self._call:
-            await _within(remote.LEAVING_S + 2, say_goodbye(self._call))
+            await self._within(remote.LEAVING_S + 2, announce(self._call))
 
     async def run(self) -> None:
+        """Connects, and connects again whenever the connection ends."""
         pause_s = FIRST_RETRY_S
         try:
             while True:
@@ -89,18 +118,16 @@ class RemoteUplink:
                 pause_s = FIRST_RETRY_S if has_lasted else min(2 * pause_s, LAST_RETRY_S)
                 await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
         finally:
-            for task in self._commands:
-                task.cancel()
+            await self._commands.cancel()
 
     async def _connect(self) -> str:
-        """Returns why the connection ended. A new channel each time finds a new address and new certificates."""
+        """Serves one connection, and returns why it ended. Each one resolves the address and reads the files anew."""
         try:
-            token_file = self._credentials.token_file
-            metadata = [("authorization", f"Bearer {read_tokens(token_file)[0]}")] if token_file else []
-            async with open_channel(self._address, self._credentials) as channel:
+            metadata, tls = await self._current_secrets()
+            async with open_channel(self._address, tls) as channel:
                 listening = asyncio.create_task(self._listen(channel.stream_stream(JOIN)(metadata=metadata)))
                 try:
-                    # gRPC reports a cancelled call as a cancelled task, which must not be taken for our own end.
+                    # gRPC reports a cancelled call as a cancelled task, so this task must not await the call itself.
                     await asyncio.wait([listening])
                 finally:
                     listening.cancel()
@@ -108,6 +135,17 @@ class RemoteUplink:
                 return "it does not answer" if listening.cancelled() else listening.result()
         except (BadCredentials, codec.BadMessage) as error:
             return str(error)
+
+    async def _current_secrets(self) -> _Secrets:
+        """Reads the files again, as they may have been rotated. If their disk hangs, the last contents are used."""
+        try:
+            self._secrets = await run_unless_hung(self._disk, lambda: _read_secrets(self._credentials), READ_SECRETS_S)
+        except WorkerBusy as error:
+            if self._secrets is None:
+                raise BadCredentials(
+                    "the disk that holds the agent's token and certificates does not answer"
+                ) from error
+        return self._secrets
 
     async def _listen(self, call: Any) -> str:
         deadline = asyncio.get_running_loop().call_later(2 * remote.GREETING_S, call.cancel)
@@ -133,30 +171,24 @@ class RemoteUplink:
         if message.may_leave:
             self._may_leave.set()
         if message.command and len(self._commands) < MAX_RUNNING_COMMANDS:
-            # It outlives the connection: dumps are worth saving even if nobody hears of them.
-            task = asyncio.create_task(self._obey(call, message.command))
-            self._commands.add(task)
-            task.add_done_callback(self._commands.discard)
+            # The task outlives the connection, because dumps are worth saving even if the answer is lost.
+            self._commands.start("commands", self._execute(call, message.command))
 
-    async def _obey(self, call: Any, command: Command) -> None:
-        try:
-            answer = await self._agent.execute(command)
-        except Exception:
-            log.exception("a command of the coordinator failed")
-            answer = Answer(command.id)
-        await self._send(call, FromAgent(answer=replace(answer, statuses=self._news_in(answer.statuses))))
+    async def _execute(self, call: Any, command: Command) -> None:
+        answer = await always_answer(command, self._agent.execute(command), self._supervisor)
+        await self._send(call, FromAgent(answer=replace(answer, statuses=self._without_repeats(answer.statuses))))
 
-    def _news_in(self, statuses: tuple[RankStatus, ...]) -> tuple[RankStatus, ...]:
-        """Reports carry identities and groups, and in a large cluster one has often just said the rest."""
+    def _without_repeats(self, statuses: tuple[RankStatus, ...]) -> tuple[RankStatus, ...]:
+        """Leaves out of an answer what reports say: identities, groups, and statuses that were only just reported."""
         known = self._reported if time.monotonic() - self._reported_at < 2 * self.report_gap_s else {}
-        news = (status for status in statuses if known.get(status.process) != _gist(status))
-        return tuple(replace(status, identity=None, groups_changed=False, groups=()) for status in news)
+        changed = (status for status in statuses if known.get(status.process) != _essentials(status))
+        return tuple(replace(status, identity=None, groups_changed=False, groups=()) for status in changed)
 
     async def _send(self, call: Any, message: FromAgent) -> None:
-        """A report tells only what is new on its own connection, so nothing is kept for the next."""
+        """Sends a message on `call`, or drops it if that connection has ended. A new one starts with a full report."""
         data = codec.encode(versions.for_peer(message, self._protocol))
         if message.answer and len(data) > MAX_AGENT_MESSAGE_BYTES:
-            log.warning("dropped an answer of %d bytes, which the coordinator would refuse", len(data))
+            log.warning("dropped an answer of %d bytes, because it is larger than the coordinator accepts", len(data))
             data = codec.encode(FromAgent(answer=Answer(message.answer.id)))
 
         async def write() -> None:
@@ -164,33 +196,41 @@ class RemoteUplink:
                 if call is not None and call is self._call:
                     await call.write(data)
 
-        await _within(SILENCE_S, write())
+        await self._within(SILENCE_S, write())
+
+    async def _within(self, deadline_s: float, work: Awaitable[None]) -> None:
+        """Runs `work` until the deadline. It gets a task of its own, because a broken call may cancel its writer."""
+
+        async def unless_broken() -> None:
+            with contextlib.suppress(*_BROKEN):
+                await work
+
+        task = self._writes.start("uplink_writing", unless_broken())
+        try:
+            await asyncio.wait([task], timeout=deadline_s)
+        finally:
+            task.cancel()
 
 
-def _gist(status: RankStatus) -> object:
-    is_held_up = status.waiting and status.still_s >= STILL_AFTER_S
-    # Only a rank that waits can be left out: of any other, the latest sign of work matters.
-    flags = status.phase, status.silent, status.stopped, status.told_to_end, status.failed
-    return (status.progress, *flags) if is_held_up else object()
+def _essentials(status: RankStatus) -> object:
+    """A value that is equal for two statuses if the second would tell the coordinator nothing new."""
+    # Only a waiting rank can be left out. For any other rank the latest sign of work matters.
+    if not (status.waiting and status.still_s >= STILL_AFTER_S):
+        return object()
+    return status.progress, status.phase, status.silent, status.stopped, status.told_to_end, status.failed
 
 
-async def _within(deadline_s: float, work: Awaitable[None]) -> None:
-    """In a task of its own, because a broken call may cancel whoever writes to it."""
-
-    async def quietly() -> None:
-        with contextlib.suppress(*_BROKEN):
-            await work
-
-    task = asyncio.create_task(quietly())
-    try:
-        await asyncio.wait([task], timeout=deadline_s)
-    finally:
-        task.cancel()
+def _read_secrets(credentials: Credentials) -> _Secrets:
+    """Reads the token and the certificates from their files. It blocks. Raises BadCredentials."""
+    token_file, tls = credentials.token_file, None
+    metadata = (("authorization", f"Bearer {read_tokens(token_file)[0]}"),) if token_file else ()
+    if credentials.use_tls:
+        key, chain = credentials.key_pair() or (None, None)
+        tls = grpc.ssl_channel_credentials(credentials.trusted(), key, chain)
+    return _Secrets(metadata, tls)
 
 
-def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
-    if not credentials.use_tls:
+def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.aio.Channel:
+    if tls is None:
         return grpc.aio.insecure_channel(f"dns:///{address}", remote.AGENT_OPTIONS)
-    key, chain = credentials.key_pair() or (None, None)
-    tls = grpc.ssl_channel_credentials(credentials.trusted(), key, chain)
     return grpc.aio.secure_channel(f"dns:///{address}", tls, remote.AGENT_OPTIONS)

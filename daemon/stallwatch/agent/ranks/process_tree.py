@@ -1,0 +1,102 @@
+"""Finds the child processes of ranks, such as DataLoader workers, and measures how much they work.
+
+The only portable way to find a process's children is to read the parent of every process in /proc. On a large node
+that takes too long for the event loop, so it runs on a thread, and all ranks share one scan.
+"""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from stallwatch.agent.blocking import run_unless_hung
+from stallwatch.agent.ranks.process import name_and_parent, thread_usage
+from stallwatch.model.thread_usage import ThreadUsage
+from stallwatch.model.vocabulary import Awaits
+from stallwatch.runtime.supervisor import Supervisor
+from stallwatch.runtime.worker import Worker, WorkerBusy
+
+log = logging.getLogger(__name__)
+
+LOADER_WORKER_NAME = "pt_data_worker"
+MAX_CHILDREN = 256  # that are measured for one rank
+SCAN_DEADLINE_S = 3.0
+REUSE_SCAN_S = 0.5
+
+T = TypeVar("T")
+UsageByPid = Mapping[int, ThreadUsage]
+
+
+class ProcessTree:
+    """The parent and the name of every process, from one scan of /proc. Creating one blocks."""
+
+    def __init__(self) -> None:
+        self._children: defaultdict[int, list[int]] = defaultdict(list)
+        self._loader_workers: set[int] = set()
+        for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):
+            if found := name_and_parent(pid):
+                self._children[found[1]].append(pid)
+                if found[0] == LOADER_WORKER_NAME:
+                    self._loader_workers.add(pid)
+        self.scanned_at = time.monotonic()
+
+    def descendants(self, pid: int, prefer_loaders: bool) -> list[int]:
+        """With `prefer_loaders`, only the DataLoader workers and their descendants, if the process has any."""
+        children = self._children[pid]
+        loaders = [child for child in children if prefer_loaders and child in self._loader_workers]
+        found: dict[int, None] = {}
+        pending = (loaders or children)[::-1]
+        while pending:
+            child = pending.pop()
+            if child != pid and child not in found:  # a pid that is reused during the scan can make a cycle
+                found[child] = None
+                pending += reversed(self._children[child])
+        return list(found)
+
+
+class ProcessScanner:
+    """Answers questions about child processes from a thread. If /proc does not answer in time, the result is empty."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._worker = supervisor.add_worker(Worker("process_scan"))
+        self._tree: ProcessTree | None = None  # used only on the worker's thread
+
+    async def loader_workers(self, pid: int) -> list[int]:
+        """The DataLoader workers of a process, or all its descendants if none has a worker's name."""
+        return await self._with_tree(lambda tree: tree.descendants(pid, prefer_loaders=True)) or []
+
+    async def children_usage(self, awaited: Mapping[int, Awaits]) -> dict[int, UsageByPid]:
+        """For each pid, the usage so far of the children that the process waits for."""
+
+        def measure(tree: ProcessTree) -> dict[int, UsageByPid]:
+            return {pid: _usage_of(tree.descendants(pid, what is Awaits.LOADER)) for pid, what in awaited.items()}
+
+        return (await self._with_tree(measure) or {}) if awaited else {}
+
+    async def _with_tree(self, use: Callable[[ProcessTree], T]) -> T | None:
+        def call() -> T:
+            if self._tree is None or time.monotonic() - self._tree.scanned_at > REUSE_SCAN_S:
+                self._tree = ProcessTree()
+            return use(self._tree)
+
+        try:
+            return await run_unless_hung(self._worker, call, SCAN_DEADLINE_S)
+        except WorkerBusy as error:
+            log.debug("cannot list child processes: %s", error)
+            return None
+
+
+def _usage_of(pids: list[int]) -> UsageByPid:
+    """The usage of each process, summed over its threads."""
+    usages = {}
+    for pid in pids[:MAX_CHILDREN]:
+        now = time.monotonic()
+        try:
+            threads = list(Path(f"/proc/{pid}/task").iterdir())
+        except OSError:
+            continue  # it has ended
+        usages[pid] = ThreadUsage.total(now, [usage for each in threads if (usage := thread_usage(each, now))])
+    return usages

@@ -1,0 +1,148 @@
+"""Watches ranks from outside: notices their exits, and checks those that make no progress for signs of work."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+
+from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.ranks.error_log import ErrorLogs
+from stallwatch.agent.ranks.process_tree import ProcessScanner
+from stallwatch.agent.ranks.state import Rank
+from stallwatch.agent.ranks.table import RankTable
+from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.agent.uplink.reporter import Reporter, Uplink
+from stallwatch.model.evidence import Exit
+from stallwatch.model.heartbeat import ToHook
+from stallwatch.model.vocabulary import ENDING_SIGNALS, Awaits, Phase
+from stallwatch.runtime.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+TICK_S = 1.0
+KEEP_ENDED_S = 180.0  # how long a connected coordinator has to ask about a rank that has ended
+PRESERVE_S = 1.0  # shorter than the time for which a hook waits for its exit report to be acknowledged
+_EXIT_POLLS, _EXIT_POLL_S = 10, 0.02
+
+
+class RankWatcher:
+    """Finds out what hooks cannot report: that a process has ended, is stopped, or works without making progress."""
+
+    def __init__(
+        self,
+        ranks: RankTable,
+        inspector: Inspector,
+        scanner: ProcessScanner,
+        reporter: Reporter,
+        supervisor: Supervisor,
+        tasks: BackgroundTasks,
+        clock: Callable[[], float],
+    ) -> None:
+        self._ranks, self._inspector, self._scanner, self._reporter = ranks, inspector, scanner, reporter
+        self._tasks, self._clock = tasks, clock
+        self._error_logs = ErrorLogs(supervisor)
+        self._disconnected_at = 0.0  # the last tick without a coordinator
+        self._silent: set[Rank] = set()
+
+    def start_watching(self, rank: Rank) -> None:
+        self._tasks.start("error_log_opening", self._error_logs.open(rank))
+        if rank.process.pidfd is not None:
+            asyncio.get_running_loop().add_reader(rank.process.pidfd, self._on_exit, rank)
+
+    async def run(self, uplink: Uplink) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            await self.tick(uplink.connected)
+
+    async def tick(self, is_connected: bool) -> None:
+        """Checks every rank once."""
+        if not is_connected:
+            self._disconnected_at = self._clock()
+        for rank in self._ranks:
+            if rank.exit:
+                if self._clock() - max(rank.ended_at, self._disconnected_at) > KEEP_ENDED_S:
+                    self._ranks.forget(rank)
+            elif rank.process.pidfd is None and not rank.process.is_alive():
+                self._on_exit(rank)
+        self._log_silence()
+        await self._check_for_work([rank for rank in self._ranks.running() if rank.still_s >= TICK_S])
+
+    async def record_exits(self) -> None:
+        """Records every exit that has not been recorded yet."""
+        await asyncio.gather(*(self._on_exit(x) for x in self._ranks.running() if not x.process.is_alive()))
+
+    def on_exit_report(self, rank: Rank, is_first: bool) -> None:
+        """Acknowledges an exit report. A rank that has crashed is made to wait while its peers are dumped."""
+
+        def acknowledge() -> None:
+            if rank.send:
+                rank.send(ToHook(heard_last_words=True))
+
+        failure = rank.heartbeat.failure
+        if is_first and failure and failure.uncaught and not failure.from_peer:
+            self._tasks.start("dump_preserving", self._preserve_peers(rank)).add_done_callback(lambda _: acknowledge())
+        else:
+            acknowledge()
+
+    async def _check_for_work(self, ranks: list[Rank]) -> None:
+        awaited = {x.process.pid: x.heartbeat.awaits for x in ranks if x.heartbeat.awaits is not Awaits.NOBODY}
+        children = await self._scanner.children_usage(awaited)
+        for rank in ranks:
+            pid = rank.process.pid
+            if rank.exit or rank.still_s < TICK_S:
+                continue  # it ended or moved during the scan
+            # If the scan failed, the rank's children may have been working, so this time must not count as idle.
+            if pid in children or pid not in awaited:
+                stack = self._inspector.pyspy_stack(rank)
+                rank.check_for_work(children.get(pid, {}), stack.frames if stack else None)
+            if rank.is_silent and not rank.stopped:
+                self._inspector.refresh_stack_in_background(rank)
+            self._reporter.report_soon_if_changed(rank)
+
+    def _log_silence(self) -> None:
+        before, self._silent = self._silent, {rank for rank in self._ranks if rank.is_silent}
+        for rank in self._silent - before:
+            log.debug("%s is silent: its process runs, but its hook sends no heartbeats", rank)
+        for rank in before - self._silent:
+            if rank.exit is None:
+                log.debug("%s sends heartbeats again", rank)
+
+    async def _preserve_peers(self, crashed: Rank) -> None:
+        """Dumps the other ranks of a crashed rank's job. The launcher is about to end them, and their entries too."""
+        job_id = crashed.identity.job_id
+        peers = [x for x in self._ranks if x.identity.job_id == job_id and x is not crashed and not x.has_exit_report]
+        if reads := [self._tasks.start("dump_preserving", self._inspector.preserve(peer)) for peer in peers]:
+            await asyncio.wait(reads, timeout=PRESERVE_S)
+
+    def _on_exit(self, rank: Rank) -> asyncio.Task[None]:
+        end = rank.process.exit()
+        if rank.heartbeat.phase.is_active and end.signal > 0 and end.signal not in ENDING_SIGNALS:
+            self._tasks.start("dump_preserving", self._preserve_peers(rank))
+        if rank.process.pidfd is not None:
+            asyncio.get_running_loop().remove_reader(rank.process.pidfd)
+        return self._tasks.start("exit_recording", self._record_exit(rank, end, self._clock()))
+
+    async def _record_exit(self, rank: Rank, end: Exit, noticed_at: float) -> None:
+        # Its exit report may still be in the socket, and its status may show only after its parent has reaped it.
+        for _ in range(_EXIT_POLLS):
+            if (rank.send is None or rank.heartbeat.phase is Phase.EXITING) and end != Exit():
+                break
+            await asyncio.sleep(_EXIT_POLL_S)
+            end = rank.process.exit() if end == Exit() else end
+        if end.signal == signal.SIGABRT and not rank.heartbeat.failure:
+            rank.logged_failure = await self._error_logs.cuda_error(rank) or rank.logged_failure
+        if rank.exit is None:
+            rank.on_exit(end, noticed_at)
+            rank.on_detach()
+            rank.process.close()
+            self._error_logs.close(rank)
+            self._reporter.report_soon()
+            log.debug(
+                "%s ended with %s, %s an exit report", rank, _how(end), "after" if rank.has_exit_report else "without"
+            )
+
+
+def _how(end: Exit) -> str:
+    if end.signal > 0:
+        return f"signal {end.signal}"
+    return f"status {end.code}" if end.code >= 0 else "an unknown status"
