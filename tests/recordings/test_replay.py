@@ -7,7 +7,10 @@ from contextlib import closing
 import pytest
 
 from stallwatch.diagnosis import diagnose
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Exit
+from stallwatch.model.incident import Incident
+from stallwatch.report.terminal import verdict_text
 from tests.recordings.replay import FOLDER, Replay, events_of
 from tests.scenarios.table import scenarios_on
 
@@ -22,6 +25,7 @@ def test_a_fault_gets_its_verdict(backend, scenario):
         verdict = diagnose(job.evidence(settled=True))
     found = verdict.cause, verdict.reason, verdict.culprit_ranks, verdict.proven
     assert found == (scenario.cause, scenario.reason, scenario.culprits, scenario.proven), verdict.summary
+    assert scenario.words in verdict_text(IncidentRecord.of(Incident("id", "job", scenario.ranks, verdict)))
     for culprit in verdict.culprits if scenario.has_line else ():
         if verdict.finished:  # no rank was left to send its source
             assert culprit.place.function == scenario.name
