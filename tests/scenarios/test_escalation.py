@@ -53,7 +53,7 @@ def test_a_working_rank_is_warned_of_at_half_the_timeout_and_reported_before_it(
     assert len(list(watcher.state.glob("snapshots/*/dumps/trace_*"))) == 2
     [incident] = watcher.incidents()
     assert (incident["cause"], incident["culprits"][0]["rank"], incident["status"]) == ("stalled", 1, "open")
-    assert "it may only be slow" in incident["notes"][0]
+    assert "The job may only be slow" in incident["notes"][0]
 
 
 def test_a_job_that_is_quiet_everywhere_gets_a_warning_and_survives_a_dump(tmp_path):
