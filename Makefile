@@ -9,15 +9,17 @@ NCCL_TESTS ?=
 # The Python version of the machine that has the GPU.
 GPU_PYTHON ?= 3.12
 BIN := $(abspath $(VENV))/bin
+# These folders need more than `make setup` installs, and have targets of their own.
+PYTEST = $(BIN)/pytest $(addprefix --ignore tests/,deploy frameworks gpu nccl)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo test check test-nccl recordings test-gpu gpu-wheels test-frameworks test-versions bench soak stubs
+.PHONY: setup demo test test-all check test-nccl recordings test-gpu gpu-wheels test-frameworks test-versions bench soak stubs
 
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -c 'import torch' 2>/dev/null || scripts/install-torch $(BIN)/python '$(TORCH)'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -25,7 +27,10 @@ demo: setup
 	$(BIN)/stallwatch demo
 
 test: setup
-	$(BIN)/pytest -m 'not exhaustive' --ignore tests/deploy --ignore tests/gpu --ignore tests/frameworks --ignore tests/nccl
+	$(PYTEST) -m 'not slow and not exhaustive'
+
+test-all: test
+	$(PYTEST) -m 'slow and not exhaustive' --durations 25
 
 check: setup
 	$(BIN)/ruff check .

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +13,8 @@ from tests.mcp.agent import in_process
 from tests.scenarios.harness import STALLWATCH, environment
 from tests.support.incidents import TRAIN, everything, mismatch
 from tests.support.saved import FIRST, HISTORY, SECOND, save
+from tests.support.shared import real_dumps
 
-SHARED_DUMPS = Path(__file__).parents[3] / "shared" / "dumps" / "nvrx_gpu_error_1st"
 ABOUT_AN_INCIDENT = ("get_verdict", "compare_ranks", "get_stacks", "get_gpu_history")
 
 
@@ -205,9 +204,9 @@ def test_without_a_running_stallwatch_it_points_to_the_incidents(tmp_path):
             assert "list_incidents" in agent.refusal("list_jobs")
 
 
-@pytest.mark.skipif(not SHARED_DUMPS.is_dir(), reason="the shared NCCL dumps are not beside this checkout")
+@pytest.mark.real_dumps
 def test_real_nccl_dumps(tmp_path):
-    with in_process(SHARED_DUMPS, state_dir=tmp_path) as agent:
+    with in_process(real_dumps("nvrx_gpu_error_1st"), state_dir=tmp_path) as agent:
         verdict = agent.ask("analyze_dumps", path=".")
         blamed = [str(culprit["rank"]) for culprit in verdict["culprits"]]
         assert blamed

@@ -8,7 +8,10 @@ import pytest
 
 from stallwatch.diagnosis import diagnose
 from stallwatch.recorder.folder import load_folder
-from tests.support.dumps import REAL_SETS, real_set, write
+from tests.support.dumps import REAL_SETS, write
+from tests.support.shared import real_dumps
+
+pytestmark = pytest.mark.real_dumps
 
 
 def verdict_of(folder):
@@ -17,17 +20,17 @@ def verdict_of(folder):
 
 
 def read(name):
-    return {rank: pickle.loads((real_set(name) / f"_dump_{rank}").read_bytes()) for rank in range(16)}
+    return {rank: pickle.loads((real_dumps(name) / f"_dump_{rank}").read_bytes()) for rank in range(16)}
 
 
 @pytest.mark.parametrize("name", REAL_SETS)
 def test_exactly_the_injected_ranks_are_named(name):
-    assert verdict_of(real_set(name)) == REAL_SETS[name]
+    assert verdict_of(real_dumps(name)) == REAL_SETS[name]
 
 
 @pytest.mark.parametrize("name", REAL_SETS)
 def test_the_model_holds_every_entry_and_group(name):
-    evidence = load_folder(real_set(name)).evidence
+    evidence = load_folder(real_dumps(name)).evidence
     assert evidence.world_size == 16
     for rank, raw in read(name).items():
         held = evidence.ranks[rank]
@@ -41,7 +44,7 @@ def test_the_model_holds_every_entry_and_group(name):
 
 
 def test_peers_of_send_and_recv_become_global_ranks():
-    first = load_folder(real_set("nvrx_gpu_error_1st")).evidence.ranks[1].entries[0]
+    first = load_folder(real_dumps("nvrx_gpu_error_1st")).evidence.ranks[1].entries[0]
     assert (first.call.operation, first.call.peer) == ("send", 13)
 
 
@@ -68,7 +71,7 @@ def test_renumbering_the_ranks_renumbers_the_culprits(name, keep_order, tmp_path
 
 @pytest.mark.parametrize("name", ["nvrx_lock_gil_1st", "nvrx_lock_gil_2nd"])
 def test_culprits_that_left_no_file_are_still_named(name, tmp_path):
-    for path in real_set(name).iterdir():
+    for path in real_dumps(name).iterdir():
         if path.name not in [f"_dump_{rank}" for rank in REAL_SETS[name][1]]:
             shutil.copyfile(path, tmp_path / path.name)
     assert verdict_of(tmp_path) == REAL_SETS[name]
@@ -76,7 +79,7 @@ def test_culprits_that_left_no_file_are_still_named(name, tmp_path):
 
 @pytest.mark.parametrize("name", REAL_SETS)
 def test_an_innocent_rank_that_left_no_file_is_not_named(name):
-    evidence = load_folder(real_set(name)).evidence
+    evidence = load_folder(real_dumps(name)).evidence
     for absent in set(range(16)) - set(REAL_SETS[name][1]):
         rest = type(evidence)(16, {rank: x for rank, x in evidence.ranks.items() if rank != absent})
         assert list(diagnose(rest).culprit_ranks) == REAL_SETS[name][1]

@@ -3,22 +3,12 @@
 import pickle
 from pathlib import Path
 
-import pytest
-
-SHARED = Path(__file__).parents[3] / "shared"
 REAL_SETS = {
     "nvrx_gpu_error_1st": ("stuck", [12, 14]),
     "nvrx_gpu_error_2nd": ("stuck", [9, 14]),
     "nvrx_lock_gil_1st": ("stalled", [9, 14]),
     "nvrx_lock_gil_2nd": ("stalled", [10, 15]),
 }
-
-
-def real_set(name):
-    folder = SHARED / "dumps" / name
-    if not folder.is_dir():
-        pytest.skip("NVIDIA's NCCL dumps are not beside this checkout")
-    return folder
 
 
 def entry(seq, name="nccl:all_reduce", *, done=True, group="0", size=(4,), out=None, dtype="Float", line=0, **more):

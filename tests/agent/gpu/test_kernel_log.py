@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from stallwatch.agent.gpu import kernel_log
 from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind, parse
+from tests.support.shared import real_dumps
 
-FORMATS = Path(__file__).parents[4] / "shared" / "dumps" / "xid_formats" / "lines.txt"
 ADDRESS = (0, 0x3B, 0)
 PREFIXES = ["", "4,912,5140900,-;", "[ 5140.900000] ", "Dec 25 05:12:32 node-b kernel: [Fri Dec 25 05:12:32 2026] "]
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -18,10 +18,9 @@ def xid_line(code):
     return f"NVRM: Xid (PCI:0000:3b:00): {code}, pid=1, name=python\n"
 
 
+@pytest.mark.real_dumps
 def test_every_published_format_is_understood():
-    if not FORMATS.exists():
-        pytest.skip("needs shared/dumps/xid_formats beside the checkout")
-    for line in FORMATS.read_text().splitlines():
+    for line in (real_dumps("xid_formats") / "lines.txt").read_text().splitlines():
         code = re.search(r"\): (\d+)", line)
         assert parse(line).code == (int(code[1]) if code else 79 if "fallen" in line else 0), line
         assert (parse(line).kind is LineKind.SWITCH_XID) == ("SXid" in line)

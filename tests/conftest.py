@@ -1,0 +1,27 @@
+"""Sorts the tests into the quick set and the rest, and keeps the tests on real dumps from being skipped unnoticed."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.shared import SHARED
+
+TESTS = Path(__file__).parent
+# Whole files and folders that `make test` leaves to `make test-all`. A single test uses the marker `slow`, and one
+# that must run in `make test` although its file is listed here uses `quick`.
+SLOW = ()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.is_relative_to(TESTS / name) for name in SLOW) and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("real_dumps") and SHARED.is_dir():
+        report.outcome, report.longrepr = "failed", f"skipped although {SHARED} is there: {report.longrepr[-1]}"
+    return report
