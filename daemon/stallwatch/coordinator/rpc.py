@@ -62,7 +62,7 @@ class _AgentStream:
 
     def send_report_gap(self, gap_s: float) -> None:
         """Tells the agent how often it may report. The message is also its sign that the coordinator is alive."""
-        if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._sent_at > remote.SIGN_OF_LIFE_S:
+        if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._sent_at > remote.IDLE_MESSAGE_S:
             self._gap_s = gap_s
             self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL))
 

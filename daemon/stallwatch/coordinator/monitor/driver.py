@@ -53,9 +53,9 @@ class JobMonitor:
         self.job = job
         self.detectors = Detectors(job, services.warnings.add)
         self.explanation = ""  # why there is no incident, or no abort, in the job's present state
-        self._policy = policy.for_job(job.stall_after, job.on_incident)
+        self.policy = policy.for_job(job.stall_after, job.on_incident)
         self._services, self._clock, self._incidents = services, services.clock, services.incidents
-        self.machine = JobMachine(self._policy, self._clock(), services.started_at)
+        self.machine = JobMachine(self.policy, self._clock(), services.started_at)
         self._collector = EvidenceCollector(job, services.registry, self._clock)
         self._inspections = Inspections(job, self._collector, services.diagnosis, self._clock)
 
@@ -129,7 +129,7 @@ class JobMonitor:
                 return m.Opened(record, m.Diagnosis(effect.verdict, effect.evidence))
             case m.SaveEvidence():
                 verdict, evidence = effect.diagnosis.verdict, effect.diagnosis.evidence
-                wanted = self._policy.wanted_dumps(job.world_size, verdict)
+                wanted = self.policy.wanted_dumps(job.world_size, verdict)
                 dumps = await self._collector.dumps(effect.incident, wanted, force=True)
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
@@ -158,7 +158,7 @@ class JobMonitor:
         self, diagnosis: m.Diagnosis, with_dumps: bool, force: bool, deadline_s: float | None
     ) -> Snapshot:
         record = await self._incidents.begin_snapshot(self.job, diagnosis.verdict)
-        wanted = self._policy.wanted_dumps(self.job.world_size, diagnosis.verdict)
+        wanted = self.policy.wanted_dumps(self.job.world_size, diagnosis.verdict)
         dumps = await self._collector.dumps(record.id, wanted, force) if with_dumps else None
         return await self._incidents.save_snapshot(record, diagnosis.verdict, diagnosis.evidence, dumps, deadline_s)
 
