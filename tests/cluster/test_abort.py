@@ -19,7 +19,7 @@ def was_aborted(job):
 
 
 async def stall_with_dumps_held_back(rig, job):
-    await rig.watch_of(job)
+    await rig.monitor_of(job)
     for node in job.members:
         node.sends_dumps.clear()
     job.strike("stalled", 3)
@@ -43,8 +43,8 @@ async def test_a_job_that_recovers_while_its_dumps_are_taken_is_spared(tmp_path,
         await stall_with_dumps_held_back(rig, job)
         if recovers:
             job.recover()
-            (watch,) = rig.coordinator.find(job.id)
-            await until(lambda: not watch.job.summary(rig.coordinator.now()).waiting)
+            (monitor,) = rig.coordinator.find(job.id)
+            await until(lambda: not monitor.job.summary(rig.coordinator.now()).waiting)
         release_dumps(job)
         await until_aborted_or_resolved(rig, job)
         assert was_aborted(job) != recovers
@@ -63,7 +63,7 @@ async def test_a_successor_spares_a_job_that_recovered_in_between(tmp_path, reco
         if recovers:
             job.strike("stalled", 1)  # some steps later, one look finds another rank a little late
         async with coordinator_in(tmp_path, listen=address, stall_after=3600, on_incident="abort") as second:
-            await second.watch_of(job)
+            await second.monitor_of(job)
             if recovers:
                 job.recover()
             await until_aborted_or_resolved(second, job)
@@ -82,7 +82,7 @@ def stored_actions(folder):
 async def test_an_abort_is_recorded_and_announced_before_it_is_sent_and_its_outcome_after(tmp_path, capfd):
     job = Job()
     async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         for node in job.members:
             node.answers_aborts.clear()
         job.strike("mismatch", 3)
@@ -101,7 +101,7 @@ async def test_an_abort_is_recorded_and_announced_before_it_is_sent_and_its_outc
 async def test_a_node_that_was_unreachable_is_told_when_it_returns(tmp_path):
     job = Job(nodes=3)
     async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*rig.nodes(job)) as tasks:
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         tasks[2].cancel()
         await until(lambda: len(rig.coordinator.agents) == 2)
         job.strike("mismatch", 1)
@@ -117,7 +117,7 @@ async def test_a_new_coordinator_completes_an_abort_that_had_only_started(tmp_pa
     job, address = Job(), f"127.0.0.1:{free_port()}"
     async with joined(*(Node(job, index, address) for index in range(job.nodes))):
         async with coordinator_in(tmp_path, listen=address, on_incident="abort") as first:
-            await first.watch_of(job)
+            await first.monitor_of(job)
             for node in job.members:
                 node.answers_aborts.clear()
             job.strike("mismatch", 3)
@@ -138,7 +138,7 @@ async def test_a_stall_that_becomes_a_mismatch_is_diagnosed_again_and_aborted(tm
     monkeypatch.setattr(policy, "DEFAULT_STALL_AFTER_S", 0.5)
     job = Job()
     async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("stalled", 3)
         stall = await rig.incident_of(job)
         job.cause = "mismatch"  # the late rank arrives, and its peers go on waiting

@@ -25,11 +25,11 @@ def blamed(document):
 async def test_a_node_with_no_agent_is_unwatched_and_not_guilty(tmp_path):
     job = Job(stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(rig.nodes(job)[0]):
-        watch = await rig.watch_of(job, ranks=2)
+        monitor = await rig.monitor_of(job, ranks=2)
         job.strike("stalled", 3)
         await until(lambda: sum(bool(command.look) for command in job.members[0].commands) >= 4)
         assert not rig.records
-        assert job_view(watch, rig.coordinator.now())["unwatched_ranks"] == 2
+        assert job_view(monitor, rig.coordinator.now())["unwatched_ranks"] == 2
         assert "unwatched</span>: ranks 2-3" in (await rig.ask(f"/jobs/{job.id}"))[1]
 
 
@@ -37,13 +37,13 @@ async def test_a_node_with_no_agent_is_unwatched_and_not_guilty(tmp_path):
 async def test_a_dead_node_is_lost_only_once_its_peers_wait_and_one_that_left_never_is(tmp_path):
     job = Job(nodes=3, stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)) as tasks:
-        watch = await rig.watch_of(job)
+        monitor = await rig.monitor_of(job)
         tasks[1].cancel()
         await job.members[2].link.leave(job.members[2].report)
         tasks[2].cancel()
         reports = job.members[0].reports
         await until(lambda: len(rig.coordinator.agents) == 1 and job.members[0].reports > reports + 1)
-        presences = [watch.job.ranks[rank].presence(rig.coordinator.now()) for rank in (0, 2, 4)]
+        presences = [monitor.job.ranks[rank].presence(rig.coordinator.now()) for rank in (0, 2, 4)]
         assert presences == [Presence.WATCHED, Presence.LOST, Presence.UNWATCHED]
         assert not rig.records
         job.strike("stalled", 2)
@@ -54,13 +54,13 @@ async def test_a_dead_node_is_lost_only_once_its_peers_wait_and_one_that_left_ne
 async def test_in_a_large_job_blocked_ranks_are_read_once_for_a_stall(tmp_path):
     job = Job(nodes=10, per_node=8, stall_after=3600)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
-        watch = await rig.watch_of(job)
+        monitor = await rig.monitor_of(job)
         job.strike("stalled", 3)
         await until(lambda: sum(bool(command.look) for command in job.members[0].commands) >= 4)
         assert sum(bool(command.look) for command in job.members[1].commands) == 1
         job.stopped_at, job.started_at = job.stopped_at - 3600, job.started_at - 3600
         assert blamed(await rig.incident_of(job)) == ("stalled", [3])
-        assert watch.machine.public_state == "incident"
+        assert monitor.machine.public_state == "incident"
 
 
 @in_loop
@@ -68,7 +68,7 @@ async def test_a_slow_agent_delays_no_other_job(tmp_path, monkeypatch):
     monkeypatch.setattr(collector, "ANSWER_S", 3600)
     slow, other = Job("slow"), Job("other")
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(slow), *rig.nodes(other)):
-        await asyncio.gather(rig.watch_of(slow), rig.watch_of(other))
+        await asyncio.gather(rig.monitor_of(slow), rig.monitor_of(other))
         slow.members[1].responsive.clear()
         slow.strike("mismatch", 0)
         await until(lambda: slow.members[1].commands)
@@ -81,12 +81,12 @@ async def test_a_node_that_missed_a_deadline_is_not_waited_for_again(tmp_path, m
     monkeypatch.setattr(collector, "SLOW_NODE_GRACE_S", 0.1)
     job = Job(nodes=4)
     async with coordinator_in(tmp_path, sample_every=0.1) as rig, joined(*rig.nodes(job)):
-        watch = await rig.watch_of(job)
+        monitor = await rig.monitor_of(job)
         with monkeypatch.context() as briefly:
             briefly.setattr(collector, "ANSWER_S", 0.5)
             job.members[3].responsive.clear()
             await until(
-                lambda: [watch.job.ranks[rank].agent.missed_last_deadline for rank in (0, 2, 4, 6)] == [0, 0, 0, 1]
+                lambda: [monitor.job.ranks[rank].agent.missed_last_deadline for rank in (0, 2, 4, 6)] == [0, 0, 0, 1]
             )
         monkeypatch.setattr(collector, "ANSWER_S", 3600)
         monkeypatch.setattr(collector, "DUMP_S", 3600)
@@ -102,7 +102,7 @@ async def test_ranks_are_not_blamed_for_their_slow_agent(tmp_path, monkeypatch, 
     monkeypatch.setattr(collector, "DUMP_S", 2)
     job = Job(nodes=3, stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.members[2].responsive.clear()
         job.strike("stalled", culprit)
         incident = await rig.incident_of(job)
@@ -125,7 +125,7 @@ async def test_a_flooding_agent_is_slowed_and_others_are_heard(tmp_path):
         rig.coordinator.on_report = lambda node, report: (heard.append(node.name), on_report(node, report))
         async with open_channel(rig.address) as channel:
             call = channel.stream_stream(JOIN)(flood())
-            await rig.watch_of(job)
+            await rig.monitor_of(job)
             await until(lambda: heard.count("flood") > MESSAGES_PER_S / BUSY_SHARE)
             job.strike("mismatch", 2)
             assert blamed(await rig.incident_of(job)) == ("mismatch", [2])
@@ -178,7 +178,7 @@ async def test_a_large_job_leaves_most_dumps_on_its_nodes_until_they_are_fetched
 
     job = Job(nodes=40, per_node=8)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)) as tasks:
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("mismatch", 123)
         incident = await rig.incident_of(job)
         folder = tmp_path / "state/incidents" / incident["id"]
@@ -204,7 +204,7 @@ async def test_a_large_job_leaves_most_dumps_on_its_nodes_until_they_are_fetched
 async def test_a_fetch_stops_at_its_share_of_the_state_folder(tmp_path):
     job = Job(nodes=12, per_node=8, dump_bytes=100_000)
     async with coordinator_in(tmp_path, gather_all_up_to=8, max_state_mb=4) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("mismatch", 5)
         await rig.incident_of(job)
         result = json.loads((await rig.ask("/api/incidents/last/fetch", "POST"))[1])
@@ -225,7 +225,7 @@ async def test_a_second_hang_during_an_outage_is_a_new_incident(tmp_path):
     job, address = Job(stall_after=0.5), f"127.0.0.1:{free_port()}"
     async with joined(*(Node(job, index, address) for index in range(job.nodes))):
         async with coordinator_in(tmp_path, listen=address) as first:
-            await first.watch_of(job)
+            await first.monitor_of(job)
             job.strike("stalled", 3)
             await first.incident_of(job)
         job.strike("stalled", 1)

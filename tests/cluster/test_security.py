@@ -89,7 +89,7 @@ async def test_certificate_and_token_are_rotated_without_a_restart(tmp_path):
 @in_loop
 async def test_a_bad_message_ends_only_its_own_stream(tmp_path, make, code, words):
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job := Job())):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         async with open_channel(rig.address) as channel:
 
             async def messages():

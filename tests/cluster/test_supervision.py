@@ -18,7 +18,7 @@ async def test_a_hung_disk_stops_no_verdict_and_no_abort_and_shows_in_health(tmp
     monkeypatch.setattr(driver, "SAVING_S", 0.1)
     jobs = [Job(f"job{number}", nodes=1, per_node=3) for number in range(40)]  # more than any default pool has threads
     async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*(rig.nodes(job)[0] for job in jobs)):
-        await asyncio.gather(*map(rig.watch_of, jobs))
+        await asyncio.gather(*map(rig.monitor_of, jobs))
         with hanging(monkeypatch):
             for job in jobs:
                 job.strike("mismatch", 1)
@@ -41,7 +41,7 @@ async def test_an_incident_shows_as_soon_as_it_is_announced_and_never_waits_for_
     job = Job()
     with hanging(monkeypatch, "prune"):
         async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*rig.nodes(job)):
-            monitor = await rig.watch_of(job)
+            monitor = await rig.monitor_of(job)
             for node in job.members:
                 node.sends_dumps.clear()
             job.strike("mismatch", 1)
@@ -58,7 +58,7 @@ async def test_a_monitor_that_fails_shows_in_health_and_goes_on(tmp_path, monkey
     monkeypatch.setattr(driver, "AFTER_FAILURE_S", 0.1)
     job = Job()
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         with monkeypatch.context() as broken:
             broken.setattr(JobMachine, "handle", lambda *arguments: 1 / 0)
             await until(lambda: "the task job_monitor failed on job simulated" in caplog.text)
@@ -75,7 +75,7 @@ async def test_a_background_task_that_dies_takes_no_monitor_with_it(tmp_path, mo
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
         await until(lambda: "the task pruning failed" in caplog.text)
         assert 'stallwatch_task_up{task="pruning"} 0.0' in (await rig.ask("/metrics"))[1]
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("mismatch", 2)
         assert (await rig.incident_of(job))["cause"] == "mismatch"
 
@@ -86,12 +86,12 @@ async def test_a_job_past_the_limit_is_logged_counted_and_watched_once_there_is_
     monkeypatch.setattr(core, "READMIT_EVERY_S", 0.1)
     first, second = Job("first", nodes=1), Job("second", nodes=1)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(first)):
-        await rig.watch_of(first)
+        await rig.monitor_of(first)
         async with joined(*rig.nodes(second)):
             await until(lambda: "not watching rank 0 of job second on second-0" in caplog.text)
             assert "stallwatch_coordinator_refused_ranks_total 2.0" in (await rig.ask("/metrics"))[1]
             first.end()
-            await rig.watch_of(second)
+            await rig.monitor_of(second)
 
 
 @in_loop
@@ -99,7 +99,7 @@ async def test_the_debug_log_and_the_api_say_why_a_stall_is_not_reported(tmp_pat
     caplog.set_level(logging.DEBUG, "stallwatch")
     job = Job()
     async with coordinator_in(tmp_path, stall_after=3600) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("stalled", 3)
         await until(lambda: "Not reported: the last sign of work was" in caplog.text)
         assert "job simulated: PROGRESSING -> SUSPECT" in caplog.text

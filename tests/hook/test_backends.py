@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from stallwatch.hook.backends import KNOWN, name_of
-from stallwatch.hook.backends.base import Circumstances, GroupReading
+from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.backends.gloo import Gloo
-from stallwatch.hook.read_safety import Stillness
+from stallwatch.hook.read_safety import ReadSafety
 from stallwatch.model.backends import CAUTIOUS, TRAITS, traits_of
 from stallwatch.model.heartbeat import Heartbeat, RecorderStatus, SequenceCounter
 from stallwatch.model.vocabulary import Phase
@@ -66,7 +66,7 @@ def test_a_heartbeat_inside_a_gloo_collective_leaves_no_mark(before, ahead, stay
     """Gloo raises its counter some microseconds before its status."""
 
     def is_mixed(enqueued):
-        known = Circumstances([RecorderStatus("gloo", 0, enqueued, enqueued)] * bool(enqueued), 0, False, False, False)
+        known = CounterContext([RecorderStatus("gloo", 0, enqueued, enqueued)] * bool(enqueued), 0, False, False, False)
         return gloo.counter(GroupReading(group(2), before + ahead), known).mixed
 
     gloo = Gloo(SimpleNamespace(_C=SimpleNamespace(_distributed_c10d=None)), "gloo")
@@ -91,7 +91,7 @@ def test_a_heartbeat_inside_a_gloo_collective_leaves_no_mark(before, ahead, stay
 )
 def test_when_legacy_nccl_may_be_read(status, counter, thread_moves, is_read_after_s):
     clock, allowed = SimpleNamespace(now=0), []
-    stillness = Stillness(lambda: clock.now)
+    stillness = ReadSafety(lambda: clock.now)
     for clock.now in range(20):
         beat = Heartbeat(
             Phase.RUNNING, 1, True, (group(2, "nccl"),), (counter,), (RecorderStatus("nccl", 0, *status(clock.now)),)

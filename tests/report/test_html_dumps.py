@@ -1,6 +1,5 @@
 """Reports of real NCCL dumps, which hold only unfinished entries and no frames."""
 
-
 import pytest
 
 from stallwatch.diagnosis import diagnose

@@ -67,7 +67,7 @@ async def test_grpc_sent_to_the_http_port_is_logged_once_without_a_traceback(tmp
 async def test_an_incident_is_recent_for_two_minutes(tmp_path, monkeypatch):
     job = Job()
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("mismatch", 2)
         detected_at = parse_timestamp((await rig.incident_of(job))["detected_at"])
         for age_s, series in ((119, 1), (121, 0)):
@@ -91,7 +91,7 @@ async def test_commands_work_against_a_coordinator_with_its_token(tmp_path):
         return result.exit_code, result.output
 
     async with coordinator_in(tmp_path, http_token_file=token(tmp_path)) as rig, joined(*rig.nodes(job := Job())):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         status, text = await command("status", secret=None)
         assert (status, "http_token_file" in text) == (1, True)
         assert "4 of 4 ranks watched" in (await command("status", address=f"http://{rig.http}/"))[1]
@@ -147,7 +147,7 @@ def test_an_agent_and_a_coordinator_on_one_host_do_not_refer_to_each_other(tmp_p
 async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
     job = Job("<script>alert(1)</script>\x1b", nodes=30, per_node=8, stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
-        await rig.watch_of(job)
+        await rig.monitor_of(job)
         job.strike("stalled", 235)
         name = (await rig.incident_of(job))["id"]
         pages, queue = {}, ["/"]

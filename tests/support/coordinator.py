@@ -48,7 +48,7 @@ class Rig:
     def nodes(self, job, *credentials):
         return [Node(job, index, self.address, *credentials) for index in range(job.nodes)]
 
-    async def watch_of(self, job, ranks=None):
+    async def monitor_of(self, job, ranks=None):
         def found():
             for monitor in self.coordinator.find(job.id):
                 is_watching = monitor.machine.state is not State.WAITING_FOR_NODES

@@ -1,1 +1,1 @@
-"""The part that lives inside each rank. It must never harm the job."""
+"""The code that runs inside each rank. It must never harm the job."""

@@ -1,4 +1,4 @@
-"""What only the inside can tell of a rank whose counters stand still: whether it moves, and whom it waits for."""
+"""Tells whether a rank that issues no collectives is still working, and whether it is waiting for other processes."""
 
 import contextlib
 import ctypes
@@ -62,6 +62,8 @@ class _InterpreterProbe:
 
 
 class ActivityTracker:
+    """Counts signs of work in the training thread and in the threads that it waits for. Heartbeats carry the counts."""
+
     def __init__(self) -> None:
         self.stack_moves = 0
         self.helper_work = 0
@@ -103,7 +105,7 @@ class ActivityTracker:
         self._observe_helpers(thread, is_main, has_moved, waits_for_threads, joins)
 
     def _has_blocked(self, tasks: Sequence[Path]) -> bool:
-        """Stands in for the probe, which works on the main thread alone.
+        """Whether any of these threads has run Python code. The probe can tell that only for the main thread.
 
         A thread that runs Python blocks each time the hook takes the GIL. One that spins in a native call never does.
         """
@@ -111,16 +113,16 @@ class ActivityTracker:
         return any(count != before.get(task, count) for task, count in self._blocks.items())
 
     def _observe_backward(self, tasks: Sequence[Path], has_moved: bool) -> None:
-        """Autograd's threads compile, tune and offload. One that only spins, waiting for the GPU, is not at work."""
-        efforts = [effort for task in tasks if (effort := _effort(task))]
-        earlier, self._backward = self._backward, ThreadUsage.total(time.monotonic(), efforts) if efforts else None
-        if earlier and (effort := self._backward):
+        """Counts the work of autograd's threads, such as compiling. Spinning in a wait for the GPU is not work."""
+        usages = [usage for task in tasks if (usage := _usage_of(task))]
+        earlier, self._backward = self._backward, ThreadUsage.total(time.monotonic(), usages) if usages else None
+        if earlier and (usage := self._backward):
             self.helper_work += (
-                has_moved and effort.was_busy_since(earlier)
-            ) or effort.moved_bytes != earlier.moved_bytes
+                has_moved and usage.was_busy_since(earlier)
+            ) or usage.moved_bytes != earlier.moved_bytes
 
     def _observe_helpers(self, training: int, is_main: bool, has_moved: bool, waits: bool, joins: bool) -> None:
-        """Other threads count only while the training thread waits for one: a logger's upload is no work."""
+        """Counts other threads' work, but only while the training thread waits for one. A logger's must not count."""
         threads = [
             x
             for x in threading.enumerate()
@@ -130,16 +132,16 @@ class ActivityTracker:
         stacks.pop(threading.get_ident(), None)  # our own frame would make a cycle that keeps the job's tensors alive
         before, self._helpers = self._helpers, {}
         for thread in threads[:MAX_HELPERS]:
-            effort = _effort(_task(thread.native_id))
-            if effort is None or thread.ident is None:
+            usage = _usage_of(_task(thread.native_id))
+            if usage is None or thread.ident is None:
                 continue
             position = position_of(list(walk(stacks.get(thread.ident))))
-            self._helpers[thread.ident] = effort, position
+            self._helpers[thread.ident] = usage, position
             if thread.ident in before:
                 earlier, earlier_position = before[thread.ident]
                 moves = has_moved if thread.ident == training else position != earlier_position
-                computes = effort.was_busy_since(earlier) and (joins or moves)
-                if computes or ((joins or thread.ident == training) and effort.moved_bytes != earlier.moved_bytes):
+                computes = usage.was_busy_since(earlier) and (joins or moves)
+                if computes or ((joins or thread.ident == training) and usage.moved_bytes != earlier.moved_bytes):
                     self.helper_work += 1
 
 
@@ -173,7 +175,7 @@ def _times_blocked(task: Path) -> int:
     return int(match[1]) if match else 0
 
 
-def _effort(task: Path) -> ThreadUsage | None:
+def _usage_of(task: Path) -> ThreadUsage | None:
     try:
         return ThreadUsage.parse(time.monotonic(), (task / "schedstat").read_text(), (task / "io").read_text())
     except OSError:

@@ -1,4 +1,4 @@
-"""What the taps have seen of the job's calls, and no recorder keeps: new groups, peers of transfers, and roots.
+"""Keeps facts about the job's calls that the Flight Recorder lacks: new groups, peers of transfers, and roots.
 
 The `note_` methods run on the job's threads, so they do little, and keep no frame, tensor or process group.
 """

@@ -1,7 +1,7 @@
-"""Which GPU this rank runs on, found without initialising CUDA.
+"""Finds which GPU this rank runs on, without initialising CUDA.
 
 The driver is asked through ctypes, which releases the GIL, and only once torch has loaded and initialised it. The
-calls need no context and touch no stream, so they cannot create the one or disturb a graph capture on the other.
+calls need no context and touch no stream, so they cannot create a context or disturb a graph capture.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import sys
 import uuid
 from collections.abc import Mapping
 
-# A hung rank may hold the driver's locks, and the hook must be free to report it. So the asking ends.
+# The hook soon stops asking, because a rank that hangs later may hold the driver's locks and would block the hook.
 SETTLED_AFTER = 3  # equal answers in a row
 MAX_ATTEMPTS = 24
 
@@ -20,6 +20,8 @@ _INDEX = re.compile(r"[0-9]{1,4}")
 
 
 class GpuFinder:
+    """Asks the driver which GPU the rank uses, until the answer stops changing."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._answer = ""
@@ -29,7 +31,7 @@ class GpuFinder:
     def find(self) -> str:
         if self._repeats >= SETTLED_AFTER or self._attempts >= MAX_ATTEMPTS:
             return self._answer
-        if not (_torch_says("torch.cuda") and _torch_says("torch.distributed")):
+        if not (_is_initialized("torch.cuda") and _is_initialized("torch.distributed")):
             return self._answer or assigned_gpu(self._environ)  # it may not have chosen its device yet
         self._attempts += 1
         answer = self._ask_driver()
@@ -85,7 +87,7 @@ def _local_rank(environ: Mapping[str, str]) -> int | None:
     return int(text) if _INDEX.fullmatch(text) else None
 
 
-def _torch_says(module: str) -> bool:
+def _is_initialized(module: str) -> bool:
     """Whether that part of torch is initialised. It may be absent, or still being imported."""
     is_initialized = getattr(sys.modules.get(module), "is_initialized", None)
     return bool(is_initialized and is_initialized())

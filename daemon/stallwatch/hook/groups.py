@@ -14,7 +14,7 @@ from stallwatch.model.ranks import Members
 
 
 class GroupTable:
-    """Reads each group through its backend, and opens each backend as it is first met."""
+    """Lists this rank's process groups, and reads each one's counter through its backend."""
 
     def __init__(self, torch: Any, calls: CallLog) -> None:
         self._torch, self._calls = torch, calls
@@ -63,7 +63,7 @@ class GroupTable:
         return next((group for group in parts if group.on_host == on_cpu), parts[0] if parts else None)
 
     def _parts_of(self, process_group: Any) -> Iterator[tuple[Any, Group]]:
-        """One for each backend. Nothing for a group that is being made or destroyed."""
+        """Torch's object and our Group for each of its backends. There are none while it is being made or destroyed."""
         world = self._c10d._world
         name, ranks = world.pg_names.get(process_group), world.pg_group_ranks.get(process_group)
         if name is None or (ranks is None and not self._is_foreign(process_group, name)):
@@ -80,7 +80,7 @@ class GroupTable:
                 yield implementation, group if group.timeout_s == timeout_s else replace(group, timeout_s=timeout_s)
 
     def _is_foreign(self, process_group: Any, name: str) -> bool:
-        """Trainers join inference engines by a group that they build by hand, and its ranks are not this job's."""
+        """Whether the group was built by hand, as one to an inference engine is. Its members may be in other jobs."""
         names = self._calls.names
         return names is not None and name not in names and process_group is not self._c10d._world.default_pg
 

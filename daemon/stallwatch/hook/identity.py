@@ -1,4 +1,4 @@
-"""Which rank of which job this process is."""
+"""Works out which rank of which job this process is."""
 
 import os
 import re
@@ -20,11 +20,11 @@ _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
 def from_environment() -> Hello | None:
-    """The rank that a launcher started this process as, before torch can confirm it."""
+    """The hello that follows from a launcher's variables, which are set before torch knows the rank."""
     claim = _launched_as()
     if claim is None or any(_LAUNCHER.fullmatch(os.path.basename(word)) for word in sys.orig_argv[1:4]):
         return None
-    # Workers and other children of a rank inherit its variables, and this one with them.
+    # A rank's children inherit RANK and WORLD_SIZE. The claim variable tells them that the rank is taken.
     owner, _, inherited = os.environ.get(CLAIM_VARIABLE, "").partition(" ")
     mark = f"{claim.rank} {claim.world_size} {claim.rendezvous}"
     if inherited == mark and owner != str(os.getpid()):
@@ -34,7 +34,7 @@ def from_environment() -> Hello | None:
 
 
 def from_init(arguments: dict[str, Any], rank: int, world_size: int, launched: Hello | None) -> Hello | None:
-    """From the arguments of init_process_group. A rank or size of -1 means that torch will read the environment."""
+    """The hello that follows from init_process_group's arguments. For -1, torch reads the environment instead."""
     rank = rank if rank >= 0 else _number("RANK")
     world_size = world_size if world_size > 0 else _number("WORLD_SIZE")
     if not 0 <= rank < world_size:

@@ -33,7 +33,7 @@ def is_installed() -> bool:
 
 
 class _Hook:
-    """The hook in one process. It learns what the job does from taps on torch's private helpers."""
+    """The hook in one process. It learns what the job does by wrapping a few of torch's private helpers."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -53,10 +53,10 @@ class _Hook:
         threading._register_atexit(self._on_shutdown)  # type: ignore[attr-defined]
         atexit.register(self._on_last_exit_handler)
         if self._launched:
-            self._become(self._launched)
+            self._start_as_rank(self._launched)
 
     def _set_taps(self) -> list[str]:
-        """Returns the helpers that this torch lacks."""
+        """Wraps the helpers, and returns the names of those that this torch lacks."""
         listeners: dict[str, Listener] = {
             "_process_group_name": self._on_naming,
             "_update_default_pg": self._on_default_group,
@@ -68,7 +68,7 @@ class _Hook:
         self._calls.names = None if "_process_group_name" in missing else set()
         return missing
 
-    def _become(self, hello: Hello) -> Observer:
+    def _start_as_rank(self, hello: Hello) -> Observer:
         if hello.confirmed and self._server_fd is None:
             self._server_fd = server.start(self._torch._C._distributed_c10d)
         hello = replace(hello, server_fd=-1 if self._server_fd is None else self._server_fd)
@@ -79,17 +79,17 @@ class _Hook:
             self._link = Link(self._observer, hello)
             self._link.start()
         else:
-            self._link.introduce(hello)
+            self._link.update_hello(hello)
         return self._observer
 
     def _on_naming(self, caller: FrameType, arguments: tuple[Any, ...], name: str) -> None:
         self._calls.note_name(caller, arguments[0], name)
-        # As late as can be, so that a size which the script sets for itself wins.
+        # This is done as late as possible, so that a buffer size that the script sets is kept.
         turn_buffer_on(self._torch._C._distributed_c10d)
         if caller.f_code.co_name == "init_process_group":
             names = caller.f_locals
             if hello := identity.from_init(names, names["rank"], names["world_size"], self._launched):
-                self._become(hello)
+                self._start_as_rank(hello)
         elif self._observer:
             self._observer.note_new_group(caller)
 
@@ -102,10 +102,10 @@ class _Hook:
             if hello is None or (hello.rank, hello.world_size) != (group.rank(), group.size()):
                 hello = identity.from_init(caller.f_locals, group.rank(), group.size(), self._launched)
             if hello:
-                self._become(identity.confirmed(hello)).note_init(group.rank())
+                self._start_as_rank(identity.confirmed(hello)).note_init(group.rank())
 
     def _watch_spawned_functions(self) -> None:
-        """mp.spawn catches a rank's exception, so the interpreter never sees it."""
+        """Records a rank's exception under mp.spawn, which catches it before the interpreter can see it."""
         spawn: Any = sys.modules.get("torch.multiprocessing.spawn")
         if not hasattr(spawn, "_wrap"):
             return

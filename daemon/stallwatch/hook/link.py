@@ -1,4 +1,4 @@
-"""The hook's one thread: sends heartbeats to the agent and answers it. Whatever the agent does, it only retries."""
+"""The hook's only thread, which sends heartbeats to the agent and answers its requests."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,14 @@ from stallwatch.wire.raw import RawCodec
 THREAD_NAME = "stallwatch"
 RETRY_S = 1.0
 EXIT_REPORT_S = 1.5  # the most that a frozen agent can delay each step of an exit
-_TRIES = 3  # torch may change its tables under us
+_TRIES = 3  # torch may change its tables while the hook reads them
 _JITTER = 0.5  # so that heartbeats do not lock onto the training step
 _NOISY_LOGGERS = ("asyncio", "hpack.hpack", "hpack.table", "grpclib.client", "grpclib.protocol")
 
 
 class Link:
+    """The connection from a rank to its agent. If it fails in any way, the hook just tries again."""
+
     def __init__(self, observer: Observer, hello: Hello) -> None:
         self._observer = observer
         self.hello = hello
@@ -36,7 +38,7 @@ class Link:
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
         self._requests: list[InspectRank] = []
-        self._heard = threading.Event()
+        self._acknowledged = threading.Event()
         self._connected = False
         self._protocol = versions.FIRST  # the agent's
         self._stopping = False
@@ -47,34 +49,34 @@ class Link:
             logging.getLogger(name).addFilter(lambda record: record.threadName != THREAD_NAME)
         self._thread.start()
 
-    def introduce(self, hello: Hello) -> None:
-        """A changed hello starts a new stream. In any case the next heartbeat goes at once."""
+    def update_hello(self, hello: Hello) -> None:
+        """Sends a heartbeat at once, on a new stream if the hello has changed."""
         self.hello = hello
-        self._from_outside(self._rouse)
+        self._call_from_other_thread(self._wake_up)
 
     def send_exit_report(self, request: InspectRank) -> None:
         if self._connected:
-            self._heard.clear()
-            self._from_outside(self._ask, request)
-            self._connected = self._heard.wait(EXIT_REPORT_S)
+            self._acknowledged.clear()
+            self._call_from_other_thread(self._ask, request)
+            self._connected = self._acknowledged.wait(EXIT_REPORT_S)
 
     def stop(self) -> None:
-        """A thread that is inside torch while the interpreter finalises aborts the process."""
+        """Ends the thread. If it were inside torch while the interpreter shuts down, the process would abort."""
         self._stopping = True
         if self._task:
-            self._from_outside(self._task.cancel)
+            self._call_from_other_thread(self._task.cancel)
         self._thread.join(EXIT_REPORT_S)
 
-    def _from_outside(self, callback: Any, *arguments: Any) -> None:
+    def _call_from_other_thread(self, callback: Any, *arguments: Any) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(callback, *arguments)
 
     def _ask(self, request: InspectRank) -> None:
         self._requests = [*self._requests[-7:], request]
-        self._rouse()
+        self._wake_up()
 
-    def _rouse(self) -> None:
+    def _wake_up(self) -> None:
         if self._wake is not None and not self._wake.done():
             self._wake.set_result(None)
 
@@ -103,21 +105,21 @@ class Link:
                 contextlib.closing(Channel(path=find_socket(), codec=RawCodec())) as channel,
             ):
                 async with channel.request(ATTACH, Cardinality.STREAM_STREAM, bytes, bytes) as stream:
-                    await self._converse(stream, hello)
+                    await self._exchange_messages(stream, hello)
             if hello == self.hello:
                 self._connected = False
                 await self._sleep(RETRY_S)
 
-    async def _converse(self, stream: Any, hello: Hello) -> None:
+    async def _exchange_messages(self, stream: Any, hello: Hello) -> None:
         await stream.send_message(codec.encode(FromHook(hello=replace(hello, protocol=versions.PROTOCOL))))
         self._connected, self._protocol = True, versions.FIRST
         listener = asyncio.ensure_future(self._listen(stream))
         sent, now, beat_at = Heartbeat(), asyncio.get_running_loop().time, 0.0
         try:
             while hello == self.hello and not listener.done():
-                # Only heartbeats look for signs of work, so no request may put one off.
+                # Only heartbeats look for signs of work, so requests must not delay them.
                 request = self._requests.pop(0) if self._requests and now() < beat_at else None
-                message, sent = self._compose_or_give_up(request, sent)
+                message, sent = self._build_message_or_report_failure(request, sent)
                 await stream.send_message(message)
                 if request is None:
                     beat_at = now() + HEARTBEAT_S * (1 + self._random.uniform(-_JITTER, _JITTER))
@@ -127,11 +129,11 @@ class Link:
             listener.cancel()
         raise ConnectionResetError  # leaves the stream without waiting for the agent's status
 
-    def _compose_or_give_up(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
-        """A hook that has failed says so. Silence would be taken for a rank that is frozen."""
+    def _build_message_or_report_failure(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+        """If the rank's state cannot be read, the message says so. Silence would look like a frozen rank."""
         for tries_left in reversed(range(_TRIES)):
             try:
-                return self._compose(request, sent)
+                return self._build_message(request, sent)
             except Exception as error:
                 if not tries_left:
                     problems.report_failure("reading the rank's state", error)
@@ -142,17 +144,17 @@ class Link:
     def _encode(self, message: FromHook) -> bytes:
         return codec.encode(versions.for_peer(message, self._protocol))
 
-    def _compose(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+    def _build_message(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
         if request is not None:
             inspection = self._observer.inspect(request)
             return self._encode(FromHook(inspection=inspection, notes=mailbox.take())), inspection.heartbeat
-        beat = news = self._observer.heartbeat()
+        beat = to_send = self._observer.heartbeat()
         is_same = len(beat.groups) == len(sent.groups) and all(
             a is b for a, b in zip(beat.groups, sent.groups, strict=True)
         )
         if is_same:
-            news = replace(beat, groups_changed=False, groups=())
-        return self._encode(FromHook(heartbeat=news, notes=mailbox.take())), beat
+            to_send = replace(beat, groups_changed=False, groups=())
+        return self._encode(FromHook(heartbeat=to_send, notes=mailbox.take())), beat
 
     async def _listen(self, stream: Any) -> None:
         with contextlib.suppress(Exception):
@@ -162,15 +164,15 @@ class Link:
                 if message.inspect:
                     self._ask(message.inspect)
                 if message.note:
-                    with problems.reported("taking a note from the agent"):
+                    with problems.reported("handling a message from the agent"):
                         mailbox.deliver(message.note)
                 if message.heard_last_words:
-                    self._heard.set()
+                    self._acknowledged.set()
 
     async def _sleep(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
         self._wake = loop.create_future()
-        timer = loop.call_later(seconds, self._rouse)
+        timer = loop.call_later(seconds, self._wake_up)
         try:
             await self._wake
         finally:

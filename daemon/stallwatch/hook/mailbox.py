@@ -14,7 +14,7 @@ _handlers: dict[str, Callable[[bytes], None]] = {}
 
 
 def post(topic: str, payload: bytes) -> bool:
-    """Queue a note for the next heartbeat, or for exit. Never blocks; a full queue drops its oldest."""
+    """Queues a message for the next heartbeat or the exit report. Never blocks; a full queue drops its oldest."""
     if len(payload) > MAX_PAYLOAD_BYTES:
         return False
     outbox.append(ExtensionMessage(topic, payload))

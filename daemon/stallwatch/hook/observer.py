@@ -14,11 +14,11 @@ from typing import Any
 
 from stallwatch.hook import loaders, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
-from stallwatch.hook.backends.base import Circumstances, GroupReading
+from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
-from stallwatch.hook.read_safety import Stillness
+from stallwatch.hook.read_safety import ReadSafety
 from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.threads import ThreadFinder, Training
 from stallwatch.hook.waits import WaitReader, is_at_device_sync
@@ -38,7 +38,7 @@ from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Phase
 
 GPU_EVERY_S = 5.0
-RETIRE_LOOKS, RETIRE_LOOK_S = 15, 0.02  # legacy NCCL's watchdog looks every 0.1 s
+WATCHDOG_POLLS, WATCHDOG_POLL_S = 15, 0.02  # legacy NCCL's watchdog polls every 0.1 s
 MAX_SOURCE_BYTES = 512 << 10
 MAX_SOURCES = 16
 MAX_DUMP_BYTES = 12 << 20
@@ -46,15 +46,18 @@ NOT_READ = "not read, because reading a moving job on this backend can harm it"
 
 
 class Observer:
-    """The `note_` methods run on the training thread and only store facts. The rest runs on the hook's thread."""
+    """Reads the state of one rank from torch and from its Python frames.
+
+    The `note_` methods run on the training thread and only store facts. All others run on the hook's thread.
+    """
 
     def __init__(
         self, torch: Any, calls: CallLog, clock: Callable[[], float] = time.monotonic, is_blind: bool = False
     ) -> None:
         self._clock, self._calls, self._is_blind = clock, calls, is_blind
         self._table = GroupTable(torch, calls)
-        self._motion = ActivityTracker()
-        self._stillness = Stillness(clock)
+        self._activity = ActivityTracker()
+        self._read_safety = ReadSafety(clock)
         self._threads = ThreadFinder()
         self._waits = WaitReader(torch.distributed.distributed_c10d, self._table, calls)
         self.signals = SignalWatch()
@@ -69,7 +72,7 @@ class Observer:
         self._failure: Failure | None = None
         self._failed_wait: Wait | None = None
         self._told_at_end = False
-        self._is_held_up = False
+        self._may_be_blocked = False
         self._gpu, self._gpu_read_at = "", -GPU_EVERY_S
 
     def counts(self) -> list[int]:
@@ -91,7 +94,7 @@ class Observer:
         self._created_from = stacks.stack_of(stacks.walk(caller))
 
     def note_destroy(self, caller: FrameType) -> None:
-        """Torch's tables are about to be cleared."""
+        """Keeps a last reading of the groups, because torch is about to clear its tables."""
         self._readings, self._groups_created = self._table.read(), self._table.created
         self._is_in_world = False
         self._left_from = stacks.stack_of(stacks.walk(caller))
@@ -113,7 +116,7 @@ class Observer:
             self._leave(Phase.EXITING)
 
     def _leave(self, phase: Phase) -> None:
-        # A signal that comes later is the launcher clearing up, and does not excuse the leaving.
+        # A later signal is only the launcher cleaning up. It does not mean that the rank was told to leave.
         if self.phase.is_active:
             self._told_at_end |= self.signals.told_to_end()
         if self.phase is not Phase.EXITING:
@@ -124,7 +127,7 @@ class Observer:
 
     def inspect(self, request: InspectRank) -> Inspection:
         if not request.id:
-            self._let_finished_work_retire()
+            self._wait_for_watchdog()
         training = self._threads.find()
         heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
         thread, backward_thread = training.thread, training.backward_thread
@@ -149,17 +152,17 @@ class Observer:
 
     def _heartbeat(self, training: Training, detail: bool) -> Heartbeat:
         generation, frames = self._generation, training.frames
-        readings = self._read_groups(with_errors=detail or self._is_held_up)
+        readings = self._read_groups(with_errors=detail or self._may_be_blocked)
         lanes = self._lanes(readings)
         counters = self._counters(readings, lanes, frames)
-        is_still = self._stillness.note("counters", (tuple((x.issued, x.transfers) for x in counters), lanes))
-        self._is_held_up = is_still or any(lane.outstanding for lane in lanes)
+        is_still = self._read_safety.note("counters", (tuple((x.issued, x.transfers) for x in counters), lanes))
+        self._may_be_blocked = is_still or any(lane.outstanding for lane in lanes)
         if (now := self._clock()) - self._gpu_read_at >= GPU_EVERY_S:
             self._gpu, self._gpu_read_at = current_gpu(), now
         if frames and _is_shutting_down(frames[-1]):
             self.note_exit()  # an exit handler ahead of ours is blocked
         if is_still and not detail:
-            self._motion.observe(training)
+            self._activity.observe(training)
         wait = self._waits.observed(frames, detail or is_still) or self._guess_wait(frames, readings, counters, lanes)
         beat = Heartbeat(
             phase=self.phase,
@@ -172,9 +175,9 @@ class Observer:
             former_lanes=self._former_lanes,
             wait=wait or (self._failed_wait if detail and self._failure else None),
             place=stacks.user_place(frames),
-            stack_moves=self._motion.stack_moves,
-            helper_work=self._motion.helper_work,
-            awaits=self._motion.awaits,
+            stack_moves=self._activity.stack_moves,
+            helper_work=self._activity.helper_work,
+            awaits=self._activity.awaits,
             paused=pause.current(),
             told_to_end=self.signals.told_to_end() if self.phase.is_active else self._told_at_end,
             failure=self._failure,
@@ -184,16 +187,16 @@ class Observer:
             problems=problems.current(),
             blind=self._is_blind,
         )
-        self._stillness.note_heartbeat(beat, position_of(frames) if is_still else 0)
+        self._read_safety.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat
 
-    def _let_finished_work_retire(self) -> None:
-        """A rank can exit before the watchdog has seen its last operation finish, and until then it cannot be read."""
+    def _wait_for_watchdog(self) -> None:
+        """Waits briefly for the backend's watchdog to see the last operation finish. Reading is unsafe until then."""
         careful = [each for each in self._readings if not each.group.traits.safe_to_read_moving]
-        for _ in range(RETIRE_LOOKS):
+        for _ in range(WATCHDOG_POLLS):
             if not any(lane.outstanding for lane in self._lanes(careful)):
                 return
-            time.sleep(RETIRE_LOOK_S)
+            time.sleep(WATCHDOG_POLL_S)
 
     def _own_frames(self) -> Stack:
         return (self._failure.frames if self._failure else ()) + self._left_from
@@ -223,7 +226,7 @@ class Observer:
         for reading in readings:
             group = reading.group
             transfers = self._calls.transfers_in(group, parts[group.name] == 1)
-            known = Circumstances(lanes_of[group.backend], transfers, group.name in shared, in_torch, group == opening)
+            known = CounterContext(lanes_of[group.backend], transfers, group.name in shared, in_torch, group == opening)
             counter = self._table.backend(group.backend).counter(reading, known)
             counters.append(replace(counter, error=reading.error) if reading.error else counter)
         return tuple(counters)
@@ -259,7 +262,7 @@ class Observer:
         has_crashed = bool(beat.failure and beat.failure.uncaught)  # there is no job left to harm
         for name, traits in {group.backend: group.traits for group in beat.groups}.items():
             backend = self._table.backend(name)
-            is_safe = traits.safe_to_read_moving or has_crashed or self._stillness.allows_reading(name, beat)
+            is_safe = traits.safe_to_read_moving or has_crashed or self._read_safety.allows_reading(name, beat)
             if not (backend.recorder and backend.is_recorded):
                 gaps.append(f"{name}: the Flight Recorder is off, or this torch has none for the backend")
             elif backend.danger_of_reading or not (request.force or is_safe):
@@ -282,7 +285,7 @@ def _is_shutting_down(outermost: FrameType) -> bool:
 
 
 def _sources(files: Iterable[str]) -> tuple[Source, ...]:
-    """The agent may not see the rank's files."""
+    """Reads the user's source files, because the agent may not be able to see them."""
     sources = []
     for file in [file for file in dict.fromkeys(files) if file.endswith(".py") and is_user_file(file)][:MAX_SOURCES]:
         with contextlib.suppress(OSError, SyntaxError, UnicodeError):

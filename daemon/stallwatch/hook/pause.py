@@ -1,4 +1,4 @@
-"""Quiet stretches that the training code declares."""
+"""Lets the training code declare that it will issue no collectives for a while."""
 
 import time
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from stallwatch.model.heartbeat import Heartbeat
 SAFE_AFTER_S = 1.4  # three heartbeats
 
 
-class Stillness:
+class ReadSafety:
     """How long the rank's counters, its device and its training thread have each stood still."""
 
     def __init__(self, clock: Callable[[], float]) -> None:

@@ -1,4 +1,4 @@
-"""Python frames and exceptions -> the model. Nothing here keeps a frame, which would keep its tensors alive."""
+"""Copies Python frames and exceptions into model values. A frame is never kept, as that keeps its tensors alive."""
 
 import re
 import sys
@@ -76,8 +76,8 @@ def failure_of(error: BaseException | None, uncaught: bool) -> Failure | None:
         return None
     frames = tuple(_frame(frame, line) for frame, line in raising_frames(error)[:MAX_FRAMES])
     if not uncaught and not any(is_user_file(frame.file) for frame in frames):
-        return None  # a library's own affair
-    from_peer = any(map(_is_backends_word, islice(_chain(error), 10)))
+        return None  # a library handles it internally
+    from_peer = any(map(_is_peer_error, islice(_chain(error), 10)))
     return Failure(type(error).__name__, _message(error), frames, uncaught, from_peer)
 
 
@@ -87,10 +87,10 @@ def handled_by(thread: int) -> Failure | None:
     return failure_of(info[1] if isinstance(info, tuple) else info, uncaught=False)
 
 
-def _is_backends_word(error: BaseException) -> bool:
-    """A connection that an object store resets is the rank's own trouble, in much the same words."""
-    is_said = isinstance(error, RuntimeError) and _PEER_ERROR.search(_message(error))
-    return bool(is_said) or type(error).__name__ in _PEER_ERROR_TYPES
+def _is_peer_error(error: BaseException) -> bool:
+    """Whether the backend reports a lost or late peer. A reset by an object store reads alike, but is not that."""
+    has_text = isinstance(error, RuntimeError) and _PEER_ERROR.search(_message(error))
+    return bool(has_text) or type(error).__name__ in _PEER_ERROR_TYPES
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,4 +1,7 @@
-"""Listens to private helpers of torch.distributed. None of them is a collective, and each returns at once."""
+"""A tap is a wrapper that tells the hook about each call of one of torch.distributed's private helpers.
+
+Only helpers that return at once are tapped, and never a collective.
+"""
 
 import functools
 import sys
@@ -13,7 +16,7 @@ Listener = Callable[[FrameType, tuple[Any, ...], Any], None]
 
 
 def tap(module: Any, name: str, listener: Listener) -> bool:
-    """Returns whether the helper exists."""
+    """Wraps `module.name`, so that the listener is called after it. Returns whether the helper exists."""
     original = getattr(module, name, None)
     if original is None:
         return False

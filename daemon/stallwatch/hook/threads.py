@@ -28,7 +28,10 @@ class Training(NamedTuple):
 
 
 class ThreadFinder:
-    """Ray Train joins the group on one thread and trains on another. On a GPU, backward has a thread of its own."""
+    """Finds the thread that runs the training loop.
+
+    Ray Train joins the group on one thread and trains on another. On a GPU, backward has a thread of its own.
+    """
 
     def __init__(self) -> None:
         self._home = threading.main_thread()
@@ -42,7 +45,7 @@ class ThreadFinder:
         del stacks[threading.get_ident()]  # our own frame would make a cycle that keeps the job's tensors alive
         thread = (self._home if self._home.is_alive() else threading.main_thread()).ident or 0
         frames = list(walk(stacks.get(thread)))
-        if not self._is_seen_training(thread, frames) and _is_parked(frames) and not _names_a_step(frames):
+        if not self._is_seen_training(thread, frames) and _is_idle(frames) and not _names_a_step(frames):
             thread = self._trainer(stacks) or thread
             frames = list(walk(stacks.get(thread)))
         if not _is_in_backward(frames):
@@ -52,7 +55,7 @@ class ThreadFinder:
         return Training(thread, [*walk(stacks.get(native)), *frames], True, native)
 
     def _trainer(self, stacks: Mapping[int, FrameType]) -> int:
-        """Of several, the oldest: a trainer starts its own helpers, such as the one that saves a checkpoint."""
+        """The oldest thread that trains, or 0. Younger ones may be its helpers, which save checkpoints, say."""
         self._seen_training.intersection_update(stacks)
         for thread in [each.ident or 0 for each in threading.enumerate()[:MAX_CANDIDATES]]:
             frames = list(walk(stacks.get(thread)))
@@ -69,7 +72,7 @@ class ThreadFinder:
 
 
 def _names_a_step(frames: list[FrameType]) -> bool:
-    """Heartbeats can miss a thread's short calls into torch, but its own functions still name them."""
+    """Whether the user's functions mention backward or a collective. Heartbeats can miss the calls themselves."""
     codes = (frame.f_code for frame in frames if is_user_file(frame.f_code.co_filename))
     return any(name.startswith((*_COLLECTIVES, "backward")) for code in codes for name in code.co_names)
 
@@ -86,8 +89,8 @@ def _is_training_code(file: str, function: str) -> bool:
     return any(part in file for part in _TRAINING_CODE) and function in _STEPS
 
 
-def _is_parked(frames: list[FrameType]) -> bool:
-    """It waits for another thread, or runs none of the job's own code."""
+def _is_idle(frames: list[FrameType]) -> bool:
+    """Whether the thread waits in the standard library, or runs none of the job's own code."""
     files = [frame.f_code.co_filename for frame in frames]
     return not any(map(is_user_file, files)) or is_standard_file(files[0])
 

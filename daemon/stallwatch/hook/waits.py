@@ -45,7 +45,7 @@ _SYNC_CALL = re.compile(r"\.(item|cpu|tolist|numpy|(_cuda_)?synchronize)\(")
 
 
 class WaitReader:
-    """Frames are always given innermost first."""
+    """Works out what the training thread is waiting in. All methods take its frames innermost first."""
 
     def __init__(self, c10d: Any, groups: GroupTable, calls: CallLog) -> None:
         self._c10d, self._groups, self._calls = c10d, groups, calls

@@ -24,6 +24,8 @@ class Workload:
 
 @dataclass(frozen=True, slots=True)
 class RankIdentity:
+    """Which rank of which job a process is, and the job's own settings. The agent has checked it."""
+
     job_id: str
     job: str
     rank: int
@@ -49,6 +51,8 @@ class WaitShare:
 
 @dataclass(frozen=True, slots=True)
 class RankStatus:
+    """The state of one rank, as an agent reports it about once a second."""
+
     process: str  # unique to one process on one boot
     identity: RankIdentity | None = None  # sent when new
     groups_changed: bool = False
@@ -81,6 +85,8 @@ class RankStatus:
 
 @dataclass(frozen=True, slots=True)
 class NodeReport:
+    """One report from an agent: its ranks, and any new warnings."""
+
     ranks: tuple[RankStatus, ...] = ()
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
@@ -88,7 +94,7 @@ class NodeReport:
 
 @dataclass(frozen=True, slots=True)
 class CollectEvidence:
-    """Gather evidence from some processes."""
+    """A command to inspect some processes and send their evidence."""
 
     processes: tuple[str, ...]
     max_entries: int = 2000
@@ -100,14 +106,14 @@ class CollectEvidence:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """Summarise what some processes have issued, to find mismatches that do not hang."""
+    """A command to summarise the collectives of some processes, to find mismatches that do not hang."""
 
     processes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Digest:
-    """Checksums of blocks of positions in one group: one for each block and each opinion on the node."""
+    """Checksums of blocks of one group's collectives. Where the node's ranks differ, a block has several."""
 
     group: Group
     last_positions: tuple[int, ...]
@@ -116,6 +122,8 @@ class Digest:
 
 @dataclass(frozen=True, slots=True)
 class SaveDumps:
+    """A command to take Flight Recorder dumps and keep them on the node."""
+
     name: str  # the id of the incident or of the snapshot
     processes: tuple[str, ...]  # if empty, only send dumps that were saved under this name before
     send: tuple[int, ...] = ()  # the ranks whose dumps the coordinator wants; the rest stay on the node
@@ -124,6 +132,8 @@ class SaveDumps:
 
 @dataclass(frozen=True, slots=True)
 class Dump:
+    """One rank's Flight Recorder dump, or the reason why there is none."""
+
     rank: int
     data: bytes = b""
     problem: str = ""  # why there is none
@@ -131,12 +141,14 @@ class Dump:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
+    """A command to end some processes: SIGTERM first, and then SIGKILL."""
+
     processes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    """Exactly one part is set."""
+    """A request from the coordinator to an agent. Exactly one part is set besides the id."""
 
     id: int = 0
     look: CollectEvidence | None = None
@@ -149,6 +161,8 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """An agent's answer to the command with the same id. Only the parts that were asked for are set."""
+
     id: int = 0
     statuses: tuple[RankStatus, ...] = ()
     evidence: tuple[RankEvidence, ...] = ()
@@ -162,7 +176,7 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class FromAgent:
-    """The first message on a stream names the node."""
+    """A message from an agent to the coordinator. The first on a stream names the node."""
 
     node: str = ""
     report: NodeReport | None = None
@@ -173,7 +187,7 @@ class FromAgent:
 
 @dataclass(frozen=True, slots=True)
 class ToAgent:
-    """The first message on a stream accepts the agent."""
+    """A message from the coordinator to an agent. The first on a stream accepts the agent."""
 
     command: Command | None = None
     report_gap_s: float = 0.0  # the least time between two reports, which grows with the cluster

@@ -61,22 +61,22 @@ class RecorderStatus:
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
+    """The state of a rank, which its hook sends about twice a second. It is cheap to collect."""
+
     phase: Phase = Phase.STARTING
     generation: int = 0
     groups_changed: bool = False
     groups: tuple[Group, ...] = ()  # on the wire only when changed
     counters: tuple[SequenceCounter, ...] = ()  # one for each group
-    lanes: tuple[RecorderStatus, ...] = ()
+    lanes: tuple[RecorderStatus, ...] = ()  # the Flight Recorder's status of each group
     groups_created: int = 0
-    former_lanes: tuple[
-        RecorderStatus, ...
-    ] = ()  # for each backend, the last one from before the latest init_process_group
+    former_lanes: tuple[RecorderStatus, ...] = ()  # each backend's last before the latest init_process_group
     wait: Wait | None = None
     place: Frame | None = None  # the user's line that the training thread is on
     stack_moves: int = 0  # rises when the training thread has moved
     helper_work: int = 0  # rises when threads that it waits for have worked
     awaits: Awaits = Awaits.NOBODY
-    paused: str = ""  # the label of a declared quiet stretch
+    paused: str = ""  # the label of the stallwatch.pause block that it is in
     told_to_end: bool = False
     failure: Failure | None = None
     gpu: str = ""  # a UUID, or an NVML index
@@ -97,7 +97,7 @@ class Calls:
 
 @dataclass(frozen=True, slots=True)
 class InspectRank:
-    """The agent's request for a closer look."""
+    """The agent's request for a rank's stacks, and optionally for its dumps and source files."""
 
     id: int = 0
     entries: bool = False
@@ -108,13 +108,17 @@ class InspectRank:
 
 @dataclass(frozen=True, slots=True)
 class RawDump:
+    """One backend's Flight Recorder dump, as torch wrote it."""
+
     backend: str
     data: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
-    id: int  # 0 for the last words of a rank that is failing or exiting
+    """A hook's answer to InspectRank: stacks, and dumps if asked for. It is also sent unasked, as an exit report."""
+
+    id: int  # 0 for an exit report
     heartbeat: Heartbeat
     stack: Stack = ()
     threads: tuple[Thread, ...] = ()
@@ -143,7 +147,7 @@ class ExtensionMessage:
 
 @dataclass(frozen=True, slots=True)
 class FromHook:
-    """The first message on a stream is a hello, and no other is."""
+    """A message from a hook to its agent. The first on a stream is a hello, and no other is."""
 
     hello: Hello | None = None
     heartbeat: Heartbeat | None = None
@@ -153,9 +157,9 @@ class FromHook:
 
 @dataclass(frozen=True, slots=True)
 class ToHook:
-    """The first message on a stream gives the agent's version."""
+    """A message from an agent to a hook. The first on a stream gives the agent's version."""
 
     inspect: InspectRank | None = None
     note: ExtensionMessage | None = None
-    heard_last_words: bool = False
+    heard_last_words: bool = False  # acknowledges an exit report; the proto fixes the name
     protocol: int = 0

@@ -8,6 +8,8 @@ BUSY_SHARE = 0.2
 
 @dataclass(frozen=True, slots=True)
 class ThreadUsage:
+    """The CPU time and the bytes of I/O that a thread has used up to the time `at`."""
+
     at: float
     active_s: float  # on a CPU or waiting for one, so that a starved thread still counts as busy
     moved_bytes: int
@@ -19,8 +21,8 @@ class ThreadUsage:
         return cls(at, sum(map(int, schedstat.split()[:2])) / 1e9, moved)
 
     @classmethod
-    def total(cls, at: float, efforts: Sequence["ThreadUsage"]) -> "ThreadUsage":
-        return cls(at, sum(each.active_s for each in efforts), sum(each.moved_bytes for each in efforts))
+    def total(cls, at: float, usages: Sequence["ThreadUsage"]) -> "ThreadUsage":
+        return cls(at, sum(each.active_s for each in usages), sum(each.moved_bytes for each in usages))
 
     def was_busy_since(self, earlier: "ThreadUsage") -> bool:
         return self.active_s - earlier.active_s > BUSY_SHARE * (self.at - earlier.at)

@@ -44,7 +44,7 @@ _Convert = Callable[[Any, Any], Any]  # (value, table) -> value
 
 
 class BadMessage(ValueError):
-    pass
+    """A message is damaged, or breaks a limit."""
 
 
 def encode(value: Any) -> bytes:

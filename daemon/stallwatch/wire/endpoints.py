@@ -17,11 +17,11 @@ SYSTEM_SOCKET = "/run/stallwatch/agent.sock"
 
 
 class CannotListen(Exception):
-    pass
+    """A socket or a port cannot be opened. The message says why."""
 
 
 def user_folder() -> str:
-    """Not under TMPDIR, which differs between a user's shells and can be too long for a socket."""
+    """The folder of a user's own agent. It is not under TMPDIR, which varies between shells and can be too long."""
     return f"/tmp/stallwatch-{os.geteuid()}"
 
 

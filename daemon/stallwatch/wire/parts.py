@@ -13,7 +13,7 @@ _BYTES_PER_TABLE_PART = 8  # its items are parsed later, into frames and ranges
 
 def check_parts(data: bytes, descriptor: Any, limit: int) -> None:
     """Raises ValueError or IndexError."""
-    if len(data) > 2 * limit and _spend(data, 0, len(data), descriptor, limit) < 0:
+    if len(data) > 2 * limit and _count_down(data, 0, len(data), descriptor, limit) < 0:
         raise ValueError(f"it has more than {limit:,} parts")
 
 
@@ -48,7 +48,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("a number does not end")
 
 
-def _spend(data: bytes, at: int, end: int, descriptor: Any, budget: int) -> int:
+def _count_down(data: bytes, at: int, end: int, descriptor: Any, budget: int) -> int:
     """Returns what is left of the budget. Our messages do not recurse, so neither does this for long."""
     layout = _layout(descriptor)
     while at < end and budget >= 0:
@@ -62,7 +62,7 @@ def _spend(data: bytes, at: int, end: int, descriptor: Any, budget: int) -> int:
             size, at = _varint(data, at)
             inner, bytes_per_part = layout.get(tag >> 3, (None, 0))
             if inner:
-                budget = _spend(data, at, min(at + size, end), inner, budget)
+                budget = _count_down(data, at, min(at + size, end), inner, budget)
             elif bytes_per_part:
                 budget -= size // bytes_per_part
             at += size

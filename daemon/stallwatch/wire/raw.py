@@ -6,6 +6,8 @@ from grpclib.encoding.base import CodecBase
 
 
 class RawCodec(CodecBase):
+    """A grpclib codec that passes bytes through unchanged."""
+
     __content_subtype__ = "proto"
 
     def encode(self, message: Any, message_type: Any) -> bytes:

@@ -4,10 +4,10 @@ from stallwatch.wire.endpoints import MAX_AGENT_MESSAGE_BYTES
 
 MAX_COMMAND_BYTES = 1 << 20
 KEEPALIVE_S = 10  # between pings, and again for the reply
-GREETING_S = 30.0  # generous, because hanging up on a crowd that is slow only makes it call again
-# gRPC's own threads answer pings even when Python is wedged, so the coordinator also speaks now and then.
-SIGN_OF_LIFE_S = 20.0
-LEAVING_S = 10.0  # the longest that an agent stays for its ended ranks to be judged
+GREETING_S = 30.0  # generous, because dropping many slow agents only makes them all reconnect
+# gRPC's own threads answer pings even when Python is stuck, so an idle coordinator also sends an empty message.
+IDLE_MESSAGE_S = 20.0
+LEAVING_S = 10.0  # the longest that an agent waits for its ended ranks to be diagnosed
 
 _REPORTS_PER_S = 1000  # from all nodes together, however often their ranks change state
 _MIN_GAP_S, _MAX_GAP_S = 0.05, 5.0
@@ -48,5 +48,5 @@ def report_gap_s(nodes: int) -> float:
 
 
 def report_every_s(gap_s: float) -> float:
-    """How long after the gap a node without news reports anyway."""
+    """How long after the gap a node reports although nothing has changed."""
     return max(1.0, min(3 * gap_s, _LONGEST_PERIOD_S - gap_s))

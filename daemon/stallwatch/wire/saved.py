@@ -1,4 +1,4 @@
-"""Evidence <-> the file in an incident folder, from which the diagnosis can be repeated."""
+"""Converts evidence to and from the file in an incident folder, from which the diagnosis can be repeated."""
 
 from stallwatch.model.evidence import Evidence, SavedEvidence, Source
 from stallwatch.model.ranks import MAX_WORLD_SIZE

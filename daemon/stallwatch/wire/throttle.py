@@ -1,12 +1,14 @@
-"""Slows a sender that floods, and nobody else: while its reader sleeps, flow control holds it back."""
+"""Slows down one sender that sends too much. While its reader sleeps, gRPC's flow control holds the sender back."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Throttle:
+    """Limits one sender's rate of messages, and its share of the reader's CPU time."""
+
     messages_per_s: float
-    busy_share: float  # of the reader's time, after a first second of it
+    busy_share: float  # applies once the sender has used one second of CPU time
     _free_at: float = float("-inf")
 
     def charge(self, now: float, cpu_s: float) -> float:

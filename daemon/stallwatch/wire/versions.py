@@ -25,7 +25,7 @@ class NewWord(NamedTuple):
 
     word: Word
     since: int
-    stand_in: Word | None = None  # None leaves out the wait or warning that holds it
+    replacement: Word | None = None  # None leaves out the wait or warning that holds it
 
 
 NEW_WORDS = (
@@ -65,19 +65,19 @@ def _without_shared_numbers(rank: RankEvidence) -> RankEvidence:
 
 
 def _translate(value: Any, protocol: int) -> Any:
-    """None where the value cannot be said."""
+    """The value in older words, or None if it has to be left out."""
     if isinstance(value, Word):
         new = _BY_WORD.get((type(value), value))
-        return new.stand_in if new and new.since > protocol else value
+        return new.replacement if new and new.since > protocol else value
     if isinstance(value, tuple):
         return tuple(item for each in value if (item := _translate(each, protocol)) is not None)
     changes = {}
     kind: Any = type(value)
     for name in _fields_with_words(kind):
-        if (old := getattr(value, name)) and (said := _translate(old, protocol)) is not old:
-            if said is None and isinstance(old, Word):
+        if (old := getattr(value, name)) and (translated := _translate(old, protocol)) is not old:
+            if translated is None and isinstance(old, Word):
                 return None
-            changes[name] = said
+            changes[name] = translated
     return dataclasses.replace(value, **changes) if changes else value
 
 

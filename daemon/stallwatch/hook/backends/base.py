@@ -18,7 +18,7 @@ _ERRORS = {
 
 
 class GroupReading(NamedTuple):
-    """What one backend of one process group says of itself."""
+    """The counter and the error state of one backend of one process group."""
 
     group: Group
     issued: int
@@ -26,8 +26,8 @@ class GroupReading(NamedTuple):
     error: BackendError = BackendError.NONE
 
 
-class Circumstances(NamedTuple):
-    """What else the hook knows as it makes a group's counter."""
+class CounterContext(NamedTuple):
+    """The other facts that a backend needs to interpret a group's counter."""
 
     lanes: Sequence[RecorderStatus]  # of this backend
     transfers: int  # sends and receives seen in this group
@@ -62,11 +62,11 @@ class Backend:
         except Exception:
             return GroupReading(group, UNKNOWN)
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+    def counter(self, reading: GroupReading, known: CounterContext) -> SequenceCounter:
         return SequenceCounter(reading.issued, mixed=True, transfers=known.transfers, unsure=True)
 
     def forget(self) -> None:
-        """Called as the process joins a new world, in which names come back."""
+        """Called at each init_process_group, after which group names are used again."""
 
     def _find_recorder(self, torch: Any, bindings: Any) -> Recorder | None:
         if not has_recorder_for_each_backend(bindings):
@@ -77,6 +77,6 @@ class Backend:
 
 
 def error_of(implementation: Any) -> BackendError:
-    """The backend sets it as it finds an error, long before it ends the process."""
+    """The backend's error state, which it sets long before it ends the process."""
     read = getattr(implementation, "get_error", None)
     return _ERRORS.get(read().name, BackendError.UNKNOWN) if read else BackendError.NONE

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading
+from stallwatch.hook.backends.base import Backend, CounterContext, GroupReading
 from stallwatch.hook.backends.recorder import Recorder, has_recorder_for_each_backend
 from stallwatch.model.collectives import Group
 from stallwatch.model.heartbeat import SequenceCounter
 
 
 class Gloo(Backend):
-    """Torch has recorded it since 2.8."""
+    """Reads gloo's counters and Flight Recorder, which it has had since torch 2.8."""
 
     def __init__(self, torch: Any, name: str) -> None:
         super().__init__(torch, name)
         self._mixed: set[Group] = set()
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+    def counter(self, reading: GroupReading, known: CounterContext) -> SequenceCounter:
         # Up to torch 2.14 the status leaves transfers out, so a counter beyond it has counted some. The status was
         # read second, yet a collective that is being issued is in the counter alone, so a lead of one may not last.
         lead = reading.issued - max((lane.enqueued for lane in known.lanes), default=0)

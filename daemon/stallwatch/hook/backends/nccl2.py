@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading, error_of
+from stallwatch.hook.backends.base import Backend, CounterContext, GroupReading, error_of
 from stallwatch.model.collectives import Group
 from stallwatch.model.heartbeat import SequenceCounter
 
 
 class Nccl2(Backend):
-    """It records an operation before launching it, so a host that blocks in the launch shows work outstanding."""
+    """Reads nccl2's counters, errors and Flight Recorder.
+
+    nccl2 records an operation before launching it, so a rank that blocks in the launch shows work outstanding.
+    """
 
     def read_group(self, implementation: Any, group: Group, with_error: bool) -> GroupReading:
         reading = super().read_group(implementation, group, with_error)
         return reading._replace(error=error_of(implementation)) if with_error else reading
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+    def counter(self, reading: GroupReading, known: CounterContext) -> SequenceCounter:
         return SequenceCounter(
             reading.issued,
             transfers=known.transfers,

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from stallwatch.hook.backends.base import Backend, Circumstances, GroupReading, error_of
+from stallwatch.hook.backends.base import Backend, CounterContext, GroupReading, error_of
 from stallwatch.hook.backends.recorder import Recorder
 from stallwatch.model.collectives import Group
 from stallwatch.model.heartbeat import SequenceCounter
@@ -12,7 +12,10 @@ _YES = ("1", "y", "yes", "t", "true")
 
 
 class LegacyNccl(Backend):
-    """Its status has one pair of numbers for two counters, that of collectives and that of transfers."""
+    """Reads ProcessGroupNCCL's counters, errors and Flight Recorder.
+
+    It counts collectives and transfers separately, but its status shows only the count of whichever came last.
+    """
 
     def __init__(self, torch: Any, name: str) -> None:
         super().__init__(torch, name)
@@ -30,7 +33,7 @@ class LegacyNccl(Backend):
         reading = super().read_group(implementation, group, with_error)._replace(lane=implementation.uid)
         return reading._replace(error=error_of(implementation)) if with_error else reading
 
-    def counter(self, reading: GroupReading, known: Circumstances) -> SequenceCounter:
+    def counter(self, reading: GroupReading, known: CounterContext) -> SequenceCounter:
         lane = next((lane for lane in known.lanes if lane.id == reading.lane), None)
         # A group has no status until its communicator is built, which its first collective or batch does.
         is_first = (reading.issued == 1 and known.in_torch) or (reading.issued == 0 and known.opens_batch)
