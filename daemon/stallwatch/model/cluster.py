@@ -147,6 +147,16 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class Notice:
+    """A command to tell a job's owner something."""
+
+    processes: tuple[str, ...]  # ranks of the job on this node, in the order in which to try them
+    text: str = ""  # for the job's log; may be empty
+    short_verdict: str = ""  # to repeat when the job ends
+    blamed: tuple[str, ...] = ()  # processes that the verdict names
+
+
+@dataclass(frozen=True, slots=True)
 class Command:
     """A request from the coordinator to an agent. Exactly one part is set besides the id."""
 
@@ -157,6 +167,7 @@ class Command:
     abort: Abort | None = None
     find_dumps: str = ""  # which ranks have dumps on the node under this name
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
+    notice: Notice | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +183,7 @@ class Answer:
     kept_dumps: tuple[int, ...] = ()
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
+    printed: bool = False  # after a notice: whether it has reached the job's log
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ class Hello:
     stall_after: float = 0.0  # the job's own settings, where it has any
     on_incident: str = ""
     protocol: int = 0
+    error_file: str = ""  # where its launcher looks for the cause of its failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,3 +164,4 @@ class ToHook:
     note: ExtensionMessage | None = None
     heard_last_words: bool = False  # acknowledges an exit report; the proto fixes the name
     protocol: int = 0
+    say: str = ""  # text to write to the rank's standard error
