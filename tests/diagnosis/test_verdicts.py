@@ -375,3 +375,12 @@ def test_a_condition_is_quoted_where_backward_issued_the_others_operation(line, 
     usual = [replace(x, entries=(x.entries[0]._replace(frames=at_line(2)), x.entries[1])) for x in usual]
     verdict = diagnose(live(odd, *usual, sources={"/srv/train.py": AFTER_BACKWARD}))
     assert (verdict.reason, verdict.quotes[0].place.line) == (reason, quoted)
+
+
+@pytest.mark.parametrize("backend", ["nccl", "nccl2"])
+def test_a_rank_that_has_made_a_group_is_not_late_for_it_whatever_backend_the_waiting_rank_assumes(backend):
+    world, assumed, made = group(3, backend=backend), group(3, name="1"), group(3, name="1", backend=backend)
+    waiting = RankEvidence(0, groups=(GroupState(world),), groups_created=2, wait=Wait(WaitKind.NEW_GROUP, assumed))
+    through = RankEvidence(1, groups=(GroupState(world), GroupState(made)), groups_created=2)
+    late = RankEvidence(2, groups=(GroupState(world),), groups_created=1)
+    assert diagnose(live(waiting, through, late)).culprit_ranks == (2,)

@@ -1,4 +1,4 @@
-"""How torch's backends differ, in one table. Other code asks for a trait, and never for a backend's name."""
+"""How torch's backends differ, in one table. Only `recorder/` goes by their names; other code asks for a trait."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache

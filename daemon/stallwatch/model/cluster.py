@@ -45,8 +45,9 @@ class WaitShare:
 
     beats: int = 0
     blocked: int = 0  # beats that found it waiting for its peers
-    place: Frame | None = None  # one place where the other beats found it; places take turns
-    slowdown: str = ""  # of its GPU
+    # A line on which it was working. Over many reports, each line appears in proportion to the time spent there.
+    place: Frame | None = None
+    slowdown: str = ""  # why its GPU is throttled; empty if it is not
 
 
 @dataclass(frozen=True, slots=True)

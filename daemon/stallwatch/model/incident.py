@@ -37,7 +37,7 @@ class JobWarning:
 
 @dataclass(frozen=True)
 class Incident:
-    """One fault of one job: its verdict, its times, and which ranks' dumps were collected."""
+    """The result of examining one job, which may show no fault. `IncidentRecord` is its stored form."""
 
     id: str
     job: str

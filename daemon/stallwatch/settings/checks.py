@@ -56,7 +56,8 @@ class Endpoint(BaseModel):
     job: str | None = Field(
         default=None,
         description="A job's name or id. The endpoint is then probed only while that job has a rank on the node, and "
-        "the results count for that job. If unset, the endpoint is shown as a job with the probe's name.",
+        "the results count for that job. If unset, the endpoint is always probed, and its results use the probe's "
+        "name as the job's name.",
     )
 
 

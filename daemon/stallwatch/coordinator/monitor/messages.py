@@ -38,7 +38,7 @@ class PastEvidence:
 class AdoptIncidents:
     """Take over the incidents that an earlier coordinator left open for this job. Answered by `Adopted`."""
 
-    job_age_s: float
+    job_age_s: float  # an older incident belongs to an earlier attempt, and is not taken over
 
 
 @dataclass(frozen=True)

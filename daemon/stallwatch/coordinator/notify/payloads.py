@@ -56,6 +56,9 @@ def for_slack(event: WebhookEvent, record: IncidentRecord, link: str | None, fol
     return {"text": fallback, "mrkdwn": False, "unfurl_links": False, "blocks": blocks}
 
 
+FORMATS = {"json": generic, "slack": for_slack}  # by the setting webhook_format
+
+
 def _culprit(culprit: CulpritRecord) -> str:
     where = culprit.pod or culprit.host
     near = "near " if culprit.approximate else ""

@@ -135,7 +135,7 @@ class Webhook(Listener):
     async def _post(self, event: WebhookEvent, record: IncidentRecord) -> tuple[str, float]:
         """Returns what went wrong, if anything, and how long the receiver asks us to wait."""
         pages, folder = self._pages(), str(self._store.folder(INCIDENTS, record.id).absolute())
-        compose = payloads.for_slack if self._style == "slack" else payloads.generic
+        compose = payloads.FORMATS[self._style]
         body = compose(event, record, f"{pages}/incidents/{record.id}" if pages else None, folder)
         headers = {"Idempotency-Key": payloads.key(event, record)}
         timeout = aiohttp.ClientTimeout(total=REQUEST_S)

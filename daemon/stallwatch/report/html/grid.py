@@ -46,12 +46,13 @@ class Grid(NamedTuple):
     """Everything that the template needs to draw one group."""
 
     group: Group
-    at_fault: int | None  # in the verdict's group, the verdict's position or 0; None in other groups
+    # The number of the collective that the verdict names. 0 if it names only the group, and None if it does not.
+    at_fault: int | None
     unfinished: bool
     positions: range
     rows: Some[tuple[Ranks, Row]]
     keys: dict[Signature, Key]
-    usual: dict[int, Signature | None]  # for each position at which members disagree; None for a tie
+    usual: dict[int, Signature | None]  # the most common call at each position where ranks disagree; None for a tie
     transfers: Some[tuple[Ranks, str]]
 
     @property

@@ -39,12 +39,12 @@ class Event(NamedTuple):
 
 
 class ChartRow(NamedTuple):
-    """One row of the chart: when a rank called its last operations."""
+    """One row of the chart: when some ranks, which stopped at the same operation, made their last calls."""
 
     ranks: Ranks
-    done: list[int]  # x of each tick
-    outstanding: list[int]
-    last: str
+    done: list[int]  # the x position of each finished call
+    outstanding: list[int]  # the same, for unfinished calls
+    last: str  # the name of the last operation
 
 
 class Chart(NamedTuple):
