@@ -15,6 +15,7 @@ from stallwatch.checks.output import as_text
 from stallwatch.checks.schemas import schema_text
 from stallwatch.checks.wrappers import find_wrappers
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, Outcome, ProbeRefusal, ProbeRun, ProbeState, Request, Result
+from stallwatch.model.spelling import parse_duration
 from stallwatch.model.text import printable
 
 _NEVER = math.inf
@@ -47,7 +48,7 @@ class Probe:
         schema: Any,
         *,
         every_steps: int | None = None,
-        every_seconds: float | None = None,
+        every_seconds: float | str | None = None,
         model: Any = None,
         tolerated_failure_rate: float | None = None,
     ) -> None:
@@ -55,6 +56,8 @@ class Probe:
             raise TypeError(f"run must be a function that returns the model's output, not {type(run).__name__}")
         if every_steps is not None and operator.index(every_steps) < 1:
             raise ValueError(f"every_steps must be 1 or more, not {every_steps}")
+        if isinstance(every_seconds, str):
+            every_seconds = parse_duration(every_seconds)
         if every_seconds is not None and not every_seconds > 0:
             raise ValueError(f"every_seconds must be more than 0, not {every_seconds}")
         if tolerated_failure_rate is not None and not 0 <= tolerated_failure_rate <= 1:

@@ -16,7 +16,9 @@ class Format(str, Enum):
 
 def lint(
     paths: Annotated[list[str], typer.Argument(metavar="PATH", help="Python files, or folders to search.")],
-    output_format: Annotated[Format, typer.Option("--format", help="How to print the findings.")] = Format.TEXT,
+    output_format: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="How to print the findings.")
+    ] = Format.TEXT,
     json: Annotated[bool, typer.Option("--json", help="Short for --format json.")] = False,
 ) -> None:
     """Search source code for collectives that only some ranks will call, which makes a job hang.

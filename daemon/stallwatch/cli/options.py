@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
+from stallwatch.model.spelling import parse_duration
 from stallwatch.model.text import printable
 
 if TYPE_CHECKING:
@@ -46,8 +47,9 @@ _WATCHING_OPTIONS = {
     "stall_after": Annotated[
         str | None,
         typer.Option(
-            metavar="SECONDS",
-            help="Report a stall once a rank has kept others waiting this long, with no sign of work (default: 60).",
+            metavar="DURATION",
+            help="Report a stall once a rank has kept others waiting this long with no sign of work, "
+            "such as 90s or 25m (default: 60s).",
         ),
     ],
     "on_incident": Annotated[
@@ -82,6 +84,21 @@ class IncidentsOptions(NamedTuple):
     http: str | None
     config: Path | None
     as_json: bool
+
+
+def duration_option(help: str, at_most: float = float("inf")) -> Any:
+    """An option that takes a duration, such as 90 or 25m, and gives the command seconds."""
+
+    def parse(text: object) -> float:
+        try:
+            seconds = parse_duration(str(text))
+        except ValueError as error:
+            raise typer.BadParameter(f"{error}, not '{printable(str(text), 60)}'") from None
+        if not 0 <= seconds <= at_most:
+            raise typer.BadParameter("should not be negative" if seconds < 0 else f"should be at most {at_most:g}s")
+        return seconds
+
+    return typer.Option(parser=parse, metavar="DURATION", help=help)
 
 
 def fail(message: str, status: int = 2) -> NoReturn:

@@ -5,7 +5,7 @@ from urllib.parse import quote, urlencode
 
 import typer
 
-from stallwatch.cli.options import Config, Http
+from stallwatch.cli.options import Config, Http, duration_option
 
 
 def probe(
@@ -14,7 +14,7 @@ def probe(
         str, typer.Option(help="The job's name or id. Needed if several jobs have a probe with this name.")
     ] = "",
     wait: Annotated[
-        float, typer.Option(min=0, max=80, help="How many seconds to wait for the ranks' next training step.")
+        float, duration_option("How long to wait for the ranks' next training step, up to 80s.", at_most=80)
     ] = 20,
     http: Http = None,
     config: Config = None,

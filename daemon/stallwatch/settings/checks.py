@@ -1,9 +1,10 @@
 """The `checks:` section of the settings."""
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, model_validator
+
+from stallwatch.settings.types import Location, Name, Number, Seconds
 
 
 class Chat(BaseModel):
@@ -21,21 +22,22 @@ class Endpoint(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    name: str = Field(
-        pattern=r"^[^\x00-\x1f\x7f]{1,64}$",
-        description="The probe's name in warnings and metrics: 1 to 64 characters, different for each endpoint.",
+    name: Name = Field(
+        min_length=1,
+        max_length=64,
+        description="The probe's name in warnings and metrics. Each endpoint needs its own.",
     )
     url: HttpUrl = Field(
         description="The URL to request. The request is a POST if `body` or `openai` is set, and otherwise a GET. "
         "Redirects are not followed."
     )
-    json_schema: dict[str, Any] | Path = Field(
+    json_schema: dict[str, Any] | Location = Field(
         alias="schema",
         description="The JSON Schema that the answer must match, written as a mapping or given as the path of a file.",
     )
-    every_seconds: float = Field(default=60.0, gt=0, description="Seconds to wait between two requests.")
-    timeout_seconds: float = Field(default=30.0, gt=0, description="Seconds that one request may take.")
-    startup_seconds: float = Field(
+    every_seconds: Seconds = Field(default=60.0, gt=0, description="Seconds to wait between two requests.")
+    timeout_seconds: Seconds = Field(default=30.0, gt=0, description="Seconds that one request may take.")
+    startup_seconds: Seconds = Field(
         default=300.0,
         ge=0,
         description="Seconds that the server may take to start. Until it first answers, a refused connection, a "
@@ -53,7 +55,7 @@ class Endpoint(BaseModel):
         default=None,
         description="The name of a variable in the agent's environment that holds a bearer token for the request.",
     )
-    job: str | None = Field(
+    job: Name | None = Field(
         default=None,
         description="A job's name or id. The endpoint is then probed only while that job has a rank on the node, and "
         "the results count for that job. If unset, the endpoint is always probed, and its results use the probe's "
@@ -71,21 +73,21 @@ class CheckSettings(BaseModel):
         description="When a probe fails, quote a short part of its output, or of the exception's message. The JSON "
         "path of the failure, including its keys, is shown either way.",
     )
-    tolerated_failure_rate: float = Field(
+    tolerated_failure_rate: Number = Field(
         default=0.0,
         ge=0,
         le=1,
         description="The share of a probe's latest 100 results on the node that may fail without a warning. A `Probe` "
         "can override it with its argument of the same name.",
     )
-    repeat_after_seconds: float = Field(
+    repeat_after_seconds: Seconds = Field(
         default=300.0,
         gt=0,
         description="Seconds for which repeats of a warning, from any rank of the job, are only counted. The next "
         "repeat after that is reported with the count. A job also counts as unhealthy for this long after "
         "a non-finite number or a bad batch.",
     )
-    validation_seconds: float = Field(
+    validation_seconds: Seconds = Field(
         default=5.0, gt=0, le=60, description="Seconds of CPU time that validating one output may take."
     )
     endpoints: tuple[Endpoint, ...] = Field(

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from stallwatch.settings.types import Seconds
+
 
 class GpuSettings(BaseModel):
     """How the agent monitors the node's GPUs and InfiniBand ports."""
@@ -9,21 +11,21 @@ class GpuSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     enabled: bool = Field(default=True, description="Monitor the node's NVIDIA GPUs and InfiniBand ports.")
-    interval: float = Field(
+    interval: Seconds = Field(
         default=2.0,
         ge=0.05,
         le=300,
         description="Seconds between two readings of each GPU and port. NVLinks and port counters are read at every "
         "tenth reading.",
     )
-    stale_after: float = Field(
+    stale_after: Seconds = Field(
         default=15.0,
         gt=0,
         le=3600,
         description="Seconds without an answer from the driver after which its readings are left out of the metrics. "
         "After three times as long there is a warning. It must be at least twice `interval`.",
     )
-    fault_window: float = Field(
+    fault_window: Seconds = Field(
         default=600.0,
         gt=0,
         le=86400,

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from stallwatch.settings.types import Location, Name
+
 _NAME = r"[a-z0-9][a-z0-9.-]{0,252}"
 
 
@@ -27,7 +29,7 @@ class KubernetesSettings(BaseModel):
         default=None,
         description="The `https://` URL of the API server. If unset, that of the cluster in which the pod runs.",
     )
-    credentials: Path = Field(
+    credentials: Location = Field(
         default=Path("/var/run/secrets/kubernetes.io/serviceaccount"),
         description="The folder with the files `token` and `ca.crt` for the API server. The default is that of the "
         "pod's ServiceAccount.",
@@ -37,7 +39,7 @@ class KubernetesSettings(BaseModel):
         description="For an agent that runs as a sidecar: its pod, as `NAMESPACE/NAME/UID`. All its ranks then belong "
         "to that pod, and no pod is looked up.",
     )
-    own_workload: str = Field(
+    own_workload: Name = Field(
         default="",
         max_length=320,
         description="For an agent that runs as a sidecar: the workload that owns its pod, such as `Job/train`.",
@@ -55,7 +57,7 @@ class KubernetesSettings(BaseModel):
     @classmethod
     def _require_https(cls, url: str | None) -> str | None:
         """Every request carries the token, so it must be encrypted."""
-        if url is not None and not re.fullmatch(r"https://[^/\s]+(/\S*)?", url):
+        if url is not None and not re.fullmatch(r"(?i:https)://[^/\s]+(/\S*)?", url):
             raise ValueError("expected an https:// URL")
         return url
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.settings.checks import CheckSettings
 from stallwatch.settings.gpu import GpuSettings
 from stallwatch.settings.kubernetes import KubernetesSettings
+from stallwatch.settings.types import ANY_CASE, Days, Location, Name, Number, Seconds
 
 AGENT_HTTP = "127.0.0.1:9473"
 COORDINATOR_HTTP = "127.0.0.1:9475"
@@ -60,21 +61,8 @@ def _check_address_or_url(text: str) -> str:
     return _check_url(text) if "://" in text else _check_address(text)
 
 
-def _lower_case(word: object) -> str:
-    return str(word).strip().lower()
-
-
-def _refuse_boolean(value: object) -> object:
-    """YAML reads `yes` and `no` as booleans, which pydantic would accept as 1 and 0."""
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
-Address = Annotated[str, AfterValidator(_check_address)]
+Address = Annotated[Name, AfterValidator(_check_address)]
 Url = Annotated[str, AfterValidator(_check_url)]
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
-Location = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 class Settings(BaseModel):
@@ -87,14 +75,14 @@ class Settings(BaseModel):
         description="The state folder, where incidents, snapshots and warnings are saved. Two coordinators must not "
         "share one.",
     )
-    stall_after: Number | None = Field(
+    stall_after: Seconds | None = Field(
         default=None,
         gt=0,
         description="Seconds for which a rank may show no sign of work, while other ranks wait for it, before it is "
         "reported as stalled. If unset, 60. Setting it also lets `on_incident: abort` act on verdicts "
         "that are not proven.",
     )
-    on_incident: Annotated[OnIncident, BeforeValidator(_lower_case)] = Field(
+    on_incident: Annotated[OnIncident, ANY_CASE] = Field(
         default=OnIncident.REPORT,
         description="What to do about an incident. `report` only reports it. `abort` saves the evidence, sends "
         "SIGTERM to the job's ranks, and sends SIGKILL 5 s later. It always acts on a proven verdict. It "
@@ -106,20 +94,20 @@ class Settings(BaseModel):
         description="The unix socket on which the agent listens for ranks. If unset, `/run/stallwatch/agent.sock` for "
         "root and `/tmp/stallwatch-<uid>/agent.sock` for other users.",
     )
-    http: Annotated[str, AfterValidator(_check_address_or_url)] | None = Field(
+    http: Annotated[Name, AfterValidator(_check_address_or_url)] | None = Field(
         default=None,
         description="The HOST:PORT on which to serve `/metrics`, the web pages and the API. If unset, an agent uses "
         "`127.0.0.1:9473`, a coordinator uses `127.0.0.1:9475`, and `stallwatch run` opens no port. For "
         "commands such as `status`, it is the agent or coordinator to ask, and may also be a URL.",
     )
-    node: str | None = Field(
+    node: Name | None = Field(
         default=None,
         min_length=1,
         max_length=253,
         description="This node's name in incidents and metrics. If unset, the host name. On Kubernetes it must be the "
         "name of the Node.",
     )
-    sample_every: Number = Field(
+    sample_every: Seconds = Field(
         default=DEFAULT_SAMPLE_EVERY_S,
         ge=0,
         description="Seconds between two comparisons of the ranks' recent Flight Recorder entries while a job runs. "
@@ -144,7 +132,7 @@ class Settings(BaseModel):
         "deleted, except open incidents of running jobs. `stallwatch incidents fetch` adds at most half "
         "of this size to an incident.",
     )
-    max_state_days: Number = Field(
+    max_state_days: Days = Field(
         default=30.0,
         gt=0,
         description="Days after which incidents and snapshots are deleted, except open incidents of running jobs.",
@@ -195,7 +183,7 @@ class Settings(BaseModel):
         description="The URL to which each incident is posted, once when it opens and once when it is resolved. A "
         "failed post is retried for a day. The URL is never logged.",
     )
-    webhook_format: Annotated[Literal["json", "slack"], BeforeValidator(_lower_case)] = Field(
+    webhook_format: Annotated[Literal["json", "slack"], ANY_CASE] = Field(
         default="json",
         description="The format of those posts: `json` for your own receiver, or `slack` for a Slack incoming webhook.",
     )
@@ -204,7 +192,7 @@ class Settings(BaseModel):
         description="The URL at which people reach the web pages, such as that of a proxy. Links in webhook posts "
         "start with it. If unset, they use the `http` address.",
     )
-    log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, BeforeValidator(_lower_case)] = Field(
+    log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, ANY_CASE] = Field(
         default=None,
         description="How much stallwatch logs. `debug` says why each suspected hang did or did not become an incident. "
         "If unset, `info` for an agent or a coordinator, and `warning` under `stallwatch run`.",
