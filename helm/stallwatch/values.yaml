@@ -1,3 +1,5 @@
+# A switch may also be yes, no, on, off, 1 or 0, in any letter case. A duration may be 90, 90s, 25m, 1.5h or 7d.
+
 image:
   # No image is published: build deploy/Dockerfile, push it, and name it here.
   repository: localhost/stallwatch

@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- if .Values.agent.enabled }}
 {{- $agent := .Values.agent }}
 {{- $name := include "stallwatch.name" . }}

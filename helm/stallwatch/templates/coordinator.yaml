@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- $coordinator := .Values.coordinator }}
 {{- $persistence := $coordinator.persistence }}
 {{- $name := include "stallwatch.name" . }}

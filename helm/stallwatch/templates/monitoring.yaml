@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- if .Values.podMonitor.enabled }}
 {{- range $component := ternary (list "agent" "coordinator") (list "coordinator") .Values.agent.enabled }}
 ---

@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- /* RBAC can only grant the whole status of every node. From 1.30 a token names its node, so this narrows it. */}}
 {{- if and .Values.agent.enabled .Values.agent.nodeCondition (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
 {{- $policy := printf "%s-own-condition" (include "stallwatch.clusterName" .) }}

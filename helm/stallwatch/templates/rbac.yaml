@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- range $component := ternary (list "agent" "coordinator") (list "coordinator") .Values.agent.enabled }}
 {{- $role := printf "%s-%s" (include "stallwatch.clusterName" $) $component }}
 ---

@@ -1,3 +1,4 @@
+{{- include "stallwatch.readValues" . }}
 {{- if not .Values.tls.existingSecret }}
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "stallwatch.tlsSecret" .)).data }}
 apiVersion: v1
