@@ -94,12 +94,14 @@ def test_status_says_what_it_cannot_reach(tmp_path):
 def test_doctor_finds_what_works_and_gives_a_fix_for_what_does_not(tmp_path):
     with socket_path() as path:
         broken = stallwatch(
-            tmp_path, "doctor", env=hooked(path, TORCH_DEVICE_BACKEND_AUTOLOAD=0, TORCH_FR_BUFFER_SIZE=0)
+            tmp_path,
+            "doctor",
+            env=hooked(path, TORCH_DEVICE_BACKEND_AUTOLOAD=0, TORCH_FR_BUFFER_SIZE=0, STALLWATCH_JBO=1),
         )
         with start_agent(tmp_path, path):
             working = stallwatch(tmp_path, "doctor", env=hooked(path))
     assert broken.returncode == 1
-    for subject in ("hook", "recorder", "agent"):
+    for subject in ("variables", "hook", "recorder", "agent"):
         assert f"FAIL  {subject}" in broken.stdout
         assert f"ok    {subject}" in working.stdout
     assert "fix: unset TORCH_DEVICE_BACKEND_AUTOLOAD" in broken.stdout

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 
+from stallwatch import __version__
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs.attempt import AgentConnection
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
@@ -111,6 +112,9 @@ class _Service(grpc.GenericRpcHandler):
             first = await asyncio.wait_for(context.read(), remote.GREETING_S)
             if isinstance(first, bytes):
                 await self._serve(*_read_greeting(first), context)
+            else:  # `stallwatch doctor` closes the stream at once
+                about = (versions.RELEASE_KEY, __version__), (versions.PROTOCOL_KEY, str(versions.PROTOCOL))
+                context.set_trailing_metadata(about)
         except codec.BadMessage as error:
             await self._refuse(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except asyncio.TimeoutError:

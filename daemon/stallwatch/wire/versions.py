@@ -16,6 +16,8 @@ from stallwatch.model.vocabulary import Awaits, Phase, Presence, WaitKind, Warni
 
 FIRST = 1  # its messages carry no version
 PROTOCOL = 2
+# Trailing metadata with which a coordinator answers a stream that names no node. Version 1 sends none.
+RELEASE_KEY, PROTOCOL_KEY = "stallwatch-release", "stallwatch-protocol"
 
 T = TypeVar("T")
 

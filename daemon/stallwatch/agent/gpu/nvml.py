@@ -29,7 +29,12 @@ class NvmlSource:
     """Starts the NVML worker, and replaces it when it ends or stops answering. At most one worker exists at a time."""
 
     def __init__(
-        self, interval: float, stale_after: float, now: Callable[[], float], deliver: Callable[[Message], None]
+        self,
+        interval: float,
+        stale_after: float,
+        now: Callable[[], float],
+        deliver: Callable[[Message], None],
+        quiet: bool = False,
     ) -> None:
         self._interval = interval
         self._stale_after = stale_after
@@ -38,8 +43,9 @@ class NvmlSource:
         self._worker: subprocess.Popen[bytes] | None = None
         self._expected_since: float | None = None  # since when an answer from the driver is awaited
         self._answered = False
-        self._absent = False
-        self._logged = ""
+        self.absent = False
+        self.problem = ""  # why the worker last failed
+        self._quiet = quiet
 
     @property
     def silent_s(self) -> float:
@@ -74,9 +80,7 @@ class NvmlSource:
             while self._worker and self._worker.poll() is None:
                 await asyncio.sleep(max(EXIT_POLL_S, min(self.silent_s / 100, MAX_EXIT_POLL_S)))
             failures = 0 if self._now() - began > MAX_RETRY_S else min(failures + 1, 16)
-            await asyncio.sleep(
-                min(MAX_RETRY_S, (ABSENT_RETRY_S if self._absent else self._interval) * 2**failures / 2)
-            )
+            await asyncio.sleep(min(MAX_RETRY_S, (ABSENT_RETRY_S if self.absent else self._interval) * 2**failures / 2))
 
     async def _run_worker(self) -> None:
         if self._expected_since is None:
@@ -130,7 +134,7 @@ class NvmlSource:
                 self._fail(message["problem"], message["absent"])
                 return
             if kind == "reading":
-                self._expected_since, self._answered, self._absent = self._now(), True, False
+                self._expected_since, self._answered, self.absent = self._now(), True, False
             if kind:
                 self._deliver(message)
         # A worker that had been answering was probably killed together with a job, and is replaced without a message.
@@ -139,9 +143,9 @@ class NvmlSource:
         self._expected_since = None
 
     def _fail(self, problem: str, absent: bool) -> None:
-        self._absent = absent
+        self.absent = absent
         self._expected_since = None
-        if problem != self._logged:
-            self._logged = problem
+        is_new, self.problem = problem != self.problem, problem
+        if is_new and not self._quiet:
             level, what = (logging.INFO, "no NVIDIA driver") if absent else (logging.WARNING, "NVML failed")
             log.log(level, "%s (%s); continuing without GPU readings", what, printable(problem, 200))

@@ -139,7 +139,7 @@ class RemoteUplink:
     async def _current_secrets(self) -> _Secrets:
         """Reads the files again, as they may have been rotated. If their disk hangs, the last contents are used."""
         try:
-            self._secrets = await run_unless_hung(self._disk, lambda: _read_secrets(self._credentials), READ_SECRETS_S)
+            self._secrets = await run_unless_hung(self._disk, lambda: read_secrets(self._credentials), READ_SECRETS_S)
         except WorkerBusy as error:
             if self._secrets is None:
                 raise BadCredentials(
@@ -220,7 +220,7 @@ def _essentials(status: RankStatus) -> object:
     return status.progress, status.phase, status.silent, status.stopped, status.told_to_end, status.failed
 
 
-def _read_secrets(credentials: Credentials) -> _Secrets:
+def read_secrets(credentials: Credentials) -> _Secrets:
     """Reads the token and the certificates from their files. It blocks. Raises BadCredentials."""
     token_file, tls = credentials.token_file, None
     metadata = (("authorization", f"Bearer {read_tokens(token_file)[0]}"),) if token_file else ()

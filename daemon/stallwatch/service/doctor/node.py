@@ -1,4 +1,4 @@
-"""The checks behind `stallwatch doctor`. Each one actually tries something that stallwatch depends on."""
+"""Checks what watching a rank on this node needs: the hook, the Flight Recorder, an agent and ptrace."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,14 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
 
 from stallwatch.agent.inspection.errors import Unavailable
 from stallwatch.agent.inspection.pyspy import read_stack
-from stallwatch.settings.schema import Settings
-from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, find_socket
+from stallwatch.service.doctor.result import CheckResult
+from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE
 
 # This runs in a new process, so that torch is imported just as it is in a rank.
 _TRY_TORCH = """
@@ -38,26 +37,7 @@ print(json.dumps(found))
 """
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    """The result of one check. `fix` is shown only if it failed."""
-
-    subject: str
-    ok: bool
-    detail: str
-    fix: str = ""
-
-
-def run_checks(settings: Settings) -> list[CheckResult]:
-    """Checks the hook, the Flight Recorder, the agent, and the permission to read another process's stack."""
-    return [
-        *_check_torch(),
-        asyncio.run(_check_agent(str(settings.socket or find_socket()))),
-        asyncio.run(_check_ptrace()),
-    ]
-
-
-def _check_torch() -> list[CheckResult]:
+def check_torch() -> list[CheckResult]:
     environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: os.devnull, "GLOO_SOCKET_IFNAME": "lo"}
     try:
         tried = subprocess.run(
@@ -98,7 +78,7 @@ def _check_torch() -> list[CheckResult]:
     ]
 
 
-async def _check_agent(path: str) -> CheckResult:
+async def check_agent(path: str) -> CheckResult:
     fix = (
         f"start `stallwatch agent`, or set {SOCKET_VARIABLE} to the socket of one that is running. "
         "You can ignore this if you use `stallwatch run`, which has its own agent"
@@ -112,7 +92,7 @@ async def _check_agent(path: str) -> CheckResult:
     return CheckResult("agent", True, f"an agent answers on {path}")
 
 
-async def _check_ptrace() -> CheckResult:
+async def check_ptrace() -> CheckResult:
     """Checks that py-spy may read a process that it did not start, as it must for a rank."""
     fix = (
         "give the agent CAP_SYS_PTRACE, or set kernel.yama.ptrace_scope=0. Without this, stallwatch cannot name the "
