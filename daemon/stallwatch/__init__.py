@@ -27,12 +27,12 @@ def __getattr__(name: str) -> object:
 
 def _autoload() -> None:
     """Torch calls this at the end of its import, which would fail for the user if this raised."""
-    if os.environ.get("STALLWATCH") != "1":
+    if not os.environ.get("STALLWATCH"):
         return
     try:
-        from stallwatch.hook.lifecycle import install
+        from stallwatch.hook.startup import start
 
-        install()
+        start()
     except Exception as error:
         import contextlib
         import sys

@@ -25,8 +25,9 @@ openssl rand -hex 32 >"$secrets/token"
 export STALLWATCH_AGENT_TOKEN_FILE=$secrets/token
 
 # Should it fail, the job goes on unwatched. The token also keeps the node's other users out of the pages.
+# It has a log of its own, as the job's output would otherwise show each verdict twice.
 STALLWATCH_TLS_CERT=$secrets/tls.crt STALLWATCH_TLS_KEY=$secrets/tls.key STALLWATCH_HTTP_TOKEN_FILE=$secrets/token \
-    stallwatch coordinator --listen "0.0.0.0:$port" --http 127.0.0.1:0 &
+    stallwatch coordinator --listen "0.0.0.0:$port" --http 127.0.0.1:0 2>"stallwatch-$SLURM_JOB_ID.log" &
 coordinator=$!
 
 # What each node runs.

@@ -1,27 +1,22 @@
-"""Carries out the coordinator's commands: inspect, sample, dump, abort and resend."""
+"""Carries out the coordinator's commands: inspect, sample, dump, abort, resend, and write to a job's log."""
 
 import asyncio
-import logging
-import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from stallwatch.agent.abort import RankEnder
 from stallwatch.agent.extension import ExtensionRunner
 from stallwatch.agent.inspection.evidence import with_exit_as_of
 from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.job_log.core import JobLogs
+from stallwatch.agent.job_log.root_cause import RootCauses
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
-from stallwatch.agent.tasks import BackgroundTasks
 from stallwatch.agent.uplink.reporter import Reporter
 from stallwatch.diagnosis.digests import digest
 from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps
 from stallwatch.model.evidence import Evidence
-from stallwatch.model.ranks import name_ranks
 from stallwatch.runtime.supervisor import Supervisor
-
-log = logging.getLogger(__name__)
-
-KILL_AFTER_S = 5.0  # the time between SIGTERM and SIGKILL
 
 
 async def always_answer(command: Command, answer: Awaitable[Answer], supervisor: Supervisor) -> Answer:
@@ -42,13 +37,19 @@ class Commands:
         inspector: Inspector,
         reporter: Reporter,
         extensions: ExtensionRunner,
-        tasks: BackgroundTasks,
+        ender: RankEnder,
+        job_logs: JobLogs,
+        root_causes: RootCauses,
         clock: Callable[[], float],
         sample_legacy_nccl: bool,
     ) -> None:
         self._ranks, self._inspector, self._reporter, self._extensions = ranks, inspector, reporter, extensions
-        self._tasks, self._clock, self._sample_legacy_nccl = tasks, clock, sample_legacy_nccl
-        self.has_aborted = False  # whether an abort has sent a signal to any rank
+        self._ender, self._job_logs, self._root_causes = ender, job_logs, root_causes
+        self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
+
+    @property
+    def has_aborted(self) -> bool:
+        return self._ender.has_aborted
 
     async def execute(self, command: Command) -> Answer:
         answer = Answer()
@@ -60,7 +61,11 @@ class Commands:
             wanted = set(command.save_dumps.send)
             answer = Answer(dumps=tuple(x for x in await self.take_dumps(command.save_dumps) if x.rank in wanted))
         elif command.abort:
-            answer = Answer(not_permitted=self._abort(self._ranks.select(command.abort.processes)))
+            answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(command.abort.processes)))
+        elif notice := command.notice:
+            answer = Answer(printed=await self._job_logs.write(self._ranks.select(notice.processes), notice.text))
+        elif verdict := command.short_verdict:
+            self._root_causes.keep(verdict, self._ranks.select(verdict.processes))
         elif command.resend:
             self._reporter.resend()
         return replace(answer, id=command.id)
@@ -94,40 +99,3 @@ class Commands:
         evidence = Evidence(0, {each.rank: each for each, _ in found})
         reading_s = max((rank.reading.reading_s for rank in readable if rank.reading), default=0.0)
         return Answer(digests=await asyncio.to_thread(digest, evidence), reading_s=reading_s)
-
-    def _abort(self, ranks: list[Rank]) -> tuple[int, ...]:
-        """Sends SIGTERM now and SIGKILL later. Returns the ranks that the agent is not permitted to signal."""
-        # A stopped process handles SIGTERM only after SIGCONT.
-        forbidden = self._signal(ranks, signal.SIGTERM, signal.SIGCONT)
-        self._tasks.start("aborting", self._kill_later([rank for rank in ranks if rank not in forbidden]))
-        return tuple(sorted(rank.identity.rank for rank in forbidden))
-
-    async def _kill_later(self, ranks: list[Rank]) -> None:
-        await asyncio.sleep(KILL_AFTER_S)
-        self._signal(ranks, signal.SIGKILL)
-
-    def _signal(self, ranks: list[Rank], *signals: signal.Signals) -> list[Rank]:
-        """Signals the ranks that still run. Returns those that the agent is not permitted to signal."""
-        signalled, forbidden = [], []
-        for rank in ranks:
-            if rank.exit is None:
-                try:
-                    for number in signals:
-                        rank.process.send_signal(number)
-                    signalled.append(rank)
-                except PermissionError:
-                    forbidden.append(rank)
-        if signalled:
-            self.has_aborted = True
-            log.info("abort: sent %s to %s", signals[0].name, _describe(signalled))
-        if forbidden:
-            log.warning(
-                "abort: the agent is not permitted to end %s; run it as the job's user, or give it CAP_KILL",
-                _describe(forbidden),
-            )
-        return forbidden
-
-
-def _describe(ranks: Sequence[Rank]) -> str:
-    """Such as 'ranks 0-3 of job train'. One command is always about one job."""
-    return f"{name_ranks(sorted(rank.identity.rank for rank in ranks))} of job {ranks[0].identity.job}"

@@ -5,6 +5,8 @@ ranks/table.py       admits ranks and keeps them
 watcher.py           notices exits, and checks ranks that make no progress
 uplink/reporter.py   reports the ranks to the coordinator
 commands.py          carries out the coordinator's commands
+abort.py             ends ranks
+job_log/             writes to the jobs' own logs
 inspection/          reads stacks and Flight Recorder entries
 """
 
@@ -13,9 +15,12 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from stallwatch.agent.abort import RankEnder
 from stallwatch.agent.commands import Commands
 from stallwatch.agent.extension import Extension, ExtensionRunner, RankInfo
 from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.job_log.core import JobLogs
+from stallwatch.agent.job_log.root_cause import RootCauses, has_failed
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank
@@ -24,6 +29,7 @@ from stallwatch.agent.tasks import BackgroundTasks
 from stallwatch.agent.uplink.reporter import Reporter, Uplink
 from stallwatch.agent.watcher import RankWatcher
 from stallwatch.model.cluster import Workload
+from stallwatch.model.evidence import Exit
 from stallwatch.model.heartbeat import MAX_PROBLEMS, ExtensionMessage, FromHook, Hello, ToHook
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.text import printable
@@ -58,8 +64,19 @@ class Agent:
         scanner = ProcessScanner(supervisor)
         self._inspector = Inspector(name, clock, supervisor, scanner)
         self.watcher = RankWatcher(self.ranks, self._inspector, scanner, self.reporter, supervisor, self.tasks, clock)
+        self.job_logs, self.root_causes = JobLogs(self.ranks, self.tasks, supervisor), RootCauses(supervisor)
+        self.watcher.on_exit, self.watcher.on_tick = self._on_exit, self.job_logs.note_connection
+        self._ender = RankEnder(scanner, self.root_causes, self.tasks)
         self.commands = Commands(
-            self.ranks, self._inspector, self.reporter, self.extension_runner, self.tasks, clock, sample_legacy_nccl
+            self.ranks,
+            self._inspector,
+            self.reporter,
+            self.extension_runner,
+            self._ender,
+            self.job_logs,
+            self.root_causes,
+            clock,
+            sample_legacy_nccl,
         )
         self._logged_problems: deque[tuple[str, str]] = deque(maxlen=256)
 
@@ -79,6 +96,7 @@ class Agent:
 
     async def drain(self) -> None:
         """Finishes the work in progress, because the agent is about to stop."""
+        await self._ender.drain()
         await self.extension_runner.drain()
         await self.watcher.record_exits()
 
@@ -87,6 +105,9 @@ class Agent:
         rank, is_new = await self.ranks.admit(hello, pid, uid, self.find_workload)
         if is_new:
             self.watcher.start_watching(rank)
+            self.job_logs.on_attach(rank, hello)
+            if hello.error_file:
+                self.tasks.start("error_file", self.root_causes.open(rank, hello.error_file))
         self.reporter.resend_rank(rank)
         return rank
 
@@ -101,6 +122,8 @@ class Agent:
                 self.watcher.on_exit_report(rank, is_first=not had_exit_report)
         if rank.heartbeat.problems != known_problems:
             self._log_problems(rank)
+        if message.printed:
+            self.job_logs.on_printed(rank, message.printed)
         for each in message.notes:
             self.extension_runner.deliver(rank.info, each)
         self.reporter.report_soon_if_changed(rank)
@@ -115,6 +138,11 @@ class Agent:
     def send_to_hook(self, process: str, topic: str, payload: bytes) -> None:
         if (rank := self.ranks.get(process)) and rank.send:
             rank.send(ToHook(note=ExtensionMessage(topic, payload)))
+
+    def _on_exit(self, rank: Rank, end: Exit) -> None:
+        self.tasks.start("error_file", self.root_causes.after_exit(rank, end))
+        if has_failed(rank, end):
+            self.job_logs.on_failure(rank)
 
     def _log_problems(self, rank: Rank) -> None:
         """Logs each problem of a hook once for each job, because a job's ranks tend to have the same problems."""

@@ -42,7 +42,10 @@ class RankWatcher:
         self._tasks, self._clock = tasks, clock
         self._error_logs = ErrorLogs(supervisor)
         self._disconnected_at = 0.0  # the last tick without a coordinator
+        self._connected_at = clock()
         self._silent: set[Rank] = set()
+        self.on_exit: Callable[[Rank, Exit], None] = lambda rank, end: None  # called as early as possible
+        self.on_tick: Callable[[float], None] = lambda disconnected_s: None
 
     def start_watching(self, rank: Rank) -> None:
         self._tasks.start("error_log_opening", self._error_logs.open(rank))
@@ -56,8 +59,11 @@ class RankWatcher:
 
     async def tick(self, is_connected: bool) -> None:
         """Checks every rank once."""
-        if not is_connected:
+        if is_connected:
+            self._connected_at = self._clock()
+        else:
             self._disconnected_at = self._clock()
+        self.on_tick(self._clock() - self._connected_at)
         for rank in self._ranks:
             if rank.exit:
                 if self._clock() - max(rank.ended_at, self._disconnected_at) > KEEP_ENDED_S:
@@ -116,6 +122,7 @@ class RankWatcher:
 
     def _on_exit(self, rank: Rank) -> asyncio.Task[None]:
         end = rank.process.exit()
+        self.on_exit(rank, end)
         if rank.heartbeat.phase.is_active and end.signal > 0 and end.signal not in ENDING_SIGNALS:
             self._tasks.start("dump_preserving", self._preserve_peers(rank))
         if rank.process.pidfd is not None:

@@ -8,13 +8,15 @@ from dataclasses import asdict
 
 from stallwatch.hook import mailbox
 from stallwatch.model.checks import MAX_RECORDS_PER_NOTE, TOPIC, Record, Request, is_name
+from stallwatch.model.spelling import is_on
+from stallwatch.wire.endpoints import ENABLE_VARIABLE
 
 REPEAT_S = 5.0
 _BACKLOG = 8
 
 
 def hook_is_on() -> bool:
-    return os.environ.get("STALLWATCH") == "1"
+    return is_on(os.environ.get(ENABLE_VARIABLE))
 
 
 def checked_name(name: str) -> str:

@@ -12,6 +12,7 @@ from stallwatch.coordinator.jobs.attempt import AgentConnection, AgentLink, JobA
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.monitor.driver import TASK_NAME, JobMonitor, Services
 from stallwatch.coordinator.monitor.policy import Policy
+from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
 from stallwatch.coordinator.recovery.abort import Aborter
 from stallwatch.coordinator.warnings import WarningLog
@@ -25,6 +26,7 @@ from stallwatch.wire.remote import LEAVING_S
 log = logging.getLogger(__name__)
 
 CLEAN_END_S = 3.0  # for the other nodes of a job to end too, so that its last collectives can be compared
+LAST_MESSAGES_S = 2.0
 READMIT_EVERY_S = 5.0
 SLOW_DIAGNOSIS_S = 120.0
 
@@ -40,10 +42,20 @@ class Coordinator:
         self.incidents = IncidentManager(store, self.notifier, supervisor, clock)
         self.warnings = WarningLog(self.incidents.repository, self.notifier, clock)
         self.registry = Registry(clock, self._start_monitor, self._was_closed)
-        self.aborter = Aborter(self.registry, self.incidents, clock)
+        self.job_log = JobLog(self.registry, supervisor, clock)
+        self.notifier.listeners.append(self.job_log)
+        self.aborter = Aborter(self.registry, self.incidents, self.job_log, clock)
         diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
         self._services = Services(
-            clock, clock(), self.registry, self.incidents, self.warnings, self.aborter, supervisor, diagnosis
+            clock,
+            clock(),
+            self.registry,
+            self.incidents,
+            self.warnings,
+            self.job_log,
+            self.aborter,
+            supervisor,
+            diagnosis,
         )
         self._policy = policy
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
@@ -92,22 +104,25 @@ class Coordinator:
         if ending := [task for job, task in self._tasks.items() if not job.has_live_ranks()]:
             await asyncio.wait(ending, timeout=deadline_s)
         await self.incidents.flush(max(0.0, started_at + deadline_s - self.now()))
+        await self.job_log.flush(LAST_MESSAGES_S)
 
     def stop(self) -> None:
         """Incidents of live jobs stay open, for the next coordinator to adopt."""
         for task in self._tasks.values():
             task.cancel()
         self.incidents.stop()
+        self.job_log.stop()
 
     async def wait_until_not_needed(self, agent: AgentConnection) -> None:
         """Keeps an agent that wants to exit while a monitor may still ask it about the ranks that have ended."""
-        started_at = self.now()
+        started_at, job_ids = self.now(), {process.job.id for process in agent.processes.values()}
         while (waited_s := self.now() - started_at) < LEAVING_S:
             ended = (process for process in agent.processes.values() if process.status.ended)
             wanted = (x for x in ended if (monitor := self.monitors.get(x.job)) and monitor.machine.may_need_evidence)
             if not any(process.status.failed or waited_s < CLEAN_END_S for process in wanted):
-                return
+                break
             await asyncio.sleep(0.2)
+        await asyncio.gather(*(self.job_log.flush(LAST_MESSAGES_S, job_id) for job_id in job_ids))
 
     def _was_closed(self, identity: RankIdentity) -> bool:
         """Whether the process started before an earlier coordinator saw its job end."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from stallwatch.hook import job_settings
 from stallwatch.model.heartbeat import Hello
 
 JOB_VARIABLE = "STALLWATCH_JOB"
@@ -78,12 +79,18 @@ def _is_slurm_task() -> bool:
     return is_task and _number("WORLD_SIZE") in (-1, _number("SLURM_NTASKS"))
 
 
+def ranks_on_node() -> int:
+    """How many ranks share this node's limits. Without a launcher that says so, it assumes a node with 8 GPUs."""
+    return count if (count := _number("LOCAL_WORLD_SIZE")) > 0 else 8
+
+
 def confirmed(hello: Hello) -> Hello:
     return replace(hello, confirmed=True)
 
 
 def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
     parts = [place, os.environ.get(JOB_VARIABLE, ""), *(os.environ.get(name, "") for name in _RUN_VARIABLES)]
+    settings = job_settings.read()
     return Hello(
         pid=os.getpid(),
         rank=rank,
@@ -92,8 +99,9 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         master_host=host,
         rendezvous="|".join(parts),
         namespace=_namespace(),
-        stall_after=_seconds("STALLWATCH_STALL_AFTER"),
-        on_incident=os.environ.get("STALLWATCH_ON_INCIDENT", "").strip().lower(),
+        stall_after=settings.stall_after,
+        on_incident=settings.on_incident,
+        error_file=_error_file(),
     )
 
 
@@ -120,6 +128,7 @@ def _number(variable: str) -> int:
     return int(text) if text.isdecimal() else -1
 
 
-def _seconds(variable: str) -> float:
-    text = os.environ.get(variable, "").strip()
-    return float(text) if re.fullmatch(r"\d{1,8}(\.\d+)?", text) else 0.0
+def _error_file() -> str:
+    path = os.path.realpath(os.environ.get("TORCHELASTIC_ERROR_FILE") or os.devnull)
+    # A path that is not valid text cannot be sent.
+    return path if path.isprintable() and path != os.devnull else ""

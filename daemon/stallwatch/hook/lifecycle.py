@@ -10,13 +10,14 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import identity, loaders, mailbox, problems, server
+from stallwatch.hook import identity, job_settings, loaders, mailbox, problems, server, stderr
 from stallwatch.hook.backends.recorder import turn_buffer_on
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.link import Link
 from stallwatch.hook.observer import Observer
 from stallwatch.hook.taps import Listener, tap
 from stallwatch.model.heartbeat import Hello, InspectRank
+from stallwatch.runtime.headroom import Need
 
 _installed: list["_Hook"] = []
 _inherited: list[Link] = []  # kept in a forked child: collecting one would unregister the parent's sockets
@@ -42,6 +43,7 @@ class _Hook:
         self._link: Link | None = None
         self._server_fd: int | None = None
         self._last_counts: object = None
+        self._has_introduced_itself = False
         self._launched = identity.from_environment()
         self._calls = CallLog(self._c10d)
         self._missing_taps = self._set_taps()
@@ -68,7 +70,15 @@ class _Hook:
         self._calls.names = None if "_process_group_name" in missing else set()
         return missing
 
-    def _start_as_rank(self, hello: Hello) -> Observer:
+    def _start_as_rank(self, hello: Hello) -> Observer | None:
+        """Returns None if the job is too near its limit of threads."""
+        shortage = "" if self._link else Need(identity.ranks_on_node(), 0).shortage()
+        if hello.rank == 0 and not self._has_introduced_itself:
+            self._has_introduced_itself = True
+            for complaint in [f"this job is not watched: {shortage}"] if shortage else job_settings.read().complaints:
+                stderr.say(f"stallwatch: {complaint}")
+        if shortage:
+            return None
         if hello.confirmed and self._server_fd is None:
             self._server_fd = server.start(self._torch._C._distributed_c10d)
         hello = replace(hello, server_fd=-1 if self._server_fd is None else self._server_fd)
@@ -101,8 +111,8 @@ class _Hook:
             hello = self._link.hello if self._link else None
             if hello is None or (hello.rank, hello.world_size) != (group.rank(), group.size()):
                 hello = identity.from_init(caller.f_locals, group.rank(), group.size(), self._launched)
-            if hello:
-                self._start_as_rank(identity.confirmed(hello)).note_init(group.rank())
+            if hello and (observer := self._start_as_rank(identity.confirmed(hello))):
+                observer.note_init(group.rank())
 
     def _watch_spawned_functions(self) -> None:
         """Records a rank's exception under mp.spawn, which catches it before the interpreter can see it."""

@@ -3,27 +3,36 @@
 import asyncio
 import contextlib
 import logging
+import operator
 import random
+import signal
+import socket
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from grpclib.client import Channel
 from grpclib.const import Cardinality
+from grpclib.exceptions import GRPCError
 
-from stallwatch.hook import mailbox, problems
+from stallwatch.hook import mailbox, problems, stderr
+from stallwatch.hook.descriptors import OwnEventLoop
 from stallwatch.hook.observer import Observer
-from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, ToHook
+from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, Say, ToHook
+from stallwatch.model.text import printable
 from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, find_socket
 from stallwatch.wire.raw import RawCodec
 
 THREAD_NAME = "stallwatch"
 RETRY_S = 1.0
+AGENT_GRACE_S = 10.0  # an agent may start a little after the job, or be restarting
 EXIT_REPORT_S = 1.5  # the most that a frozen agent can delay each step of an exit
 _TRIES = 3  # torch may change its tables while the hook reads them
 _JITTER = 0.5  # so that heartbeats do not lock onto the training step
+_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _NOISY_LOGGERS = ("asyncio", "hpack.hpack", "hpack.table", "grpclib.client", "grpclib.protocol")
 
 
@@ -42,12 +51,21 @@ class Link:
         self._connected = False
         self._protocol = versions.FIRST  # the agent's
         self._stopping = False
+        self._printed: list[int] = []  # ids of messages that are in the log, of which the agent has not heard yet
+        self._unwatched_since: float | None = time.monotonic()
+        self._was_watched = self._has_said_unwatched = False
+        self._why_unwatched = ""
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
 
     def start(self) -> None:
         for name in _NOISY_LOGGERS:
             logging.getLogger(name).addFilter(lambda record: record.threadName != THREAD_NAME)
-        self._thread.start()
+        # The thread inherits the mask. It must not take a signal that the job has blocked in order to wait for it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULT_SIGNALS)
+        try:
+            self._thread.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def update_hello(self, hello: Hello) -> None:
         """Sends a heartbeat at once, on a new stream if the hello has changed."""
@@ -66,6 +84,13 @@ class Link:
         if self._task:
             self._call_from_other_thread(self._task.cancel)
         self._thread.join(EXIT_REPORT_S)
+        if not self._was_watched:
+            self._say_unwatched()
+
+    def _say_unwatched(self) -> None:
+        if self.hello.rank == 0 and self.hello.confirmed and self._why_unwatched and not self._has_said_unwatched:
+            self._has_said_unwatched = True
+            stderr.say(f"stallwatch: this job is not watched on {socket.gethostname()}: {self._why_unwatched}")
 
     def _call_from_other_thread(self, callback: Any, *arguments: Any) -> None:
         if self._loop is not None:
@@ -86,7 +111,7 @@ class Link:
         with (
             contextlib.suppress(BaseException),
             problems.reported("running its thread"),
-            contextlib.closing(asyncio.SelectorEventLoop()) as loop,
+            contextlib.closing(OwnEventLoop()) as loop,
         ):
             loop.set_debug(False)
             loop.set_exception_handler(lambda loop, context: None)
@@ -99,37 +124,47 @@ class Link:
 
     async def _keep_attached(self) -> None:
         while not self._stopping:
-            hello = self.hello
-            with (
-                contextlib.suppress(Exception),
-                contextlib.closing(Channel(path=find_socket(), codec=RawCodec())) as channel,
-            ):
-                async with channel.request(ATTACH, Cardinality.STREAM_STREAM, bytes, bytes) as stream:
-                    await self._exchange_messages(stream, hello)
+            hello, path = self.hello, find_socket()
+            try:
+                with contextlib.closing(Channel(path=path, codec=RawCodec())) as channel:
+                    async with channel.request(ATTACH, Cardinality.STREAM_STREAM, bytes, bytes) as stream:
+                        await self._exchange_messages(stream, hello)
+            except Exception as error:
+                self._why_unwatched = printable(_explain(error, path), 400)
             if hello == self.hello:
                 self._connected = False
+                self._unwatched_since = self._unwatched_since or time.monotonic()
+                if time.monotonic() - self._unwatched_since > AGENT_GRACE_S:
+                    self._say_unwatched()
                 await self._sleep(RETRY_S)
 
     async def _exchange_messages(self, stream: Any, hello: Hello) -> None:
         await stream.send_message(codec.encode(FromHook(hello=replace(hello, protocol=versions.PROTOCOL))))
         self._connected, self._protocol = True, versions.FIRST
         listener = asyncio.ensure_future(self._listen(stream))
-        sent, now, beat_at = Heartbeat(), asyncio.get_running_loop().time, 0.0
+        sent: Heartbeat | None = None
+        now, beat_at = asyncio.get_running_loop().time, 0.0
         try:
             while hello == self.hello and not listener.done():
+                while self._printed:
+                    await stream.send_message(self._encode(FromHook(printed=self._printed.pop(0))))
                 # Only heartbeats look for signs of work, so requests must not delay them.
                 request = self._requests.pop(0) if self._requests and now() < beat_at else None
                 message, sent = self._build_message_or_report_failure(request, sent)
                 await stream.send_message(message)
                 if request is None:
                     beat_at = now() + HEARTBEAT_S * (1 + self._random.uniform(-_JITTER, _JITTER))
-                if not self._requests:
+                if not (self._requests or self._printed):
                     await self._sleep(beat_at - now())
         finally:
+            if listener.done() and (refusal := listener.result()):
+                raise refusal
             listener.cancel()
         raise ConnectionResetError  # leaves the stream without waiting for the agent's status
 
-    def _build_message_or_report_failure(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+    def _build_message_or_report_failure(
+        self, request: InspectRank | None, sent: Heartbeat | None
+    ) -> tuple[bytes, Heartbeat | None]:
         """If the rank's state cannot be read, the message says so. Silence would look like a frozen rank."""
         for tries_left in reversed(range(_TRIES)):
             try:
@@ -137,37 +172,51 @@ class Link:
             except Exception as error:
                 if not tries_left:
                     problems.report_failure("reading the rank's state", error)
-        beat = replace(sent, problems=problems.current(), blind=True)
+        beat = replace(sent or Heartbeat(), problems=problems.current(), blind=True)
         message = FromHook(inspection=Inspection(request.id, beat)) if request else FromHook(heartbeat=beat)
         return self._encode(message), sent
 
     def _encode(self, message: FromHook) -> bytes:
         return codec.encode(versions.for_peer(message, self._protocol))
 
-    def _build_message(self, request: InspectRank | None, sent: Heartbeat) -> tuple[bytes, Heartbeat]:
+    def _build_message(self, request: InspectRank | None, sent: Heartbeat | None) -> tuple[bytes, Heartbeat]:
         if request is not None:
             inspection = self._observer.inspect(request)
             return self._encode(FromHook(inspection=inspection, notes=mailbox.take())), inspection.heartbeat
         beat = to_send = self._observer.heartbeat()
-        is_same = len(beat.groups) == len(sent.groups) and all(
-            a is b for a, b in zip(beat.groups, sent.groups, strict=True)
-        )
-        if is_same:
+        # The first heartbeat on a stream always has the groups, as the agent may remember those of an earlier one.
+        if sent and len(beat.groups) == len(sent.groups) and all(map(operator.is_, beat.groups, sent.groups)):
             to_send = replace(beat, groups_changed=False, groups=())
         return self._encode(FromHook(heartbeat=to_send, notes=mailbox.take())), beat
 
-    async def _listen(self, stream: Any) -> None:
+    async def _listen(self, stream: Any) -> GRPCError | None:
+        """Handles the agent's messages until the stream ends. Returns the agent's refusal, if that ended it."""
         with contextlib.suppress(Exception):
-            async for data in stream:
-                message = codec.decode(ToHook, data)
-                self._protocol = message.protocol or self._protocol
-                if message.inspect:
-                    self._ask(message.inspect)
-                if message.note:
-                    with problems.reported("handling a message from the agent"):
-                        mailbox.deliver(message.note)
-                if message.heard_last_words:
-                    self._acknowledged.set()
+            try:
+                await stream.recv_initial_metadata()
+                self._unwatched_since, self._was_watched = None, True
+                async for data in stream:
+                    self._on_message(codec.decode(ToHook, data))
+            except GRPCError as refusal:
+                return refusal
+        return None
+
+    def _on_message(self, message: ToHook) -> None:
+        self._protocol = message.protocol or self._protocol
+        if message.inspect:
+            self._ask(message.inspect)
+        if message.note:
+            with problems.reported("handling a message from the agent"):
+                mailbox.deliver(message.note)
+        if message.say:
+            self._print(message.say)
+        if message.heard_last_words:
+            self._acknowledged.set()
+
+    def _print(self, say: Say) -> None:
+        if time.time() < say.by_time and stderr.say(say.text):
+            self._printed.append(say.id)
+            self._wake_up()
 
     async def _sleep(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
@@ -177,3 +226,15 @@ class Link:
             await self._wake
         finally:
             timer.cancel()
+
+
+def _explain(error: Exception, path: str) -> str:
+    """Why the agent does not watch this rank, and what to do about it."""
+    if isinstance(error, GRPCError):
+        return f"the agent has refused it: {error.message}"
+    if isinstance(error, PermissionError):
+        return f"this user may not open {path}. Check the permissions of that socket and its folder."
+    return (
+        f"no agent answers at {path}. Start the job with `stallwatch run --`, or start `stallwatch agent` on this "
+        "node. If the agent has another socket, name it in STALLWATCH_SOCKET."
+    )

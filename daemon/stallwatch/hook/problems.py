@@ -1,9 +1,9 @@
 """Failures inside the hook. They never reach the job's code, so they are kept here for the log and the agent."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
+from stallwatch.hook import stderr
 from stallwatch.model.heartbeat import MAX_PROBLEMS
 from stallwatch.model.text import printable
 
@@ -15,8 +15,7 @@ def report(message: str, subject: str = "") -> None:
     subject = subject or message
     if subject not in _problems and len(_problems) < MAX_PROBLEMS:
         _problems[subject] = message = printable(message, 400)
-        with contextlib.suppress(OSError):
-            os.write(2, f"stallwatch: {message}\n".encode())
+        stderr.say(f"stallwatch: {message}")
 
 
 def report_failure(doing: str, error: BaseException) -> None:

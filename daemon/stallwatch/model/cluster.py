@@ -149,11 +149,18 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """A command to tell a job's owner something."""
+    """A command to write a message into a job's log."""
 
     processes: tuple[str, ...]  # ranks of the job on this node, in the order in which to try them
-    text: str = ""  # for the job's log; may be empty
-    short_verdict: str = ""  # to repeat when the job ends
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ShortVerdict:
+    """A command to keep a job's verdict, so that it can be repeated at the end of the job's log."""
+
+    processes: tuple[str, ...]  # ranks of the job on this node
+    text: str = ""  # empty once the incident is resolved
     blamed: tuple[str, ...] = ()  # processes that the verdict names
 
 
@@ -169,6 +176,7 @@ class Command:
     find_dumps: str = ""  # which ranks have dumps on the node under this name
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
+    short_verdict: ShortVerdict | None = None
 
 
 @dataclass(frozen=True, slots=True)

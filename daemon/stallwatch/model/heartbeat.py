@@ -154,6 +154,16 @@ class FromHook:
     heartbeat: Heartbeat | None = None
     inspection: Inspection | None = None
     notes: tuple[ExtensionMessage, ...] = ()
+    printed: int = 0  # the id of a `Say` whose text is now in the log
+
+
+@dataclass(frozen=True, slots=True)
+class Say:
+    """A request to write text to the rank's standard error."""
+
+    id: int
+    text: str
+    by_time: float  # Unix time. After it the agent tries another way, so a hook that was frozen must stay silent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,4 +174,4 @@ class ToHook:
     note: ExtensionMessage | None = None
     heard_last_words: bool = False  # acknowledges an exit report; the proto fixes the name
     protocol: int = 0
-    say: str = ""  # text to write to the rank's standard error
+    say: Say | None = None

@@ -20,6 +20,7 @@ from stallwatch.model.text import counted, duration, printable
 from stallwatch.model.vocabulary import Reason
 
 MAX_ROWS = 8
+MAX_SHORT_ROWS = 3
 MAX_TRACEBACK_FRAMES = 8
 
 _ABORT_MESSAGES: dict[str, str] = {
@@ -39,6 +40,18 @@ def revision_text(record: IncidentRecord) -> str:
     """The verdict of an incident that was diagnosed again, with the verdict that it replaces."""
     replaced = f"  This replaces the earlier verdict on incident {record.id}, {_earlier(record.revisions[-1])}"
     return _joined([_headline(record), *_verdict_lines(record), replaced])
+
+
+def short_verdict_text(record: IncidentRecord) -> str:
+    """The verdict in a few lines, for the end of a job's log."""
+    role = "Candidate" if record.undecided else "Culprit"
+    lines = [f"stallwatch: job {record.job} ({_cause(record)}): {record.summary}"]
+    lines += [f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_SHORT_ROWS]]
+    if len(record.culprits) > MAX_SHORT_ROWS:
+        lines.append(f"  and {counted(len(record.culprits) - MAX_SHORT_ROWS, f'more {role.lower()}')}")
+    if any(action.action is ActionKind.ABORT for action in record.actions):
+        lines.append("  stallwatch ended the job, because on_incident is abort.")
+    return _joined([*lines, f"  The full verdict is earlier in the job's log, and in incident {record.id}."])
 
 
 def evidence_text(record: IncidentRecord, folder: str, problem: str = "") -> str:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from aiohttp import web
@@ -16,6 +16,7 @@ from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
+from stallwatch.coordinator.notify.console import Console
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
@@ -60,29 +61,51 @@ def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    settings: Settings, path: Path, default_http: str | None = None, recover: bool = True, must_listen: bool = True
+    settings: Settings,
+    path: Path,
+    default_http: str | None = None,
+    recover: bool = True,
+    must_listen: bool = True,
+    beside_job: bool = False,
 ) -> AsyncIterator[Agent]:
     """Runs an agent that accepts hooks at `path` until the block ends.
 
     It has a coordinator of its own, unless the settings name one. Jobs that have ended are diagnosed before it stops.
+    `beside_job` says that this process shares standard error with the job.
     """
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     agent = build_agent(settings, clock, http_server.supervisor)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
-    if settings.coordinator:
-        running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
-    else:
-        running = _with_own_coordinator(settings, clock, agent, http_server, recover)
-    async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
-        yield agent
-        await agent.drain()
+    with _shared_log(agent) if beside_job else contextlib.nullcontext() as job_log:
+        if settings.coordinator:
+            running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
+        else:
+            running = _with_own_coordinator(settings, clock, agent, http_server, recover, job_log)
+        async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
+            yield agent
+            await agent.drain()
+
+
+@contextlib.contextmanager
+def _shared_log(agent: Agent) -> Iterator[Console]:
+    """Prints the messages for the job. It repeats the verdict last, as the launcher's own summary has buried it."""
+    with contextlib.closing(Console(beside_job=True)) as console:
+        agent.job_logs.write_own = console.say
+        yield console
+        for verdict in agent.root_causes.latest_verdicts.values():
+            console.say(verdict)
 
 
 @contextlib.asynccontextmanager
 async def _with_own_coordinator(
-    settings: Settings, clock: AwakeClock, agent: Agent, http_server: http.HttpServer, recover: bool
+    settings: Settings,
+    clock: AwakeClock,
+    agent: Agent,
+    http_server: http.HttpServer,
+    recover: bool,
+    job_log: Console | None,
 ) -> AsyncIterator[None]:
-    async with open_coordinator(settings, clock, http_server, recover) as coordinator:
+    async with open_coordinator(settings, clock, http_server, recover, job_log) as coordinator:
         link = InProcessLink(agent, coordinator)
         http_server.sources.append(lambda: agent_metrics.collect(agent, link))
         async with http_server.serve(), agent.running(link):

@@ -42,11 +42,16 @@ def build_store(settings: Settings) -> Store:
 
 @contextlib.asynccontextmanager
 async def open_coordinator(
-    settings: Settings, clock: Callable[[], float], http: HttpServer, recover: bool = True
+    settings: Settings,
+    clock: Callable[[], float],
+    http: HttpServer,
+    recover: bool = True,
+    job_log: Console | None = None,
 ) -> AsyncIterator[Coordinator]:
     """Runs a coordinator, and adds its routes and metrics to `http`.
 
-    With `recover`, it takes over the incidents that it finds in the state folder.
+    With `recover`, it takes over the incidents that it finds in the state folder. `job_log` is given where this
+    process shares standard error with the job.
     """
     store, supervisor = build_store(settings), http.supervisor
     policy = Policy(
@@ -61,7 +66,10 @@ async def open_coordinator(
 
     async with contextlib.AsyncExitStack() as stack:
         listeners = coordinator.notifier.listeners
-        listeners.append(stack.enter_context(contextlib.closing(Console())))
+        if job_log:
+            coordinator.job_log.write_own = job_log.say
+        else:
+            listeners.append(stack.enter_context(contextlib.closing(Console())))
         add_kubernetes_to_coordinator(coordinator, settings.kubernetes)
         if webhook := _build_webhook(settings, store, http):
             listeners.append(webhook)

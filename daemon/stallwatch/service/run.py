@@ -88,6 +88,6 @@ async def _watch(settings: Settings, path: Path, child: subprocess.Popen[bytes])
 
     threading.Thread(target=wait, daemon=True).start()
     # Several runs may share a state folder, so none of them takes over another's unfinished incidents.
-    async with open_agent(settings, path, recover=False, must_listen=False) as agent:
+    async with open_agent(settings, path, recover=False, must_listen=False, beside_job=True) as agent:
         await ended.wait()
     return agent.commands.has_aborted

@@ -6,7 +6,7 @@ It makes the system calls itself, because conda's Python is built without `os.pi
 import ctypes
 import os
 
-_SEND_SIGNAL, _OPEN = 424, 434  # the same on x86, Arm, POWER and RISC-V
+_SEND_SIGNAL, _OPEN, _GET_FD = 424, 434, 438  # the same on x86, Arm, POWER and RISC-V
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -16,6 +16,11 @@ def open_process(pid: int) -> int:
 
 def send_signal(descriptor: int, number: int) -> None:
     _call(_SEND_SIGNAL, descriptor, number, 0, 0)
+
+
+def copy_descriptor(descriptor: int, number: int) -> int:
+    """Duplicates one of the process's descriptors. It needs Linux 5.6, and the right to trace the process."""
+    return _call(_GET_FD, descriptor, number, 0)
 
 
 def _call(*arguments: int) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import signal
 import struct
 import time
 from functools import cache
@@ -141,7 +140,7 @@ class Process:
             return Exit()
         return Exit(UNKNOWN, os.WTERMSIG(status)) if os.WIFSIGNALED(status) else Exit(os.WEXITSTATUS(status), 0)
 
-    def send_signal(self, number: signal.Signals) -> None:
+    def send_signal(self, number: int) -> None:
         """Signals the process if it still exists. Raises PermissionError if the agent is not permitted to."""
         with contextlib.suppress(ProcessLookupError):
             if self.pidfd is not None:

@@ -68,6 +68,15 @@ class ProcessScanner:
         """The DataLoader workers of a process, or all its descendants if none has a worker's name."""
         return await self._with_tree(lambda tree: tree.descendants(pid, prefer_loaders=True)) or []
 
+    async def descendants(self, pids: list[int]) -> list[int]:
+        """All descendants of these processes, from a new scan."""
+
+        def scan() -> list[int]:
+            tree = ProcessTree()
+            return [child for pid in pids for child in tree.descendants(pid, prefer_loaders=False)]
+
+        return await self._run(scan) or []
+
     async def children_usage(self, awaited: Mapping[int, Awaits]) -> dict[int, UsageByPid]:
         """For each pid, the usage so far of the children that the process waits for."""
 
@@ -82,6 +91,9 @@ class ProcessScanner:
                 self._tree = ProcessTree()
             return use(self._tree)
 
+        return await self._run(call)
+
+    async def _run(self, call: Callable[[], T]) -> T | None:
         try:
             return await run_unless_hung(self._worker, call, SCAN_DEADLINE_S)
         except WorkerBusy as error:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from grpclib.const import Cardinality, Handler, Status
-from grpclib.exceptions import GRPCError
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.health.v1.health_pb2 import HealthCheckResponse
 from grpclib.server import Server
+from h2.exceptions import H2Error
 
 from stallwatch.agent.core import Agent
 from stallwatch.agent.identity import PROCESS_IS_GONE, Refused
@@ -155,6 +156,12 @@ async def _receive(stream: Any, limit: int) -> bytes | None:
     return bytes(await stream._stream.recv_data(size)) if size else b""
 
 
+def _is_not_a_disconnect(record: logging.LogRecord) -> bool:
+    """grpclib logs a traceback when a hook leaves at an awkward moment, which every hook does sooner or later."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, StreamTerminatedError | ProtocolError | H2Error | ConnectionError)
+
+
 def bind(path: Path, mode: int) -> socket.socket:
     """Binds a Unix socket. It replaces one that a dead process has left, but not one that is in use."""
     listener = socket.socket(socket.AF_UNIX)
@@ -183,6 +190,7 @@ def bind(path: Path, mode: int) -> socket.socket:
 async def serve(agent: Agent, path: Path) -> AsyncIterator[None]:
     """Accepts hooks at `path` until the block ends. Raises CannotListen."""
     logging.getLogger("grpclib").setLevel(logging.ERROR)  # it would log each rank that disconnects
+    logging.getLogger("grpclib.server").addFilter(_is_not_a_disconnect)
     server = _LimitedServer(agent)
     await server.start(sock=bind(path, 0o666), backlog=1024)
     try:

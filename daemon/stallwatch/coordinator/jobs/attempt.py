@@ -7,7 +7,7 @@ from typing import Protocol
 
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, RankIdentity, RankStatus
-from stallwatch.model.vocabulary import Phase, Presence
+from stallwatch.model.vocabulary import OnIncident, Phase, Presence
 
 LOST_AFTER_S = 15.0
 OVERLAP_SLACK_S = 0.5  # a process's age is out of date by the time that its message took
@@ -83,6 +83,10 @@ class JobAttempt:
 
     def add(self, process: RankProcess) -> None:
         self.ranks[process.identity.rank] = process
+        # Where the ranks' settings differ, the more careful one wins.
+        self.stall_after = max(self.stall_after, process.identity.stall_after)
+        if self.on_incident != OnIncident.REPORT:
+            self.on_incident = process.identity.on_incident or self.on_incident
         self.first_start = min(self.first_start, process.started_at)
         self.last_start = max(self.last_start, process.started_at)
         self.last_rank_added_at = process.heard_at

@@ -51,6 +51,10 @@ class Registry:
         attempts = self._attempts.get(job_id)
         return attempts[-1] if attempts and not attempts[-1].superseded else None
 
+    def attempts(self, job_id: str) -> list[JobAttempt]:
+        """Oldest first."""
+        return list(self._attempts.get(job_id, ()))
+
     def has_room(self, agent: AgentConnection) -> bool:
         return len(agent.processes) < MAX_RANKS_PER_NODE and len(self.jobs) < MAX_JOBS
 

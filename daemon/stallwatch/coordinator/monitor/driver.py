@@ -15,6 +15,7 @@ from stallwatch.coordinator.monitor.inspections import Inspections
 from stallwatch.coordinator.monitor.machine import JobMachine
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.states import State
+from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.recovery.abort import Aborter
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.record import IncidentRecord
@@ -41,6 +42,7 @@ class Services:
     registry: Registry
     incidents: IncidentManager
     warnings: WarningLog
+    job_log: JobLog
     aborter: Aborter
     supervisor: Supervisor
     diagnosis: Worker
@@ -53,6 +55,7 @@ class JobMonitor:
         self.job = job
         self.detectors = Detectors(job, services.warnings.add)
         self.explanation = ""  # why there is no incident, or no abort, in the job's present state
+        self._default_policy = policy
         self.policy = policy.for_job(job.stall_after, job.on_incident)
         self._services, self._clock, self._incidents = services, services.clock, services.incidents
         self.machine = JobMachine(self.policy, self._clock(), services.started_at)
@@ -89,6 +92,9 @@ class JobMonitor:
         return await self._save_snapshot(diagnosis, with_dumps=True, force=force, deadline_s=None)
 
     async def _tick(self) -> None:
+        # A rank that has just been added may bring settings of its own.
+        self.policy = self._default_policy.for_job(self.job.stall_after, self.job.on_incident)
+        self.machine.set_policy(self.policy)
         event: m.Event | None = m.Tick()
         while event is not None:
             before, now = self.machine.state, self._clock()
@@ -139,6 +145,8 @@ class JobMonitor:
                 incidents.note_recovery(effect.incident, effect.resolves)
             case m.Warn():
                 await self._warn(effect)
+            case m.Greet() if job.ranks:
+                self._services.job_log.greet(job, f"stallwatch: watching job {printable(job.name)}, {effect.text}")
             case m.RunDetectors():
                 self.detectors.check(self._clock())
             case m.Explain() if effect.text != self.explanation:

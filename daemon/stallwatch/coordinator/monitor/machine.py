@@ -28,7 +28,14 @@ from stallwatch.coordinator.monitor import messages as m
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.schedule import Schedule
 from stallwatch.coordinator.monitor.states import PUBLIC_WORDS, State
-from stallwatch.coordinator.monitor.timing import OTHER_NODES_S, Due, fault_age_s, when_due, with_timeout_note
+from stallwatch.coordinator.monitor.timing import (
+    OTHER_NODES_S,
+    Due,
+    fault_age_s,
+    short_of_threshold_s,
+    when_due,
+    with_notes,
+)
 from stallwatch.coordinator.monitor.tracked_incident import TrackedIncident, changes_in
 from stallwatch.coordinator.monitor.warnings import WaitWarnings
 from stallwatch.diagnosis.digests import BLOCK
@@ -60,7 +67,10 @@ class JobMachine:
         self._disputed: list[tuple[Group, int]] = []  # found by the last sample, and not yet inspected
         self._inspected_changes: tuple[int, ...] = ()
         self._reachable_at = now
-        self._has_checked_end = False
+        self._has_checked_end = self._has_greeted = False
+
+    def set_policy(self, policy: Policy) -> None:
+        self._policy = self._schedule.policy = policy
 
     def handle(self, event: m.Event, now: float, job: JobSummary) -> list[m.Effect]:
         self._now, self._job = now, job
@@ -130,7 +140,7 @@ class JobMachine:
     def _on_tick(self) -> list[m.Effect]:
         if self.state is State.WAITING_FOR_NODES:
             return [] if self._expects_more_nodes() else [m.AdoptIncidents(self._job.age_s)]
-        effects = self._observe()
+        effects = [*self._greet(), *self._observe()]
         self.state = self._next_state()
         self._has_checked_end = self.state is State.ENDING
         match self.state:
@@ -146,6 +156,14 @@ class JobMachine:
                 return [*effects, *self._check_end()]
             case _:
                 return effects
+
+    def _greet(self) -> list[m.Effect]:
+        job = self._job
+        is_whole = job.ranks == job.world_size or job.unchanged_ranks_s >= OTHER_NODES_S
+        if self._has_greeted or not (job.live and job.joined and is_whole):
+            return []
+        self._has_greeted = True
+        return [m.Greet(self._policy.describe(job))]
 
     def _expects_more_nodes(self) -> bool:
         """After a restart of the coordinator, a job's nodes reconnect one by one. A part of the job would mislead."""
@@ -218,6 +236,8 @@ class JobMachine:
         incident, job = self.incident, self._job
         if incident is None or not job.reachable or job.suspended:
             return []
+        if incident.held_back_until is not None and self._now >= incident.held_back_until:
+            incident.held_back_until, incident.needs_recheck = None, True
         # A recheck can harm a moving job, and could mistake any short wait for the stall.
         if incident.needs_recheck and (incident.record.proven or not incident.has_moved(job)):
             incident.needs_recheck = False
@@ -262,7 +282,7 @@ class JobMachine:
             # The two inspections disagree, so the next one comes soon.
             return self._hold_back(inspection, verdict, due, retry_s=0.0)
         self._schedule.plan_next_inspection(self._now, inspection.started_at, 0.0)
-        verdict = with_timeout_note(verdict, evidence, self._job, self._policy.threshold_s(self._job))
+        verdict = with_notes(verdict, evidence, self._job, self._policy)
         revises = self.incident.record.id if self.incident else None
         return [m.OpenIncident(verdict, evidence, event.confirmation.began_at, revises)]
 
@@ -292,11 +312,19 @@ class JobMachine:
         self.incident = TrackedIncident(event.record, self._now, self._inspected_changes)
         self.unresolved.append(self.incident)
         self.state, self._disputed = State.INCIDENT, []
+        self._hold_back_abort_if_slow(event.diagnosis)
         if (verdict := event.diagnosis.verdict) and verdict.cause is Cause.MISMATCH and verdict.group:
             self._reported.add(verdict.group)
         return [m.SaveEvidence(event.record.id, event.diagnosis)]
 
+    def _hold_back_abort_if_slow(self, diagnosis: m.Diagnosis) -> None:
+        verdict, threshold_s = diagnosis.verdict, self._policy.threshold_s(self._job)
+        if self.incident and verdict and self._policy.aborts(verdict.proven):
+            missing_s = short_of_threshold_s(verdict, diagnosis.evidence, self._job, threshold_s)
+            self.incident.held_back_until = self._now + missing_s + TICK_S if missing_s else None
+
     def _on_rechecked(self, event: m.Rechecked) -> list[m.Effect]:
+        self._hold_back_abort_if_slow(event.diagnosis)
         if self.incident and self.incident.record.unfinished:
             return [m.SaveEvidence(self.incident.record.id, event.diagnosis)]
         return self._abort_if_wanted(event.diagnosis.verdict)
@@ -313,8 +341,8 @@ class JobMachine:
             return []
         if verdict is None or verdict.cause is not incident.record.cause:
             return [m.Explain("Not aborted: a new inspection does not show the incident's fault.")]
-        if not self._policy.aborts(verdict.proven):
-            return [m.Explain("Not aborted: the verdict is not proven, and stall_after is not set.")]
+        if why_not := self._policy.why_no_abort(verdict.proven, only_slow=incident.held_back_until is not None):
+            return [m.Explain(why_not)]
         # Collecting the dumps takes time, in which a rank that was only slow may have arrived.
         if not verdict.proven and incident.is_recovering(self._now, self._job):
             return [m.Explain("Not aborted: the job is moving again.")]

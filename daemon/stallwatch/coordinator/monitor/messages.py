@@ -42,6 +42,13 @@ class AdoptIncidents:
 
 
 @dataclass(frozen=True)
+class Greet:
+    """Say in the job's log that it is watched."""
+
+    text: str  # how many ranks are, and what happens on an incident
+
+
+@dataclass(frozen=True)
 class Inspect:
     """Read the ranks in a way that is safe for a moving job, and diagnose them. Answered by `Inspected`."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from stallwatch.coordinator.jobs.summary import JobSummary
+from stallwatch.model.text import counted, duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
@@ -34,6 +35,36 @@ class Policy:
     def aborts(self, proven: bool) -> bool:
         """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
         return self.abort and (proven or self.stall_after is not None)
+
+    def describe(self, job: JobSummary) -> str:
+        """For the job's log: how many ranks are watched, and what happens on an incident."""
+        ranks = counted(job.world_size, "rank")
+        if job.ranks < job.world_size:
+            ranks = (
+                f"only {job.ranks:,} of its {ranks} (the others need STALLWATCH=1, and an agent with this coordinator)"
+            )
+        stall = f"a stall of {duration(self.stall_after or DEFAULT_STALL_AFTER_S)}"
+        if not self.abort:
+            return f"{ranks}. A proven hang, or {stall}, is reported here, and the job is left running."
+        if self.stall_after is None:
+            return f"{ranks}. A proven hang is reported here and ends the job. After {stall} it is only reported."
+        return f"{ranks}. A proven hang, or {stall}, is reported here and ends the job."
+
+    def why_no_abort(self, proven: bool, only_slow: bool) -> str:
+        """Why an abort that the user has asked for is held back, and how to change that. Empty if it is not."""
+        if not self.abort or proven:
+            return ""
+        if self.stall_after is None:
+            return (
+                "Not aborted: this verdict is not proven, and stall_after is not set. "
+                "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m."
+            )
+        if not only_slow:
+            return ""
+        return (
+            f"Not aborted yet: the job has not been idle for its stall_after of {duration(self.stall_after)}. "
+            "To abort sooner, lower STALLWATCH_STALL_AFTER."
+        )
 
     def wanted_dumps(self, world_size: int, verdict: Verdict | None) -> frozenset[int]:
         """The ranks whose dumps go into the incident's folder. The others stay on their nodes."""

@@ -46,7 +46,7 @@ class Schedule:
         self.sample_at = now + min(FIRST_SAMPLE_S, policy.sample_every)
         self.previous: PastEvidence | None = None
         self.stall: Diagnosis | None = None
-        self._policy = policy
+        self.policy = policy
         self._delay = InspectionDelay()
         self._gap_s = MIN_GAP_S
         self._longest_wait_s = 0.0
@@ -75,7 +75,7 @@ class Schedule:
         return wait_has_ended
 
     def delay_s(self, now: float, job: JobSummary) -> float:
-        return self._delay.seconds(now, self._policy.threshold_s(job))
+        return self._delay.seconds(now, self.policy.threshold_s(job))
 
     def is_suspect(self, now: float, job: JobSummary) -> bool:
         waits_long = job.waiting and self._wait_s(job) >= self.delay_s(now, job)
@@ -101,7 +101,7 @@ class Schedule:
 
     def plan_next_sample(self, now: float, reading_s: float = 0.0) -> None:
         slowdown = min(max(reading_s / CHEAP_SAMPLE_S, 1), MAX_SAMPLE_SLOWDOWN)
-        self.sample_at = now + self._policy.sample_every * slowdown
+        self.sample_at = now + self.policy.sample_every * slowdown
 
     def _start_over(self, inspect_at: float) -> None:
         self.inspect_at, self._gap_s, self.stall = inspect_at, MIN_GAP_S, None
@@ -111,7 +111,7 @@ class Schedule:
 
         If that goes on for longer than the stall threshold, the job has left the operation open on purpose.
         """
-        return not job.suspended and RUN_AHEAD_S <= job.waited_s < self._policy.threshold_s(job)
+        return not job.suspended and RUN_AHEAD_S <= job.waited_s < self.policy.threshold_s(job)
 
     def _wait_s(self, job: JobSummary) -> float:
         return max(job.still_s, job.waited_s if self._is_running_ahead(job) else 0.0)

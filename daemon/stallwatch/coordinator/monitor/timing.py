@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.coordinator.monitor.comparison import is_blocked, is_on_host
-from stallwatch.coordinator.monitor.policy import STARTUP_FACTOR
+from stallwatch.coordinator.monitor.policy import STARTUP_FACTOR, Policy
 from stallwatch.diagnosis.exits import was_killed
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.heartbeat import HEARTBEAT_S
@@ -63,17 +63,22 @@ def fault_age_s(verdict: Verdict, evidence: Evidence, job: JobSummary) -> float:
     return max(job.still_s, job.waited_s) + HEARTBEAT_S / 2
 
 
-def with_timeout_note(verdict: Verdict, evidence: Evidence, job: JobSummary, threshold_s: float) -> Verdict:
-    """Adds a note to a verdict that is due only because the timeout is near."""
+def short_of_threshold_s(verdict: Verdict, evidence: Evidence, job: JobSummary, threshold_s: float) -> float:
+    """How much longer the job must be idle to reach its threshold. Above zero, it may only be slow."""
     late = verdict.culprit_ranks if verdict.cause is Cause.STALLED else ()
     quiet_s = min([job.still_s, *(evidence.ranks[rank].idle_s for rank in late if rank in evidence.ranks)])
-    if verdict.proven or quiet_s >= threshold_s:
-        return verdict
-    note = (
+    return 0.0 if verdict.proven else max(0.0, threshold_s - quiet_s)
+
+
+def with_notes(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy) -> Verdict:
+    """Says so if the verdict is due only because the timeout is near, and if an abort is held back."""
+    only_slow = short_of_threshold_s(verdict, evidence, job, policy.threshold_s(job)) > 0
+    slow = (
         f"The job may only be slow. It is reported because it has waited for {duration(job.waited_s)}, "
         f"and its timeout is {duration(job.timeout_s)}."
     )
-    return replace(verdict, notes=(note, *verdict.notes))
+    held_back = policy.why_no_abort(verdict.proven, only_slow) if job.live else ""
+    return replace(verdict, notes=tuple(filter(None, (slow if only_slow else "", *verdict.notes, held_back))))
 
 
 def _when_proof_is_due(verdict: Verdict, evidence: Evidence, job: JobSummary, threshold_s: float) -> Due:

@@ -28,6 +28,7 @@ class TrackedIncident:
     seen_changes: tuple[int, ...] = ()
     needs_recheck: bool = False  # an earlier coordinator stopped before it had saved the evidence or aborted the job
     has_dumps: bool = False
+    held_back_until: float | None = None  # its job may only be slow, so an abort needs a new inspection after this time
     is_final: bool = False  # no later verdict may replace this one
     inspections_left: int = 0
     timeout_at: float = math.inf

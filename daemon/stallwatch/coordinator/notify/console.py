@@ -5,22 +5,17 @@ import os
 import queue
 import threading
 
-from stallwatch.coordinator.notify.listener import Listener
-from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome, WarningRecord
-from stallwatch.report.terminal import (
-    action_text,
-    evidence_text,
-    resolved_text,
-    revision_text,
-    verdict_text,
-    warning_text,
-)
+from stallwatch.coordinator.notify.text import TextListener
 
 
-class Console(Listener):
-    """The listener that prints. It writes from a thread of its own, so that a full pipe cannot stop the watching."""
+class Console(TextListener):
+    """The listener that prints. It writes from a thread of its own, so that a full pipe cannot stop the watching.
 
-    def __init__(self) -> None:
+    `beside_job` says that standard error is also a job's log, in which a progress bar may hold the current line.
+    """
+
+    def __init__(self, beside_job: bool = False) -> None:
+        self._beside_job = beside_job
         self._lines: queue.Queue[str | None] = queue.Queue(1000)
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
@@ -33,23 +28,11 @@ class Console(Listener):
         self.say(None)
         self._writer.join(2)
 
-    def on_incident(self, record: IncidentRecord) -> None:
-        self.say(revision_text(record) if record.revisions else verdict_text(record))
-
-    def on_saved(self, record: IncidentRecord, folder: str, problem: str) -> None:
-        self.say(evidence_text(record, folder, problem))
-
-    def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
-        if action.outcome is not Outcome.DONE:  # the announcement of its start has said enough
-            self.say(action_text(record, action))
-
-    def on_resolved(self, record: IncidentRecord) -> None:
-        self.say(resolved_text(record))
-
-    def on_warning(self, warning: WarningRecord) -> None:
-        self.say(warning_text(warning.kind.value, warning.job or "", warning.message))
+    def tell(self, job_id: str | None, text: str) -> None:
+        self.say(text)
 
     def _write(self) -> None:
+        start = "\n" if self._beside_job else ""
         while (text := self._lines.get()) is not None:
             with contextlib.suppress(OSError), open(os.dup(2), "w", errors="backslashreplace") as errors:
-                errors.write(text + "\n")
+                errors.write(f"{start}{text}\n")

@@ -10,12 +10,14 @@ from stallwatch.coordinator.evidence.collector import ANSWER_S, ask_one, keys_of
 from stallwatch.coordinator.incidents import IncidentManager
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
 from stallwatch.coordinator.jobs.registry import Registry
+from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.incidents.record import ActionKind, ActionRecord, Outcome, now
 from stallwatch.model.cluster import Abort, Command
 from stallwatch.model.ranks import name_ranks
 
 log = logging.getLogger(__name__)
 
+ANNOUNCE_S = 5.0  # the longest that an abort waits for its announcement to reach the job's log
 RETRY_EVERY_S = 2.0
 GIVE_UP_S = 86400.0
 MAX_UNFINISHED = 4096
@@ -35,9 +37,11 @@ class _Abort:
 class Aborter:
     """Carries out aborts. A node that was unreachable is told when it returns, even if its job has restarted since."""
 
-    def __init__(self, registry: Registry, incidents: IncidentManager, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, registry: Registry, incidents: IncidentManager, job_log: JobLog, clock: Callable[[], float]
+    ) -> None:
         self.outcomes: Counter[Outcome] = Counter()
-        self._registry, self._incidents, self._clock = registry, incidents, clock
+        self._registry, self._incidents, self._job_log, self._clock = registry, incidents, job_log, clock
         self._unfinished: list[_Abort] = []
 
     async def abort(self, job: JobAttempt, incident: str) -> None:
@@ -48,6 +52,7 @@ class Aborter:
         live = {process.status.process: rank for rank, process in job.ranks.items() if not process.status.ended}
         abort = _Abort(incident, action, self._clock() + GIVE_UP_S, live)
         await self._note(abort, Outcome.STARTED, "")
+        await self._job_log.flush(ANNOUNCE_S, job.id)
         if not await self._send(abort):
             self._unfinished = [*self._unfinished[1 - MAX_UNFINISHED :], abort]
 

@@ -1,0 +1,111 @@
+"""Announces what concerns a job in that job's own log, through the agents of its nodes."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import islice
+
+from stallwatch.coordinator.evidence.collector import ask_one, keys_of, watched_by_agent
+from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt
+from stallwatch.coordinator.jobs.registry import Registry
+from stallwatch.coordinator.notify.text import TextListener
+from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome
+from stallwatch.model.cluster import Command, Notice, ShortVerdict
+from stallwatch.report.terminal import short_verdict_text
+from stallwatch.runtime.supervisor import Supervisor
+
+TASK_NAME = "job_log"
+NOTICE_S = 7.0  # an agent may try two hooks, and then write by itself
+SHORT_VERDICT_S = 2.0
+MAX_NODES_TRIED = 3
+MAX_QUEUED = 256  # for one job
+MAX_GREETED = 4096
+
+
+class JobLog(TextListener):
+    """Sends each message to one node of the job, so that it is printed once. A job's messages keep their order."""
+
+    def __init__(self, registry: Registry, supervisor: Supervisor, clock: Callable[[], float]) -> None:
+        # Set where the coordinator's own standard error is the job's log, as under `stallwatch run`.
+        self.write_own: Callable[[str], None] | None = None
+        self._registry, self._supervisor, self._clock = registry, supervisor, clock
+        self._queues: dict[str, deque[Callable[[], Awaitable[object]]]] = {}
+        self._senders: dict[str, asyncio.Task[None]] = {}
+        self._greeted: deque[str] = deque(maxlen=MAX_GREETED)
+        supervisor.add_task(TASK_NAME)
+
+    def greet(self, job: JobAttempt, text: str) -> None:
+        """Says that the job is watched. Processes that form one job after another are told only the first time."""
+        if (first := job.ranks[min(job.ranks)].status.process) not in self._greeted:
+            self._greeted.append(first)
+            self.tell(job.id, text)
+
+    def tell(self, job_id: str | None, text: str) -> None:
+        if self.write_own:
+            self.write_own(text)
+        elif job_id:
+            # The ranks are listed now, as the job may be forgotten before the message's turn comes.
+            attempts = reversed(self._registry.attempts(job_id))
+            nodes = watched_by_agent((job.ranks[x] for job in attempts for x in sorted(job.ranks)), self._clock())
+            notices = [(agent, Notice(keys_of(nodes[agent]), text)) for agent in islice(nodes, MAX_NODES_TRIED)]
+            self._queue(job_id, partial(_print_once, notices))
+
+    def on_incident(self, record: IncidentRecord) -> None:
+        super().on_incident(record)
+        self._share(record, short_verdict_text(record))
+
+    def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
+        if action.outcome is Outcome.STARTED:
+            self._share(record, short_verdict_text(record))
+        super().on_action(record, action)
+
+    def on_resolved(self, record: IncidentRecord) -> None:
+        super().on_resolved(record)
+        self._share(record, "")
+
+    async def flush(self, deadline_s: float, job_id: str | None = None) -> None:
+        """Waits until the messages for one job, or for all, have been sent."""
+        if senders := [task for each, task in self._senders.items() if job_id in (None, each)]:
+            await asyncio.wait(senders, timeout=deadline_s)
+
+    def stop(self) -> None:
+        for task in self._senders.values():
+            task.cancel()
+
+    def _share(self, record: IncidentRecord, text: str) -> None:
+        """Every node gets the short verdict, because each has a launcher that prints a summary."""
+        if job := self._attempt_of(record):
+            culprits = () if record.undecided and len(record.culprits) == job.world_size else record.culprit_ranks
+            blamed, commands = set(culprits), []
+            for agent, processes in watched_by_agent(job.ranks.values(), self._clock()).items():
+                named = keys_of(each for each in processes if each.identity.rank in blamed)
+                commands.append((agent, Command(short_verdict=ShortVerdict(keys_of(processes), text, named))))
+            self._queue(job.id, lambda: asyncio.gather(*(ask_one(*each, SHORT_VERDICT_S) for each in commands)))
+
+    def _attempt_of(self, record: IncidentRecord) -> JobAttempt | None:
+        """The latest attempt that had started when the fault happened. The launcher may have started another since."""
+        attempts = self._registry.attempts(record.job_id or "")
+        began_at = self._clock() - (time.time() - record.began_at.timestamp() if record.began_at else 0.0)
+        return next((job for job in reversed(attempts) if job.first_start <= began_at), next(iter(attempts), None))
+
+    def _queue(self, job_id: str, send: Callable[[], Awaitable[object]]) -> None:
+        self._queues.setdefault(job_id, deque(maxlen=MAX_QUEUED)).append(send)
+        if job_id not in self._senders:
+            self._senders[job_id] = asyncio.create_task(self._send_queued(job_id))
+
+    async def _send_queued(self, job_id: str) -> None:
+        try:
+            while self._queues[job_id]:
+                await self._queues[job_id].popleft()()
+        except Exception as error:
+            self._supervisor.note_failure(TASK_NAME, error)
+        finally:
+            del self._queues[job_id], self._senders[job_id]
+
+
+async def _print_once(notices: list[tuple[AgentConnection, Notice]]) -> None:
+    for agent, notice in notices:
+        if (answer := await ask_one(agent, Command(notice=notice), NOTICE_S)) and answer.printed:
+            return

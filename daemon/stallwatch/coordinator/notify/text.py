@@ -1,0 +1,28 @@
+"""The base of the listeners that announce things as text."""
+
+from stallwatch.coordinator.notify.listener import Listener
+from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome, WarningRecord
+from stallwatch.report import terminal
+
+
+class TextListener(Listener):
+    """Turns each event into a message. A subclass says where the messages go."""
+
+    def tell(self, job_id: str | None, text: str) -> None:
+        raise NotImplementedError
+
+    def on_incident(self, record: IncidentRecord) -> None:
+        self.tell(record.job_id, terminal.revision_text(record) if record.revisions else terminal.verdict_text(record))
+
+    def on_saved(self, record: IncidentRecord, folder: str, problem: str) -> None:
+        self.tell(record.job_id, f"stallwatch: {terminal.evidence_text(record, folder, problem).lstrip()}")
+
+    def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
+        if action.outcome is not Outcome.DONE:  # the announcement of its start has said enough
+            self.tell(record.job_id, terminal.action_text(record, action))
+
+    def on_resolved(self, record: IncidentRecord) -> None:
+        self.tell(record.job_id, terminal.resolved_text(record))
+
+    def on_warning(self, warning: WarningRecord) -> None:
+        self.tell(warning.job_id, terminal.warning_text(warning.kind.value, warning.job or "", warning.message))

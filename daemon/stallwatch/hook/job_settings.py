@@ -1,0 +1,72 @@
+"""Reads the settings that a job gives itself in its environment.
+
+A job that has set something we cannot read may have meant to protect itself, so it is never ended.
+"""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from stallwatch.model.spelling import parse_duration, parse_switch
+from stallwatch.model.text import printable
+from stallwatch.model.vocabulary import OnIncident
+
+_PREFIX = "STALLWATCH_"
+_LIKENESS = 0.8  # of a name to a known one, from which it counts as misspelt
+
+
+class JobSettings(NamedTuple):
+    """Zero and the empty string mean that the job has set nothing."""
+
+    stall_after: float = 0.0
+    on_incident: str = ""
+    worker_server: bool | None = None  # None leaves it to the hook
+    complaints: tuple[str, ...] = ()  # for the job's log
+
+
+def _stall_after(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError("expected more than zero")
+    return seconds
+
+
+def _on_incident(text: str) -> str:
+    if (word := text.lower()) not in tuple(OnIncident):
+        raise ValueError(f"expected {' or '.join(OnIncident)}")
+    return word
+
+
+def _worker_server(text: str) -> bool | None:
+    return None if text.lower() == "auto" else parse_switch(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "stall_after": _stall_after,
+    "on_incident": _on_incident,
+    "worker_server": _worker_server,
+}
+_DECIDE_ON_ABORT = ("stall_after", "on_incident")
+
+
+def read(environment: Mapping[str, str] = os.environ) -> JobSettings:
+    values: dict[str, Any] = {}
+    complaints, forbids_abort = [], False
+    for variable, text in sorted(environment.items()):
+        if not (variable.upper().startswith(_PREFIX) and text.strip()):
+            continue
+        typed = variable[len(_PREFIX) :].lower()
+        for name in difflib.get_close_matches(typed, _PARSERS, 1, _LIKENESS):
+            try:
+                if name != typed:
+                    raise ValueError(f"did you mean {_PREFIX}{name.upper()}?")
+                values[name] = _PARSERS[name](text.strip())
+            except ValueError as error:
+                complaint = f"{printable(f'{variable}={text}', 100)} is ignored ({error})."
+                if name in _DECIDE_ON_ABORT:
+                    complaint += " To be safe, this job is never aborted."
+                    forbids_abort = True
+                complaints.append(complaint)
+    if forbids_abort:
+        values["on_incident"] = OnIncident.REPORT.value
+    return JobSettings(**values, complaints=tuple(complaints))
