@@ -17,7 +17,7 @@ JOB_VARIABLES = {
     "STALLWATCH_WORKER_SERVER": "`auto` (the default), `on` or `off`: whether the hook starts torch's "
     "`_WorkerServer`. That server lets the agent read the Flight Recorder of a rank whose Python interpreter is "
     "frozen. It starts one thread for each CPU, so `auto` leaves it off if the node's ranks would use more than a "
-    "tenth of the free process ids.",
+    "tenth of the free process ids, or of the free address space.",
     "STALLWATCH_CLAIM": "Do not set it. The hook sets it in each rank, so that the rank's child processes, such as "
     "DataLoader workers, are not mistaken for that rank.",
 }
