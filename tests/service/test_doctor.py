@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from stallwatch import __version__
+from stallwatch.agent.gpu import xids
 from stallwatch.service.doctor.coordinator import check_coordinator
 from stallwatch.service.doctor.gpus import check_gpus
 from stallwatch.service.doctor.variables import check_variables
@@ -123,12 +124,12 @@ def test_healthy_gpus_pass_despite_old_errors_in_their_counters(driver, tmp_path
     assert [(each.ok, each.detail) for each in gpus(tmp_path)] == [(True, "NVML reads 2 GPUs and shows no fault")]
 
 
-@pytest.mark.parametrize("answers", [{"temperature": fakes.LOST}, {"remap_failed": 1}])
-def test_a_faulty_gpu_fails_with_what_to_do(driver, tmp_path, answers):
+@pytest.mark.parametrize(("answers", "fix"), [({"temperature": fakes.LOST}, "reboot"), ({"remap_failed": 1}, xids.REPLACE)])
+def test_a_faulty_gpu_fails_with_what_to_do(driver, tmp_path, answers, fix):
     driver.set(1, **answers)
     (result,) = gpus(tmp_path)
     assert (result.ok, result.detail[:6]) == (False, "GPU 1 ")
-    assert "reboot" in result.fix or "replace" in result.fix
+    assert fix in result.fix
 
 
 def test_no_driver_fails_only_on_a_node_that_has_gpus(driver, tmp_path):

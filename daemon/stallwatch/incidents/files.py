@@ -6,6 +6,7 @@ node-dumps/ID/    dumps that an agent keeps on its own node
 warnings.jsonl
 """
 
+import calendar
 import contextlib
 import errno
 import json
@@ -13,8 +14,9 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stallwatch.incidents.record import IncidentRecord
@@ -33,10 +35,26 @@ _DUMP_PREFIX = "trace_"  # torchfrtrace reads the rank from what follows
 COORDINATOR_KINDS = (INCIDENTS, SNAPSHOTS)
 MAX_WARNINGS_BYTES = 16 << 20
 ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{4}")
+_ID_TIME = "%Y%m%dT%H%M%SZ"
+_LAST_ID_S = calendar.timegm((9999, 12, 31, 23, 59, 59))
+# Reports and warnings quote source code and outputs, so only the owner and the owner's group may read them.
+_FILE_MODE, _FOLDER_MODE = 0o640, 0o750
 
 
 def new_id(unix_s: float) -> str:
-    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(unix_s))}-{secrets.token_hex(2)}"
+    return f"{time.strftime(_ID_TIME, time.gmtime(unix_s))}-{secrets.token_hex(2)}"
+
+
+def time_for_next_id(unix_s: float, taken: Iterable[str]) -> float:
+    """The present time, unless the clock has gone back: then the second after the newest id.
+
+    So ids sort in the order in which they were made, which `last`, the lists and pruning rely on.
+    """
+    for name in sorted(taken, reverse=True):
+        with contextlib.suppress(ValueError):
+            newest_s = calendar.timegm(time.strptime(name.partition("-")[0], _ID_TIME))
+            return min(newest_s + 1, _LAST_ID_S) if newest_s > unix_s else unix_s
+    return unix_s
 
 
 def dump_name(rank: int) -> str:
@@ -49,11 +67,15 @@ def dumps_in(folder: Path) -> dict[int, Path]:
     return {int(rank): file for rank, file in files if rank.isdecimal()}
 
 
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, _FILE_MODE)
+
+
 def write_atomically(path: Path, data: bytes, durable: bool = False) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """The file's folder must exist."""
     draft = path.with_name(f".draft-{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=_open_private) as file:
             file.write(data)
             if durable:
                 file.flush()
@@ -77,8 +99,9 @@ class Store:
         return self.root / kind / name
 
     def write(self, kind: str, name: str, file: str, data: bytes, durable: bool = False) -> None:
-        self._create_parent(kind)
-        write_atomically(self.folder(kind, name) / file, data, durable)
+        path = self.folder(kind, name) / file
+        self._create_folders(path.parent)
+        write_atomically(path, data, durable)
 
     def write_dump(self, kind: str, name: str, rank: int, data: bytes) -> None:
         self.write(kind, name, f"{DUMPS}/{dump_name(rank)}", data)
@@ -86,10 +109,10 @@ class Store:
     def create_folder(self, kind: str, name: str) -> None:
         """Raises FileExistsError if the id is taken."""
         try:
-            self._create_parent(kind)
+            self._create_folders(self.root / kind)
         except FileExistsError as error:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), error.filename) from None
-        self.folder(kind, name).mkdir()
+        self.folder(kind, name).mkdir(_FOLDER_MODE)
 
     def write_record(self, kind: str, record: IncidentRecord, file: str = DOCUMENT) -> None:
         self.write(kind, record.id, file, json.dumps(record.to_json(), indent=1).encode() + b"\n", durable=True)
@@ -122,10 +145,14 @@ class Store:
 
     def append_warning(self, line: bytes) -> None:
         path = self.root / WARNINGS
-        self.root.mkdir(parents=True, exist_ok=True)
+        self._create_folders(self.root)
+        for each in (path, path.with_suffix(".jsonl.1")):
+            with contextlib.suppress(OSError):  # earlier releases left these readable by all
+                if (mode := each.stat().st_mode) & stat.S_IRWXO:
+                    each.chmod(stat.S_IMODE(mode) & ~stat.S_IRWXO)
         if path.exists() and path.stat().st_size > min(MAX_WARNINGS_BYTES, self._max_bytes / 8):
             path.replace(path.with_suffix(".jsonl.1"))
-        with path.open("ab", buffering=0) as file:
+        with open(path, "ab", buffering=0, opener=_open_private) as file:
             size = file.tell()
             if file.write(line) != len(line):
                 file.truncate(size)  # a full disk must not leave half a line
@@ -151,9 +178,16 @@ class Store:
                     removed.append(folder.name)
         return removed
 
-    def _create_parent(self, kind: str) -> None:
-        # Reports hold source code, so other users of the node may not read them.
-        (self.root / kind).mkdir(mode=0o750, parents=True, exist_ok=True)
+    def _create_folders(self, folder: Path) -> None:
+        """Creates the state folder and those in it down to `folder`. One that exists keeps its mode."""
+        path = self.root
+        path.mkdir(0o755, parents=True, exist_ok=True)
+        for name in folder.relative_to(self.root).parts:
+            (path := path / name).mkdir(_FOLDER_MODE, exist_ok=True)
+
+    def ids(self) -> list[str]:
+        """Those of all incidents and snapshots."""
+        return [folder.name for kind in COORDINATOR_KINDS for folder in self.folders(kind)]
 
     def folders(self, kind: str) -> Iterator[Path]:
         with contextlib.suppress(OSError):

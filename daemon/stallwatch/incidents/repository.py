@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 BRIEF_S = 1.0  # the longest that a slow disk may delay an announcement or an action
 MAX_RECORDS = 5000  # in memory
+MAX_RETRIES_AT_ONCE = 64  # so that they leave room in the disk's queue for new records
 _RESTARTED = "stallwatch was restarted while it was saving the evidence."
 
 T = TypeVar("T")
@@ -84,8 +85,11 @@ class IncidentRepository:
 
     async def reserve(self, kind: str) -> str:
         """A new id. Its folder is created at once, so that no other process that shares the disk can take it too."""
+        on_disk: list[str] = []
+        with contextlib.suppress(WorkerBusy):
+            on_disk = await self._briefly(self._disk.submit(self.store.ids)) or []
         while True:
-            name = files.new_id(time.time())
+            name = files.new_id(files.time_for_next_id(time.time(), [*on_disk, *self.records, *self._reserved]))
             if name in self.records or name in self._reserved:
                 continue
             self._reserved.add(name)
@@ -128,52 +132,54 @@ class IncidentRepository:
         return (write and await self._briefly(write)) or ""
 
     def retry_failed_writes(self) -> None:
+        """Writes again the records that the disk has refused. They take turns if there are many."""
+        retries = 0
         for name, write in list(self._writes.items()):
-            if write.done() and write.result():
-                self._write_soon(name)
-            elif write.done():
-                del self._writes[name]
+            if write.done() and retries < MAX_RETRIES_AT_ONCE and self._writes.pop(name).result():
+                retries += 1
+                self._write_soon(name, is_retry=True)
 
     def append_warning(self, line: bytes) -> None:
         self._submit(partial(self.store.append_warning, line))
 
     async def flush(self) -> None:
-        """Waits briefly for all writes that are queued."""
+        """Waits briefly for all writes that are queued, and gives those that have failed another try."""
+        self.retry_failed_writes()
         with contextlib.suppress(WorkerBusy):
             await self._briefly(self._disk.submit(lambda: ""))
 
-    def note_write_failure(self, error: Exception) -> str:
-        """Counts the failure, logs ever fewer of them, and returns its cause in words."""
-        self.write_failures += 1
+    def note_write_failure(self, error: Exception, is_retry: bool = False) -> str:
+        """Returns the failure's cause in words. Unless it is a retry's, counts it, and logs ever fewer of them."""
+        self.write_failures += not is_retry
         if isinstance(error, WorkerBusy):
             problem = "the disk does not answer"
         else:
             problem = printable(getattr(error, "strerror", None) or repr(error), 200)
-        if self.write_failures.bit_count() == 1:
+        if not is_retry and self.write_failures.bit_count() == 1:
             log.warning("cannot write to %s: %s", self.store.root, problem)
         return problem
 
-    def _write_soon(self, name: str) -> None:
+    def _write_soon(self, name: str, is_retry: bool = False) -> None:
         """Only the latest version of a record waits for the disk, so a hung disk costs no memory."""
         if record := self.records.get(name):
             if earlier := self._writes.get(name):
                 earlier.cancel()
             write = self.store.write_pending if name in self.pending else self.store.write_incident
-            self._writes[name] = self._submit(partial(write, record))
+            self._writes[name] = self._submit(partial(write, record), is_retry)
 
-    def _submit(self, write: Callable[[], None]) -> "Future[str]":
+    def _submit(self, write: Callable[[], None], is_retry: bool = False) -> "Future[str]":
         def attempt() -> str:
             try:
                 write()
             except Exception as error:
-                return self.note_write_failure(error)
+                return self.note_write_failure(error, is_retry)
             return ""
 
         try:
             return self._disk.submit(attempt)
         except WorkerBusy as error:
             refused: Future[str] = Future()
-            refused.set_result(self.note_write_failure(error))
+            refused.set_result(self.note_write_failure(error, is_retry))
             return refused
 
     async def _briefly(self, write: "Future[T]") -> T | None:

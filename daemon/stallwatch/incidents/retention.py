@@ -14,23 +14,27 @@ MIN_GAP_S = 5.0  # pruning walks the whole folder, so a burst of incidents share
 
 
 class Retention:
-    """Deletes the oldest incidents and snapshots. Those that `in_use` names are kept."""
+    """Deletes the oldest incidents and snapshots. Those that `in_use` names are kept.
+
+    It also has the records written again that a full disk has refused, since space may have returned.
+    """
 
     def __init__(self, repository: IncidentRepository, disk: Worker, in_use: Callable[[], Collection[str]]) -> None:
         self._repository, self._disk, self._in_use = repository, disk, in_use
-        self._wanted = asyncio.Event()
+        self._wanted = False
 
     def prune_soon(self) -> None:
-        self._wanted.set()
+        self._wanted = True
 
     async def run(self) -> None:
         while True:
-            self._wanted.clear()
+            self._wanted = False
             await self.prune()
-            await asyncio.sleep(MIN_GAP_S)
-            timer = asyncio.get_running_loop().call_later(PRUNE_EVERY_S, self._wanted.set)
-            await self._wanted.wait()
-            timer.cancel()
+            for _ in range(round(PRUNE_EVERY_S / MIN_GAP_S)):
+                await asyncio.sleep(MIN_GAP_S)
+                self._repository.retry_failed_writes()
+                if self._wanted:
+                    break
 
     async def prune(self) -> None:
         repository = self._repository

@@ -144,6 +144,7 @@ class HttpServer:
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             if host is not None and request.path not in OPEN_PATHS:
                 self._admit(request, host)
+            await request.read()  # aiohttp enforces the size limit only on a body that is read
             return await handler(request)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
