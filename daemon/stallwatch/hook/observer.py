@@ -34,7 +34,7 @@ from stallwatch.model.heartbeat import (
     RecorderStatus,
     SequenceCounter,
 )
-from stallwatch.model.text import printable
+from stallwatch.model.text import printable, restore_surrogates
 from stallwatch.model.vocabulary import Phase
 
 GPU_EVERY_S = 5.0
@@ -287,7 +287,8 @@ def _is_shutting_down(outermost: FrameType) -> bool:
 def _sources(files: Iterable[str]) -> tuple[Source, ...]:
     """Reads the user's source files, because the agent may not be able to see them."""
     sources = []
-    for file in [file for file in dict.fromkeys(files) if file.endswith(".py") and is_user_file(file)][:MAX_SOURCES]:
+    names = dict.fromkeys(map(restore_surrogates, files))
+    for file in [file for file in names if file.endswith(".py") and is_user_file(file)][:MAX_SOURCES]:
         with contextlib.suppress(OSError, SyntaxError, UnicodeError):
             if os.path.isfile(file) and os.path.getsize(file) <= MAX_SOURCE_BYTES:
                 with tokenize.open(file) as text:

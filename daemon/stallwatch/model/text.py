@@ -12,6 +12,16 @@ def printable(text: str, limit: int = 2000) -> str:
     return shown + "..." if len(text) > limit else shown
 
 
+def escape_surrogates(text: str) -> str:
+    """Valid Unicode for a file name whose bytes are not UTF-8. They are shown as Python's tracebacks show them."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def restore_surrogates(text: str) -> str:
+    """The file name that `escape_surrogates` was given."""
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda match: chr(int(match[1], 16)), text)
+
+
 def duration(seconds: float) -> str:
     if seconds < 10:
         return f"{seconds:.1f} s"

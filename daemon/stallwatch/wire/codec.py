@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from stallwatch.model.collectives import Call, Group
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
+from stallwatch.model.text import escape_surrogates
 from stallwatch.wire.parts import check_parts
 from stallwatch.wire.v1 import stallwatch_pb2
 
@@ -173,7 +174,7 @@ def _write_members(members: Members) -> list[int]:
 
 def _write_text(text: str) -> str:
     # File names can hold lone surrogates, which are not UTF-8.
-    return str(text) if text.isascii() else text.encode(errors="replace").decode()
+    return str(text) if text.isascii() else escape_surrogates(text)
 
 
 @cache

@@ -55,7 +55,12 @@ class Recorder:
 
     def entries(self, frames: bool) -> bytes:
         with self._without_compiler_import():
-            data = self._as_pickle(True, frames, False)
+            try:
+                data = self._as_pickle(True, frames, False)
+            except RuntimeError:
+                if not frames:
+                    raise
+                data = self._as_pickle(True, False, False)  # torch cannot name a frame whose path is not UTF-8
         self._give_back_memory()
         return data
 
