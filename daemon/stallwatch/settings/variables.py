@@ -5,7 +5,8 @@ reference manual, and so that the settings loader does not take them for misspel
 """
 
 JOB_VARIABLES = {
-    "STALLWATCH": "Set it to `1`, `true`, `yes` or `on` to turn on the hook and the health checks. `stallwatch run` sets it for you.",
+    "STALLWATCH": "Set it to `1`, `true`, `yes` or `on` to turn on the hook and the health checks. "
+    "`stallwatch run` sets it for you.",
     "STALLWATCH_SOCKET": "The unix socket of the node's agent. If unset, a rank uses "
     "`/tmp/stallwatch-<uid>/agent.sock` if that exists, and otherwise `/run/stallwatch/agent.sock`. "
     "`stallwatch run` sets it for you.",

@@ -1,6 +1,6 @@
 """Writes the file from which torchrun takes the "Root Cause" that it prints at the end of a failed job's log.
 
-torchrun names one file for each rank, and reads it when that rank has failed. The earliest time stamp is the root cause.
+torchrun names one file for each rank, and reads it when that rank has failed. The earliest one is the root cause.
 The path comes from the job and the agent may be root, so only a folder that the job's user owns is written to.
 """
 

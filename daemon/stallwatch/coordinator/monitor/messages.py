@@ -214,5 +214,5 @@ class InspectedForWarning:
 
 
 Question = AdoptIncidents | Inspect | Sample | Confirm | OpenIncident | Recheck | SaveEvidence | InspectForWarning
-Effect = Question | Warn | Abort | NoteRecovery | RunDetectors | Explain
+Effect = Question | Greet | Warn | Abort | NoteRecovery | RunDetectors | Explain
 Event = Tick | Adopted | Inspected | Sampled | Confirmed | Opened | Rechecked | DumpsCollected | InspectedForWarning
