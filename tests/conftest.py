@@ -9,7 +9,13 @@ from tests.support.shared import SHARED
 TESTS = Path(__file__).parent
 # Whole files and folders that `make test` leaves to `make test-all`. A single test uses the marker `slow`, and one
 # that must run in `make test` although its file is listed here uses `quick`.
-SLOW = ()
+SLOW = (
+    "cluster",
+    "scenarios",
+    "mcp/test_real_incident.py",
+    "release/test_mixed_versions.py",
+    "report/test_html_browser.py",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
