@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import os
 import re
 import threading
 import time
@@ -114,8 +115,13 @@ def story(tmp_path_factory):
         agent, socket = stack.start_agent("node-a", stack.link, **driver.env)
         astray, _ = stack.start_agent("node-b", agent.http, STALLWATCH_GPU_ENABLED="false")  # that is no coordinator
         stack.start_monitoring([agent.http, astray.http], coordinator.http)
+        coordinator.state.mkdir(exist_ok=True)
+        os.mkfifo(warnings := coordinator.state / "warnings.jsonl")  # opening it blocks, as on a hung disk
         job = stack.start_job("sft", socket, SCRIPT, hang, CUDA_VISIBLE_DEVICES=f"{uuid_of(0)},{uuid_of(1)}")
-        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler")
+        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown")
+        reader = os.open(warnings, os.O_RDONLY | os.O_NONBLOCK)
+        stack.callback(os.close, reader)
+        warnings.unlink()
 
         hang.touch()
         firing = stack.delivered("StallwatchJobStalled", "firing")
