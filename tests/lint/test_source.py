@@ -5,7 +5,8 @@ import os
 import pytest
 
 from stallwatch.lint import lint_paths
-from stallwatch.lint.source import MAX_FILE_BYTES, MAX_NESTING
+from stallwatch.lint.analysis import analyse
+from stallwatch.lint.source import MAX_FILE_BYTES, MAX_NESTING, Source
 
 FAULTY = "# a job\nimport torch.distributed as dist\né = 1; dist.get_rank() == 0 and dist.barrier()\n"
 
@@ -45,7 +46,8 @@ def test_saved_differently_reads_the_same(lint, content):
         pytest.param("# coding: hex\n", "cannot be decoded", id="no text coding"),
         pytest.param("#" * (MAX_FILE_BYTES + 1), "larger than the limit of 2 MiB", id="large"),
         pytest.param("x" + ".y" * MAX_NESTING, "nested more than", id="deep"),
-        pytest.param("1" + "+1" * 500_000, "nested more than", id="long sum"),
+        pytest.param("1" + "+1" * 200_000, "nested more than", id="long sum"),
+        pytest.param("[" + "a," * 300_000 + "]", "more than the limit of 500,000 words", id="dense"),
         pytest.param("-" * 100_000 + "1", "nested more than", id="signs"),
         pytest.param("(" * 1000, "too many nested parentheses", id="brackets"),
     ],
@@ -66,6 +68,16 @@ def test_refused_with_the_cause(lint, content, cause):
 )
 def test_nesting_just_inside_the_limit_is_linted(lint, code):
     assert len(lint(code).findings) == 1
+
+
+@pytest.mark.parametrize("item", ["0,", "-1.5e-3,\n", "(1, 2), ", "'a',"])
+def test_a_long_table_is_not_parsed_and_the_code_after_it_keeps_its_place(item, monkeypatch):
+    monkeypatch.setattr("stallwatch.lint.source.MAX_TOKENS", 10_000)
+    code = f"table = [{item * 6000}]; rank == 0 and dist.barrier()"
+    source = Source("job.py", code)
+    assert len(source.tree.body[0].value.elts) < 50
+    (finding,) = analyse(source).findings
+    assert (finding.line, finding.column) == (code.count("\n") + 1, code.splitlines()[-1].index("rank") + 1)
 
 
 def test_a_pipe_is_refused_without_waiting(tmp_path):

@@ -12,7 +12,7 @@ from stallwatch.lint.frame import FileFacts
 from stallwatch.lint.scopes import Class, Index, Scope
 from stallwatch.lint.source import Source
 from stallwatch.lint.statements import walk
-from stallwatch.lint.values import RANK_ZERO, Cause, Origin, Side
+from stallwatch.lint.values import RANK_ZERO, Cause, Origin, Side, may_cover_job
 
 
 def analyse(source: Source) -> Report:
@@ -88,15 +88,16 @@ class _Counterparts:
 
     def __init__(self, facts: FileFacts, found: list[Divergence]) -> None:
         self._facts = facts
-        self._sides: dict[tuple[Scope, str], set[Side]] = defaultdict(set)
         self._issuers: dict[tuple[str, Side], set[Scope]] = defaultdict(set)
         self._related_to_issuers: dict[tuple[str, Side], set[Scope | Class]] = {}
         self._near: dict[tuple[Scope, str, Side], bool] = {}
+        sides: dict[tuple[Scope, str], set[Side]] = defaultdict(set)
         for each in found:
             if each.side and not each.reordered:
                 self._issuers[each.site.name, each.side].add(each.scope)
                 if each.rule is findings.RANK_BRANCH:
-                    self._sides[each.scope, each.site.name].add(each.side)
+                    sides[each.scope, each.site.name].add(each.side)
+        self._covered = {key for key, each in sides.items() if len(each) > 1 and may_cover_job(each, facts.world_size)}
 
     def _related(self, scope: Scope) -> set[Scope | Class]:
         """The function, its class and its callers. Two functions are related if these sets overlap."""
@@ -107,8 +108,7 @@ class _Counterparts:
         if found.side is None:
             return False
         name, opposite = found.site.name, found.side.opposite()
-        # Rank tests that lint cannot relate, such as `rank == 0` and `rank == 1`, may cover the job between them.
-        if found.rule is findings.RANK_BRANCH and len(self._sides[found.scope, name]) > 1:
+        if found.rule is findings.RANK_BRANCH and (found.scope, name) in self._covered:
             return True
         if opposite.test != RANK_ZERO or found.site.kind is SiteKind.NEW_GROUP:
             return found.scope in self._issuers[name, opposite]

@@ -55,6 +55,8 @@ BUFFERLESS_LAYERS = _names(
     "Linear Conv1d Conv2d Conv3d Embedding LayerNorm GroupNorm RMSNorm Dropout Flatten Identity "
     "ReLU GELU SiLU Tanh Sigmoid Softmax LogSoftmax MaxPool2d AvgPool2d"
 )
+# Words which show that a file's model has buffers. The models of these libraries nearly always do.
+BUFFER_WORD = re.compile(r"(?i).*batch_?norm.*|register_buffer|resnet\d*|torchvision|timm|transformers")
 FSDP_METHODS = _names("state_dict clip_grad_norm_")
 FSDP_FUNCTIONS = _names("summon_full_params full_optim_state_dict optim_state_dict")
 # These methods are collectives on any object, but lint cannot see on which group.

@@ -95,7 +95,8 @@ def _parallel_model(frame: Frame, call: Call) -> Value | None:
         model = call.callee if call.callee.kind in PARALLEL_MODELS else call.subject
         if model.kind is not Kind.DDP_WITHOUT_BUFFERS:
             label = "DDP forward" if model.kind is Kind.DDP else "FSDP forward"
-            kind = SiteKind.TRAINING_FORWARD if model.kind is Kind.DDP and model.bufferless else SiteKind.MODEL
+            has_buffers = frame.facts.mentions_buffers and not model.bufferless
+            kind = SiteKind.TRAINING_FORWARD if model.kind is Kind.DDP and not has_buffers else SiteKind.MODEL
             frame.add_collective(label, call.line, kind, model.group)
         origin = Origin(Cause.DATA, call.line)
         frame.add_flow(Flow(hazard=origin))

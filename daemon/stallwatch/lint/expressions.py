@@ -1,6 +1,7 @@
 """Works out what is known about the value of an expression, and records the collectives that it calls."""
 
 import ast
+from collections.abc import Iterable
 
 from stallwatch.lint import calls, catalog
 from stallwatch.lint.flow import Guard, Loop
@@ -26,6 +27,7 @@ from stallwatch.lint.values import (
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 _MAX_DOTTED_NAME = 200
+_MAX_NAMED_RANK = 64  # higher ranks count as this one, so that `rank < 1000000` stays a small set
 _NEGATED = (ast.NotEq, ast.NotIn, ast.IsNot, ast.GtE, ast.Gt)
 _TESTS = {ast.Eq: "==", ast.NotEq: "==", ast.Lt: "<", ast.GtE: "<", ast.LtE: "<=", ast.Gt: "<="}
 _MIRRORED: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.Lt: ast.Gt, ast.Gt: ast.Lt, ast.LtE: ast.GtE, ast.GtE: ast.LtE}
@@ -197,8 +199,11 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
     if operator in (ast.In, ast.NotIn) and left.constant and isinstance(left.constant[0], str):
         return UNKNOWN  # a batch usually has the same keys on every rank
     result = derived(operands)
+    if left.kind is Kind.EVEN and _TESTS.get(operator) == "==" and (size := _as_number(right) or 0) > 1:
+        frame.facts.world_size = size
     if result.varies is None:
         return result
+    named: Iterable[int | str] = ()
     if left.kind is Kind.RANK:
         test = _TESTS.get(operator, "in")
         bounds = [_as_number(each) for each in ([item for _, item in right.items] or [right])]
@@ -206,8 +211,12 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
             return UNKNOWN  # such a test only asks whether the job is distributed
         if (set(bounds) - {-1} == {0}) or (bounds == [1] and test == "<"):
             return result._replace(side=Side(RANK_ZERO, holds))
+        if numbers := [] if None in bounds else [min(bound or 0, _MAX_NAMED_RANK) for bound in bounds]:
+            named = numbers if test in ("==", "in") else range(numbers[0] + (test == "<="))
+        elif test == "==" and not right.varies:
+            named = [text_of(node.comparators[0])]
     spelling = f"{text_of(node.left)} {_TESTS.get(operator, 'in')} {text_of(node.comparators[0])}"
-    return result._replace(side=Side(spelling, holds))
+    return result._replace(side=Side(spelling, holds, frozenset(named)))
 
 
 def _as_number(value: Value) -> int | None:

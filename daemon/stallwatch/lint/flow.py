@@ -24,7 +24,7 @@ class SiteKind(Enum):
     EXPLICIT = auto()
     NEW_GROUP = auto()
     MODEL = auto()  # forward or backward of a parallel model
-    TRAINING_FORWARD = auto()  # of DDP with no buffers to broadcast; it calls no collective under no_grad
+    TRAINING_FORWARD = auto()  # of DDP with no sign of buffers to broadcast; it calls no collective under no_grad
     PRESUMED_MODEL = auto()  # backward in distributed code whose model is wrapped elsewhere
     DECORATED = auto()  # not a collective: it marks a decorator calling the function it wraps
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from stallwatch.lint import catalog
@@ -77,6 +78,11 @@ class FileFacts:
     seeded_equally: dict[str, bool] = field(default_factory=dict)  # random number library -> same seed on all ranks
     star_imports: set[str] = field(default_factory=set)
     wraps_a_model: bool = False
+    world_size: int | None = None  # as in `assert world_size == 2`
+
+    @cached_property
+    def mentions_buffers(self) -> bool:
+        return any(map(catalog.BUFFER_WORD.fullmatch, self.words))
 
 
 @dataclass

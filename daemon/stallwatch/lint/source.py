@@ -2,6 +2,7 @@
 
 import ast
 import io
+import itertools
 import os
 import re
 import stat
@@ -13,13 +14,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stallwatch.lint.findings import Unreadable
+from stallwatch.lint.values import MAX_ITEMS
 
 MAX_FILE_BYTES = 2 * 1024 * 1024
+MAX_TOKENS = 500_000  # Python's parser takes about 500 bytes for each. Ordinary code reaches the size limit first.
 MAX_NESTING = 200
 _MAX_QUOTED_CHARACTERS = 160
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 _SUPPRESSION = re.compile(r"#\s*stallwatch:\s*ignore(?:\s*\[([^\]#]*)\]|(?![\w-]|\s*\[))")
+_TOKEN = re.compile(r"[\w\\]+|[\S\n]")
+# A number, a plain string or a short row of numbers, and the comma after it.
+_CONSTANT = r"""(?:\s*(?:-?\d[\w.+-]*|"[\w ./-]*"|'[\w ./-]*'|[\[(][\d\s.,e-]{0,200}[\])]),)"""
+_TABLE = re.compile(rf"(?<=,)({_CONSTANT}{{1,{MAX_ITEMS}}})({_CONSTANT}{{0,4096}})", re.ASCII)
 
 
 class SourceError(Exception):
@@ -33,7 +40,7 @@ class Source:
         self.name = name
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         self.lines = self._text.removesuffix("\n").split("\n") if self._text else []
-        self.tree = _parse(self._text)
+        self.tree = _parse(_within_token_limit(self._text))
         self.words = _words_within_nesting_limit(self.tree)
 
     def quote(self, line: int) -> str:
@@ -116,6 +123,19 @@ def read(path: Path) -> Source:
     except (SyntaxError, UnicodeError, LookupError) as error:
         raise SourceError(f"cannot be decoded ({error}); save it as UTF-8 or give it a coding line") from error
     return Source(str(path), text)
+
+
+def _within_token_limit(text: str) -> str:
+    """The text to parse. If there is too much, most items of long lists of constants are replaced with spaces."""
+    if _has_too_many_tokens(text):
+        text = _TABLE.sub(lambda table: table[1] + re.sub(r"\S", " ", table[2]), text)
+        if _has_too_many_tokens(text):
+            raise SourceError(f"has more than the limit of {MAX_TOKENS:,} words, symbols and line ends")
+    return text
+
+
+def _has_too_many_tokens(text: str) -> bool:
+    return len(text) > MAX_TOKENS and any(itertools.islice(_TOKEN.finditer(text), MAX_TOKENS, None))
 
 
 def _parse(text: str) -> ast.Module:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -39,9 +39,25 @@ class Side(NamedTuple):
 
     test: str
     holds: bool = True
+    # The ranks for which the test is true, if it names a few. A string stands for one rank, such as `world - 1`.
+    named: frozenset[int | str] = frozenset()
 
     def opposite(self) -> Side:
-        return Side(self.test, not self.holds)
+        return self._replace(holds=not self.holds)
+
+
+def may_cover_job(sides: Collection[Side], world_size: int | None) -> bool:
+    """Whether every rank may be on one of these sides. Unless its size is known, a job has more ranks than are named."""
+    named = {side: frozenset({0}) if side.test == RANK_ZERO else side.named for side in sides}
+    if not all(named.values()):
+        return True
+    included = {rank for side in sides if side.holds for rank in named[side]}
+    excluded = [named[side] for side in sides if not side.holds]
+    if not excluded:
+        return world_size is not None and len(included) >= world_size
+    if any(isinstance(rank, str) for ranks in named.values() for rank in ranks):
+        return True
+    return excluded[0].intersection(*excluded) <= included
 
 
 class Kind(Enum):
