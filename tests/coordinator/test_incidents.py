@@ -127,7 +127,7 @@ async def test_a_revision_keeps_the_earlier_report_and_the_dump_of_a_rank_that_h
 async def test_the_coordinator_prunes_neither_an_open_incident_nor_an_agents_dumps(tmp_path):
     incidents = coordinator_on(tmp_path, max_age_s=3600).incidents
     still_open, closed = await open_and_save(incidents), await open_and_save(incidents)
-    incidents.close(closed)
+    incidents.close(closed, JOB)
     await until(lambda: "ended_at" in stored(tmp_path, closed))
     Store(tmp_path).write(files.NODE_DUMPS, closed, "trace_0", b"data")
     for folder in tmp_path.glob("*/*"):

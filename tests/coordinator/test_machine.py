@@ -6,7 +6,8 @@ import pytest
 
 from stallwatch.coordinator.monitor import messages as m
 from stallwatch.coordinator.monitor.states import PUBLIC_WORDS, State
-from stallwatch.incidents.record import ActionKind, ActionRecord, Outcome, now
+from stallwatch.incidents.record import ActionRecord, now
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import duration
 from tests.coordinator.fake_job import WORLD, FakeJob
 

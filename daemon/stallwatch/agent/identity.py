@@ -5,6 +5,7 @@ import ipaddress
 
 import psutil
 
+from stallwatch.agent.ranks.origin import command_line, find_slurm_job
 from stallwatch.agent.ranks.process import Process, boot_id
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
@@ -33,8 +34,14 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     host = f"{boot_id()} {process.network_namespace()}" if _is_local(hello.master_host) else hello.master_host.lower()
     # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
+    slurm_job, owner = find_slurm_job(process), workload.owner if workload else ""
+    # A scheduler names the job. Without one, a restart is the same user running the same command.
+    origin = slurm_job or owner or command_line(process.pid)
     return RankIdentity(
-        job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],
+        job_id=_hash(facts),
+        series=_hash((process.uid, workload is not None, namespace, hello.job, origin)),
+        slurm_job=slurm_job,
+        restarts_left=max(hello.restarts_left, 0),
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,
@@ -46,6 +53,10 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         # A job whose wish cannot be read is never ended.
         on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,
     )
+
+
+def _hash(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
 
 
 def _effective_uid(pid: int) -> int | None:

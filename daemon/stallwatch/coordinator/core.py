@@ -39,7 +39,7 @@ class Coordinator:
         self.agents: set[AgentConnection] = set()
         self.monitors: dict[JobAttempt, JobMonitor] = {}
         self.notifier = Notifier()
-        self.incidents = IncidentManager(store, self.notifier, supervisor, clock)
+        self.incidents = IncidentManager(store, self.notifier, supervisor, clock, policy.recovery)
         self.warnings = WarningLog(self.incidents.repository, self.notifier, clock)
         self.registry = Registry(clock, self._start_monitor, self._was_closed)
         self.job_log = JobLog(self.registry, supervisor, clock)

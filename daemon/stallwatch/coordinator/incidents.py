@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -17,8 +18,17 @@ from stallwatch.coordinator.evidence.collector import CollectedDumps
 from stallwatch.coordinator.evidence.writer import EvidenceWriter
 from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.coordinator.recovery.history import JobHistory
 from stallwatch.incidents.files import INCIDENTS, SNAPSHOTS, Store
-from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, ProgressMarker, Status, now
+from stallwatch.incidents.record import (
+    ActionRecord,
+    CulpritRecord,
+    IncidentRecord,
+    ProgressMarker,
+    Status,
+    now,
+    time_at,
+)
 from stallwatch.incidents.repository import IncidentRepository
 from stallwatch.incidents.retention import Retention
 from stallwatch.model.evidence import Evidence
@@ -27,10 +37,12 @@ from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.runtime.worker import Worker
+from stallwatch.settings.recovery import RecoverySettings
 
 MAX_MARKERS = 8
 SAVING_TASK = "evidence_saving"
 SLOW_PRUNING_S = 300.0
+RECONNECT_S = 15.0  # for the agents and ranks of jobs that are still alive
 
 T = TypeVar("T")
 
@@ -46,11 +58,19 @@ class Snapshot(NamedTuple):
 class IncidentManager:
     """Opens, revises and ends the incidents of all jobs, and saves their evidence."""
 
-    def __init__(self, store: Store, notifier: Notifier, supervisor: Supervisor, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        notifier: Notifier,
+        supervisor: Supervisor,
+        clock: Callable[[], float],
+        recovery: RecoverySettings,
+    ) -> None:
         self.repository = IncidentRepository(store, supervisor.add_worker(Worker("disk_records")))
         self.writer = EvidenceWriter(self.repository, supervisor.add_worker(Worker("disk_evidence", threads=4)))
         pruning = supervisor.add_worker(Worker("disk_pruning", hung_after_s=SLOW_PRUNING_S))
         self.retention = Retention(self.repository, pruning, lambda: self._of_live_jobs | self._saving.keys())
+        self.history = JobHistory(self.repository, recovery, clock)
         self.counts: Counter[Cause] = Counter()
         self.last_ends: dict[str, float] = {}  # by job id: the Unix time at which an earlier coordinator saw it end
         self._notifier, self._supervisor, self._clock = notifier, supervisor, clock
@@ -61,7 +81,7 @@ class IncidentManager:
 
     async def load(self) -> None:
         for record in await self.repository.load():
-            if record.ended_at and record.job_id:
+            if record.ended_at and record.job_id and not record.ended_at_estimated:
                 self.last_ends[record.job_id] = record.ended_at.timestamp()
             elif record.status is Status.OPEN and isinstance(record.cause, Cause):
                 self._left_open.append(record.id)
@@ -77,8 +97,23 @@ class IncidentManager:
             if record.job_id == job_id and verdict_at and (age_s := time.time() - verdict_at.timestamp()) < job_age_s:
                 self._left_open.remove(record.id)
                 self._of_live_jobs.add(record.id)
+                if record.ended_at_estimated:  # its nodes were only late to reconnect
+                    self.repository.update(record := record.with_changes(ended_at=None, ended_at_estimated=False))
                 adopted.append((record, age_s))
         return tuple(adopted)
+
+    async def close_abandoned(self) -> None:
+        """Gives an end to the incidents whose job ended while no coordinator was running."""
+        started_at = now()
+        await asyncio.sleep(RECONNECT_S)
+        for record in filter(None, map(self.repository.records.get, self._left_open)):
+            self._close_unseen(record, started_at)
+
+    def link(self, job: JobAttempt) -> None:
+        """Connects an attempt to the incident of the one before it."""
+        previous = self.history.link(job, self._of_live_jobs)
+        if previous and previous.restarted_at and previous.id not in self._of_live_jobs:
+            self._close_unseen(previous, previous.restarted_at)
 
     async def open(self, job: JobAttempt, verdict: Verdict, began_at: float) -> IncidentRecord:
         """`began_at` is on the coordinator's clock."""
@@ -90,6 +125,8 @@ class IncidentManager:
         )
         record = _record(incident, job).with_changes(progress_markers=_markers(job, verdict, clock_now))
         record = record.with_changes(id=await self.repository.reserve(INCIDENTS))
+        self.link(job)
+        record = self.history.completed(record, job)
         self._of_live_jobs.add(record.id)
         self.counts[verdict.cause] += 1
         self.repository.create(record)
@@ -97,7 +134,9 @@ class IncidentManager:
 
     async def revise(self, name: str, job: JobAttempt, verdict: Verdict) -> IncidentRecord:
         record = self.repository.records[name].with_verdict_of(_record(_incident(name, job, verdict, time.time()), job))
-        record = record.with_changes(progress_markers=_markers(job, verdict, self._clock()))
+        record = self.history.completed(
+            record.with_changes(progress_markers=_markers(job, verdict, self._clock())), job
+        )
         self.repository.update(record)
         return await self._announce(record)
 
@@ -139,10 +178,13 @@ class IncidentManager:
         self.repository.update(resolved)
         self._notifier.notify(lambda listener: listener.on_resolved(resolved))
 
-    def close(self, name: str) -> None:
+    def close(self, name: str, job: JobAttempt) -> None:
         """The incident's job has ended."""
         self._of_live_jobs.discard(name)
-        self.repository.update(self.repository.records[name].with_changes(ended_at=now()))
+        record, last_end = self.repository.records[name], job.last_end
+        ended_at = now() if last_end is None else time_at(time.time() - (self._clock() - last_end))
+        # A job that crashes is diagnosed after its end, and readers expect the times in order.
+        self.repository.update(record.with_changes(ended_at=max(ended_at, record.detected_at or ended_at)))
 
     async def begin_snapshot(self, job: JobAttempt, verdict: Verdict | None) -> IncidentRecord:
         incident = _incident(await self.repository.reserve(SNAPSHOTS), job, verdict, time.time())
@@ -179,6 +221,17 @@ class IncidentManager:
     def stop(self) -> None:
         for task in self._saving.values():
             task.cancel()
+
+    def _close_unseen(self, record: IncidentRecord, latest: datetime) -> None:
+        """Nobody saw the job end. It did so by `latest`, and by the time that we or PyTorch's timeout ended it."""
+        if record.ended_at or not record.detected_at:
+            return
+        if record.ending:
+            latest = min(latest, record.ending.time)
+        elif record.timeout_left_s is not None and not record.moved_on_at:
+            left_s = min(record.timeout_left_s, (latest - record.detected_at).total_seconds())
+            latest = time_at(record.detected_at.timestamp() + left_s)
+        self.repository.update(record.with_changes(ended_at=max(latest, record.detected_at), ended_at_estimated=True))
 
     async def _announce(self, record: IncidentRecord) -> IncidentRecord:
         # On the disk first, if it is quick: a coordinator that is killed now must not announce the incident twice.

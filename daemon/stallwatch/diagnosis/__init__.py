@@ -12,6 +12,7 @@ Each reads the evidence through view.py and waits.py. Then reasons.py adds the c
 
 from dataclasses import replace
 
+from stallwatch.diagnosis.circumstances import with_circumstances
 from stallwatch.diagnosis.creation import find_creation_mismatch
 from stallwatch.diagnosis.exits import find_exit
 from stallwatch.diagnosis.hangs import find_hang
@@ -39,7 +40,7 @@ def diagnose(evidence: Evidence) -> Verdict | None:
         finding = find_exit(job, graph) or find_creation_mismatch(job) or find_hang(job, graph)
         if finding and finding.verdict.cause is Cause.STUCK and not finding.culprits:
             finding = suspect_mismatch(job) or finding
-    return None if finding is None else _unproven_if_untested(job, explain(job, finding))
+    return None if finding is None else with_circumstances(_unproven_if_untested(job, explain(job, finding)), evidence)
 
 
 def _unproven_if_untested(job: JobView, verdict: Verdict) -> Verdict:

@@ -1,7 +1,6 @@
 """Works out which rank of which job this process is."""
 
 import os
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +9,18 @@ from urllib.parse import urlsplit
 
 from stallwatch.hook import job_settings
 from stallwatch.model.heartbeat import Hello
+from stallwatch.model.launchers import names_launcher
 
 JOB_VARIABLE = "STALLWATCH_JOB"
 CLAIM_VARIABLE = "STALLWATCH_CLAIM"
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_LAUNCHER = re.compile(
-    r"torchrun|accelerate(-launch)?|deepspeed|ft_launcher|torch\.distributed\.(run|launch)|(deepspeed\.launcher|accelerate\.commands)\.\w+"
-)
 _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
 def from_environment() -> Hello | None:
     """The hello that follows from a launcher's variables, which are set before torch knows the rank."""
     claim = _launched_as()
-    if claim is None or any(_LAUNCHER.fullmatch(os.path.basename(word)) for word in sys.orig_argv[1:4]):
+    if claim is None or any(map(names_launcher, sys.orig_argv[1:4])):
         return None
     # A rank's children inherit RANK and WORLD_SIZE. The claim variable tells them that the rank is taken.
     owner, _, inherited = os.environ.get(CLAIM_VARIABLE, "").partition(" ")
@@ -102,6 +99,7 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         stall_after=settings.stall_after,
         on_incident=settings.on_incident,
         error_file=_error_file(),
+        restarts_left=_restarts_left(),
     )
 
 
@@ -126,6 +124,11 @@ def _namespace() -> str:
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else -1
+
+
+def _restarts_left() -> int:
+    allowed, used = _number("TORCHELASTIC_MAX_RESTARTS"), _number("TORCHELASTIC_RESTART_COUNT")
+    return min(max(allowed - max(used, 0), 0), 1 << 31)
 
 
 def _error_file() -> str:

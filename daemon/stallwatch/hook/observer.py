@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import loaders, pause, problems, stacks
+from stallwatch.hook import loaders, loop_counters, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.calls import CallLog
@@ -23,7 +23,7 @@ from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.threads import ThreadFinder, Training
 from stallwatch.hook.waits import WaitReader, is_at_device_sync
 from stallwatch.model.collectives import Group, shared_numbers
-from stallwatch.model.evidence import Failure, Source, Wait
+from stallwatch.model.evidence import Failure, LoopCounter, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
 from stallwatch.model.heartbeat import (
     Calls,
@@ -72,6 +72,7 @@ class Observer:
         self._failure: Failure | None = None
         self._failed_wait: Wait | None = None
         self._told_at_end = False
+        self._loop_counters: tuple[LoopCounter, ...] = ()
         self._may_be_blocked = False
         self._gpu, self._gpu_read_at = "", -GPU_EVERY_S
 
@@ -107,6 +108,7 @@ class Observer:
         if error is not None and failure is not None:
             self._failure = failure
             frames = [frame for frame, _ in stacks.raising_frames(error)]
+            self._read_loop_counters(frames)
             if failure.from_peer and self._is_in_world:
                 self._failed_wait = self._waits.observed(frames, detail=True)
 
@@ -129,6 +131,8 @@ class Observer:
         if not request.id:
             self._wait_for_watchdog()
         training = self._threads.find()
+        if request.frames and not self._failure:
+            self._read_loop_counters(training.frames)
         heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
         thread, backward_thread = training.thread, training.backward_thread
         del training  # a dump takes time, in which the frames would keep their tensors alive
@@ -144,6 +148,7 @@ class Observer:
             loaders=loaders.passes(),
             dumps=tuple(dumps),
             has_frames=request.frames,
+            loop_counters=self._loop_counters,
             created_from=self._created_from,
             gaps=tuple(gaps),
             sources=_sources(request.source_files or (frame.file for frame in self._own_frames() if not request.id)),
@@ -189,6 +194,10 @@ class Observer:
         )
         self._read_safety.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat
+
+    def _read_loop_counters(self, frames: Sequence[FrameType]) -> None:
+        with problems.reported("reading the training loop's counters"):
+            self._loop_counters = loop_counters.read(frames) or self._loop_counters
 
     def _wait_for_watchdog(self) -> None:
         """Waits briefly for the backend's watchdog to see the last operation finish. Reading is unsafe until then."""

@@ -13,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 from stallwatch.model.frames import Frame
 from stallwatch.model.incident import FORMAT, Document, Incident, parse_timestamp, timestamp
 from stallwatch.model.ranks import rank_ranges
+from stallwatch.model.recovery import ENDS_RANKS, Action, ActionKind, Outcome, fingerprint, first_decision
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Reason, WarningKind, Word
 
@@ -45,21 +46,6 @@ class MissingCode(Word):
     WRITE_FAILED = "write_failed"
 
 
-class ActionKind(Word):
-    """Something that stallwatch does to a job."""
-
-    ABORT = "abort"
-
-
-class Outcome(Word):
-    """How far an action got."""
-
-    STARTED = "started"  # recorded before the action, so that a restart of the coordinator can complete it
-    DONE = "done"
-    INCOMPLETE = "incomplete"  # some agents could not be reached, and are told when they return
-    FAILED = "failed"  # an agent was not permitted to do it
-
-
 def _read_time(value: object) -> object:
     time = parse_timestamp(value) if isinstance(value, str) else value
     if isinstance(time, datetime) and time.tzinfo is None:
@@ -78,8 +64,12 @@ def _word(kind: type[Enum]) -> BeforeValidator:
 
 
 def now() -> datetime:
+    return time_at(datetime.now(timezone.utc).timestamp())
+
+
+def time_at(unix_s: float) -> datetime:
     """The time to put in a record: in UTC, and no finer than the JSON holds it."""
-    time = datetime.now(timezone.utc)
+    time = datetime.fromtimestamp(unix_s, timezone.utc)
     return time.replace(microsecond=time.microsecond // 1000 * 1000)
 
 
@@ -241,12 +231,25 @@ class IncidentRecord(Part):
     quotes: Many[QuoteRecord] = ()
     notes: Many[str] = ()
     advice: str = ""
+    fingerprint: str | None = None  # the same for the same bug
+    action: Annotated[Action | str | None, _word(Action)] = None  # what should be done; `actions` is what was done
+    action_reason: str = ""
+    faulty_nodes: Many[str] = ()  # to leave out when the job runs again
 
+    series: str | None = None  # the same for all attempts of one job
+    attempt: Number | None = None  # counts from 1, over attempts that each ended in an incident
+    previous_incident: str | None = None  # of the attempt before
+    collectives: Number | None = None  # that every rank had called in this attempt
+    loop_counters: dict[str, Number] = {}  # the script's own, such as `step`
+
+    attempt_started_at: Time | None = None
     began_at: Time | None = None
     detected_at: Time | None = None
     resolved_at: Time | None = None
     moved_on_at: Time | None = None  # the job went on after a mismatch, which stays open as its data may be wrong
     ended_at: Time | None = None  # of the job
+    ended_at_estimated: bool = False  # no coordinator saw it end
+    restarted_at: Time | None = None  # when the next attempt started
     timeout_left_s: float | None = None  # at detection
 
     dumps: Number = 0
@@ -310,6 +313,11 @@ class IncidentRecord(Part):
         """When the job moved again or ended. None while it may still hang."""
         return self.resolved_at or self.moved_on_at or self.ended_at
 
+    @property
+    def ending(self) -> ActionRecord | None:
+        """The action by which stallwatch ends the job's ranks, once it has started."""
+        return next((each for each in self.actions if each.action in ENDS_RANKS), None)
+
     def with_verdict_of(self, other: "IncidentRecord") -> "IncidentRecord":
         """This incident with the verdict of `other`. Its own verdict goes into `revisions`."""
         old = Revision(replaced_at=now(), **{name: getattr(self, name) for name in _KEPT_IN_REVISION})
@@ -327,6 +335,7 @@ _KEPT_IN_REVISION = ("cause", "reason", "proven", "summary", "culprits")
 _VERDICT_FIELDS = (
     *_KEPT_IN_REVISION,
     *("undecided", "group", "collective", "sides", "waits", "exception", "quotes", "notes", "advice"),
+    *("fingerprint", "action", "action_reason", "faulty_nodes", "loop_counters"),
 )
 
 
@@ -371,4 +380,7 @@ def _verdict_fields(verdict: Verdict | None) -> Document:
         "quotes": [{"claim": quote.claim, "text": quote.text, **_place(quote.place)} for quote in verdict.quotes],
         "notes": list(verdict.notes),
         "advice": verdict.advice,
+        "fingerprint": fingerprint(verdict),
+        "loop_counters": {each.name: each.value for each in verdict.loop_counters},
+        **first_decision(verdict)._asdict(),
     }

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 BRIEF_S = 1.0  # the longest that a slow disk may delay an announcement or an action
 MAX_RECORDS = 5000  # in memory
+MAX_HISTORY = 100  # records that `stallwatch run` reads, to find the earlier attempts of its job
 MAX_RETRIES_AT_ONCE = 64  # so that they leave room in the disk's queue for new records
 _RESTARTED = "stallwatch was restarted while it was saving the evidence."
 
@@ -35,10 +36,10 @@ T = TypeVar("T")
 Observer = Callable[[IncidentRecord | None, IncidentRecord], None]  # called with a record before and after a change
 
 
-def read_records(store: Store, file: str = files.DOCUMENT) -> list[IncidentRecord]:
+def read_records(store: Store, file: str = files.DOCUMENT, latest: int = 0) -> list[IncidentRecord]:
     """The record in this file of each incident's folder. One that cannot be read is logged and skipped. It blocks."""
     records = []
-    for folder in store.folders(files.INCIDENTS):
+    for folder in sorted(store.folders(files.INCIDENTS))[-latest:]:
         try:
             if os.path.exists(folder / file):
                 record = read_incident(folder, folder / file).record
@@ -82,6 +83,10 @@ class IncidentRepository:
             self._write_soon(record.id)
         await self.flush()
         return list(loaded.values())
+
+    async def read_latest(self) -> list[IncidentRecord]:
+        """The latest records of a folder that other processes may be using. It changes nothing."""
+        return await self._disk.run(partial(read_records, self.store, latest=MAX_HISTORY))
 
     async def reserve(self, kind: str) -> str:
         """A new id. Its folder is created at once, so that no other process that shares the disk can take it too."""

@@ -37,6 +37,9 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    series: str = ""  # stays the same when the job is restarted, requeued or given new pods
+    slurm_job: str = ""  # as the kernel told the agent
+    restarts_left: int = 0  # how often its launcher would start it again
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,16 @@ from stallwatch.model.frames import Stack
 from stallwatch.model.hardware import Hardware
 from stallwatch.model.vocabulary import Phase, Presence, WaitKind
 
+MAX_LOOP_COUNTERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class LoopCounter:
+    """A variable of the training loop whose name suggests that it counts steps or epochs."""
+
+    name: str
+    value: int
+
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
@@ -105,6 +115,7 @@ class RankEvidence:
     still_s: float = 0.0  # how long its counts of operations have not moved
     idle_s: float = 0.0  # since its last sign of work
     cpu_s: float = 0.0  # used by the threads that move the backend's data
+    loop_counters: tuple[LoopCounter, ...] = ()
     gil_held: bool = False  # native code holds the GIL, so no Python code can run
     stopped: bool = False  # by SIGSTOP or a debugger
     hardware: Hardware | None = None

@@ -14,6 +14,7 @@ class Fault:
     action: str  # such as 'reboot the node'
     age_s: float = 0.0
     node_wide: bool = False  # shared by every rank of the node, as an InfiniBand port is
+    ends_with_process: bool = False  # a restart of the job is enough, so it does not count against the node
 
 
 @dataclass(frozen=True, slots=True)

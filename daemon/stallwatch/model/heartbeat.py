@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group, Root, TransferCount
-from stallwatch.model.evidence import Failure, LoaderPass, Source, Thread, Wait
+from stallwatch.model.evidence import Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
@@ -28,6 +28,7 @@ class Hello:
     on_incident: str = ""
     protocol: int = 0
     error_file: str = ""  # where its launcher looks for the cause of its failure
+    restarts_left: int = 0  # how often its launcher would start it again
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +128,7 @@ class Inspection:
     loaders: tuple[LoaderPass, ...] = ()
     dumps: tuple[RawDump, ...] = ()
     has_frames: bool = False
+    loop_counters: tuple[LoopCounter, ...] = ()
     gaps: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
     created_from: Stack = ()  # its latest call of new_group

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Sequence
 
 
 def printable(text: str, limit: int = 2000) -> str:
@@ -38,6 +39,11 @@ def sentence(text: str) -> str:
 def counted(number: int, noun: str) -> str:
     """Such as '1 rank' or '3 ranks'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], limit: int = 4) -> str:
+    """Such as 'a, b and 3 more'."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def signal_name(number: int) -> str:

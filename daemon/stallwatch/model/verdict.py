@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import Failure
+from stallwatch.model.evidence import Failure, LoopCounter
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import Cause, Reason
 
@@ -61,6 +61,9 @@ class Verdict:
     culprits: tuple[Culprit, ...] = ()
     undecided: bool = False  # the evidence does not point to one side, so `culprits` lists the candidates, if any
     reason: Reason = Reason.UNKNOWN
+    faulty_nodes: tuple[str, ...] = ()  # the hosts against whose hardware there is evidence
+    during_shutdown: bool = False  # the job had been told to end before the fault
+    loop_counters: tuple[LoopCounter, ...] = ()  # how far the job had come
     group: Group | None = None
     position: int = 0  # the collective at which it went wrong, or 0
     finished: bool = False  # the mismatched operation has finished, so nothing hangs in it

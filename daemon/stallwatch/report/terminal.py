@@ -6,16 +6,8 @@ Text that came from a job is untrusted, so every line has its control characters
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
-from stallwatch.incidents.record import (
-    ActionKind,
-    ActionRecord,
-    CulpritRecord,
-    IncidentRecord,
-    Outcome,
-    Place,
-    Revision,
-    Status,
-)
+from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, Place, Revision, Status
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import counted, duration, printable
 from stallwatch.model.vocabulary import Reason
 
@@ -82,6 +74,12 @@ def action_text(record: IncidentRecord, action: ActionRecord) -> str:
     return printable(f"stallwatch: {_action(record, action)} (incident {record.id}){_detail(action)}")
 
 
+def action_advice(record: IncidentRecord) -> str:
+    """What should be done with the job, and why. Empty for a record from before there were actions."""
+    attempt = f" This was attempt {record.attempt}." if record.previous_incident else ""
+    return f"{record.action}. {record.action_reason}{attempt}" if record.action else ""
+
+
 def warning_text(kind: str, job: str, message: str) -> str:
     """A warning. `job` is empty if it concerns no single job."""
     return printable(f"stallwatch: warning ({kind}){f' in job {job}' if job else ''}: {message}")
@@ -95,7 +93,8 @@ def history_text(record: IncidentRecord) -> str:
         *((action.time, _action(record, action) + _detail(action)) for action in record.actions),
         (record.resolved_at, "resolved: the job is moving again"),
         (record.moved_on_at, "the job is moving again, but the mismatch may have corrupted its data"),
-        (record.ended_at, "the job ended"),
+        (record.ended_at, "the job ended (an estimated time)" if record.ended_at_estimated else "the job ended"),
+        (record.restarted_at, "the job was started again"),
     ]
     dated = sorted(((time, what) for time, what in events if time), key=lambda event: event[0])
     lines = [f"    {time:%Y-%m-%d %H:%M:%S %Z}  {what}" for time, what in dated]
@@ -178,6 +177,8 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         yield f"  and {counted(len(record.culprits) - MAX_ROWS, f'more {role.lower()}')}"
     if record.advice:
         yield f"  Next: {record.advice}"
+    if record.action:
+        yield f"  Action: {action_advice(record)}"
 
 
 def _culprit(culprit: CulpritRecord) -> str:

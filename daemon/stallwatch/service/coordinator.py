@@ -55,7 +55,11 @@ async def open_coordinator(
     """
     store, supervisor = build_store(settings), http.supervisor
     policy = Policy(
-        settings.stall_after, settings.on_incident is OnIncident.ABORT, settings.sample_every, settings.gather_all_up_to
+        stall_after=settings.stall_after,
+        abort=settings.on_incident is OnIncident.ABORT,
+        sample_every=settings.sample_every,
+        gather_all_up_to=settings.gather_all_up_to,
+        recovery=settings.recovery,
     )
     coordinator = Coordinator(store, policy, supervisor, clock)
     fetcher, metrics = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2), CoordinatorMetrics(coordinator)
@@ -80,6 +84,10 @@ async def open_coordinator(
                 await webhook.load(owns_folder=recover)
             if recover:
                 await coordinator.incidents.load()
+                stack.callback(asyncio.create_task(coordinator.incidents.close_abandoned()).cancel)
+            else:
+                with contextlib.suppress(OSError):
+                    await coordinator.incidents.history.load_other_runs()
 
         loading = asyncio.create_task(load())
         stack.callback(loading.cancel)

@@ -14,6 +14,7 @@ from stallwatch.model.vocabulary import OnIncident
 from stallwatch.settings.checks import CheckSettings
 from stallwatch.settings.gpu import GpuSettings
 from stallwatch.settings.kubernetes import KubernetesSettings
+from stallwatch.settings.recovery import RecoverySettings
 from stallwatch.settings.types import ANY_CASE, Days, Location, Name, Number, Seconds
 
 AGENT_HTTP = "127.0.0.1:9473"
@@ -197,6 +198,7 @@ class Settings(BaseModel):
         description="How much stallwatch logs. `debug` says why each suspected hang did or did not become an incident. "
         "If unset, `info` for an agent or a coordinator, and `warning` under `stallwatch run`.",
     )
+    recovery: RecoverySettings = RecoverySettings()
     gpu: GpuSettings = GpuSettings()
     checks: CheckSettings = CheckSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()

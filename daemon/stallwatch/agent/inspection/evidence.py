@@ -11,7 +11,7 @@ from stallwatch.agent.inspection.pyspy import PySpyStack
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import CollectEvidence
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
-from stallwatch.model.evidence import RankEvidence, Wait
+from stallwatch.model.evidence import MAX_LOOP_COUNTERS, RankEvidence, Wait
 from stallwatch.model.frames import Stack, is_user_file
 from stallwatch.model.heartbeat import Calls, Heartbeat, Inspection, SequenceCounter
 from stallwatch.model.vocabulary import BackendError, Presence, WaitKind
@@ -99,6 +99,7 @@ def assemble(rank: Rank, findings: Findings, request: CollectEvidence, now: floa
         still_s=rank.still_s,
         idle_s=rank.idle_s,
         cpu_s=0.0 if rank.exit else rank.process.backend_cpu_s(),
+        loop_counters=inspection.loop_counters[:MAX_LOOP_COUNTERS] if inspection else (),
         gil_held=access is RankAccess.GIL_HELD,
         stopped=access is RankAccess.STOPPED,
         gaps=(*findings.gaps, *heartbeat.problems),

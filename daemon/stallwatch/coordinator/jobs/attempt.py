@@ -67,6 +67,8 @@ class JobAttempt:
         self.first_start = self.last_start = now - identity.age_s
         self.first_end: float | None = None
         self.superseded = False
+        self.previous_incident = ""  # of the attempt before this one
+        self.previous_ended_at = -math.inf  # when stallwatch ended that attempt
         self.changed = asyncio.Event()  # wakes its monitor
         self._last_summary = -math.inf, JobSummary()
 
@@ -90,6 +92,17 @@ class JobAttempt:
         self.first_start = min(self.first_start, process.started_at)
         self.last_start = max(self.last_start, process.started_at)
         self.last_rank_added_at = process.heard_at
+
+    @property
+    def series(self) -> str:
+        """What all attempts of the job have in common. Ranks may differ in it, and an old agent does not send it."""
+        return (self.ranks and self.ranks[min(self.ranks)].identity.series) or self.id
+
+    @property
+    def last_end(self) -> float | None:
+        """When its last rank ended. None unless all of them are known to have."""
+        ends = [process.ended_at for process in self.ranks.values() if process.ended_at is not None]
+        return max(ends) if ends and len(ends) == len(self.ranks) else None
 
     def has_live_ranks(self) -> bool:
         return any(not process.status.ended for process in self.ranks.values())

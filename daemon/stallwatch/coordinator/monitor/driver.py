@@ -84,7 +84,7 @@ class JobMonitor:
                 await asyncio.sleep(AFTER_FAILURE_S)
             await self._wait_for_next_tick()
         for record in self.open_incidents:
-            self._incidents.close(record.id)
+            self._incidents.close(record.id, self.job)
 
     async def snapshot(self, force: bool) -> Snapshot:
         """Saves evidence because a user has asked for it."""
@@ -146,6 +146,7 @@ class JobMonitor:
             case m.Warn():
                 await self._warn(effect)
             case m.Greet() if job.ranks:
+                incidents.link(job)
                 self._services.job_log.greet(job, f"stallwatch: watching job {printable(job.name)}, {effect.text}")
             case m.RunDetectors():
                 self.detectors.check(self._clock())

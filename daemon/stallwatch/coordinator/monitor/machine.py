@@ -39,9 +39,9 @@ from stallwatch.coordinator.monitor.timing import (
 from stallwatch.coordinator.monitor.tracked_incident import TrackedIncident, changes_in
 from stallwatch.coordinator.monitor.warnings import WaitWarnings
 from stallwatch.diagnosis.digests import BLOCK
-from stallwatch.incidents.record import Outcome
 from stallwatch.model.cluster import CollectEvidence
 from stallwatch.model.collectives import Group
+from stallwatch.model.recovery import Outcome
 from stallwatch.model.text import duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause

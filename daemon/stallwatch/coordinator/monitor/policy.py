@@ -1,11 +1,12 @@
 """The settings that decide when a job is called stalled, whether it is aborted, and which dumps are collected."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.model.text import counted, duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import OnIncident
+from stallwatch.settings.recovery import RecoverySettings
 from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
 
 DEFAULT_STALL_AFTER_S = 60.0
@@ -22,6 +23,7 @@ class Policy:
     abort: bool = False
     sample_every: float = DEFAULT_SAMPLE_EVERY_S
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
+    recovery: RecoverySettings = field(default_factory=RecoverySettings)
 
     def for_job(self, stall_after: float, on_incident: str) -> "Policy":
         """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from stallwatch.coordinator.jobs.summary import JobSummary
-from stallwatch.incidents.record import ActionKind, IncidentRecord, Outcome
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Evidence
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause
 

@@ -11,8 +11,9 @@ from stallwatch.coordinator.evidence.collector import ask_one, keys_of, watched_
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.notify.text import TextListener
-from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome
+from stallwatch.incidents.record import ActionRecord, IncidentRecord
 from stallwatch.model.cluster import Command, Notice, ShortVerdict
+from stallwatch.model.recovery import Outcome
 from stallwatch.report.terminal import short_verdict_text
 from stallwatch.runtime.supervisor import Supervisor
 

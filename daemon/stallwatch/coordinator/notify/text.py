@@ -1,7 +1,8 @@
 """The base of the listeners that announce things as text."""
 
 from stallwatch.coordinator.notify.listener import Listener
-from stallwatch.incidents.record import ActionRecord, IncidentRecord, Outcome, WarningRecord
+from stallwatch.incidents.record import ActionRecord, IncidentRecord, WarningRecord
+from stallwatch.model.recovery import Outcome
 from stallwatch.report import terminal
 
 

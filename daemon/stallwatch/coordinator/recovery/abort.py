@@ -11,9 +11,10 @@ from stallwatch.coordinator.incidents import IncidentManager
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.notify.job_log import JobLog
-from stallwatch.incidents.record import ActionKind, ActionRecord, Outcome, now
+from stallwatch.incidents.record import ActionRecord, now
 from stallwatch.model.cluster import Abort, Command
 from stallwatch.model.ranks import name_ranks
+from stallwatch.model.recovery import ActionKind, Outcome
 
 log = logging.getLogger(__name__)
 

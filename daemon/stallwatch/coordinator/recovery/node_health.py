@@ -8,7 +8,7 @@ from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.vocabulary import Cause, Reason
 
 # These faults follow the code or the data to any node, so they say nothing about the node.
-_FAULTS_OF_THE_CODE = (Cause.MISMATCH, Cause.DEADLOCK, Reason.BRANCH, Reason.DATA_IMBALANCE)
+_FAULTS_OF_THE_CODE = (Cause.MISMATCH, Cause.DEADLOCK, Reason.BRANCH, Reason.DATA_IMBALANCE, Reason.EXCEPTION)
 _MAX_BLAMED_NODES = 4  # an incident that blames more nodes says little about each
 
 
@@ -30,8 +30,10 @@ class BlamedNode:
 
 
 def culprit_nodes(record: IncidentRecord) -> set[str]:
-    """Empty where the verdict does not decide who is at fault."""
-    return set() if record.undecided else {culprit.host for culprit in record.culprits if culprit.host}
+    """The nodes that the incident counts against. Empty for a fault of the code, and for an undecided verdict."""
+    if record.undecided or record.cause in _FAULTS_OF_THE_CODE or record.reason in _FAULTS_OF_THE_CODE:
+        return set()
+    return {culprit.host for culprit in record.culprits if culprit.host}
 
 
 def points_to_hardware(record: IncidentRecord) -> bool:
@@ -43,7 +45,6 @@ def blamed_nodes(records: Iterable[IncidentRecord]) -> list[BlamedNode]:
     blamed: dict[str, BlamedNode] = {}
     for record in records:
         nodes = culprit_nodes(record)
-        is_of_the_code = record.cause in _FAULTS_OF_THE_CODE or record.reason in _FAULTS_OF_THE_CODE
-        for node in () if is_of_the_code or len(nodes) > _MAX_BLAMED_NODES else nodes:
+        for node in () if len(nodes) > _MAX_BLAMED_NODES else nodes:
             blamed.setdefault(node, BlamedNode(node)).incidents.append(record)
     return sorted(blamed.values(), key=lambda each: (-each.jobs, -len(each.incidents), each.node))

@@ -16,8 +16,9 @@ from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
-from stallwatch.incidents.record import ActionKind, IncidentRecord, Outcome, Status
+from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.model.ranks import rank_ranges
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Cause, WarningKind
 

@@ -1,0 +1,94 @@
+"""Links the attempts of one job through their incidents, and gives each new verdict its action.
+
+A job's id changes when it is requeued or its pods are replaced, so attempts are matched by their `series`. A chain of
+attempts ends with one that has no incident, or with one that stallwatch has stopped.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import datetime, timedelta
+
+from stallwatch.coordinator.jobs.attempt import JobAttempt
+from stallwatch.coordinator.recovery.policy import decide
+from stallwatch.incidents.record import IncidentRecord, now, time_at
+from stallwatch.incidents.repository import IncidentRepository
+from stallwatch.model.recovery import Action, ActionKind, Outcome
+from stallwatch.settings.recovery import RecoverySettings
+
+_SLACK = timedelta(seconds=2)  # two coordinators do not compute quite the same start for one attempt
+
+
+class JobHistory:
+    """What the stored incidents say about a job's earlier attempts, and about the nodes."""
+
+    def __init__(self, repository: IncidentRepository, settings: RecoverySettings, clock: Callable[[], float]) -> None:
+        self.unfit_nodes: Callable[[], Collection[str]] = tuple
+        self._repository, self._settings, self._clock = repository, settings, clock
+        self._of_other_runs: dict[str, IncidentRecord] = {}
+
+    async def load_other_runs(self) -> None:
+        """For `stallwatch run`, whose state folder is shared. Incidents of jobs that may still run are not ours."""
+        self._of_other_runs = {x.id: x for x in await self._repository.read_latest() if x.ended_at or x.ending}
+
+    def link(self, job: JobAttempt, of_live_jobs: Collection[str]) -> IncidentRecord | None:
+        """Finds the incident of the attempt before this one, and records in it when the job was restarted."""
+        if job.previous_incident or not job.ranks:
+            return self._records.get(job.previous_incident)
+        series, started_at = job.series, self._started_at(job)
+        ours = (x for x in self._recent() if x.series == series and x.began_at and x.began_at < started_at)
+        previous = next((each for each in ours if not each.resolved_at), None)
+        if previous is None or (previous.restarted_at and previous.restarted_at + _SLACK < started_at):
+            return None
+        ending = previous.ending
+        if ending and ending.action is ActionKind.STOP and ending.outcome is not Outcome.FAILED:
+            return None
+        if previous.id in of_live_jobs and not ending and previous.job_id != job.id:
+            return None  # the same command is running twice
+        job.previous_incident = previous.id
+        if ending:
+            job.previous_ended_at = self._clock() - (now() - ending.time).total_seconds()
+        if not previous.restarted_at:
+            previous = previous.with_changes(restarted_at=started_at)
+            self._repository.update(previous)
+        return previous
+
+    def completed(self, record: IncidentRecord, job: JobAttempt) -> IncidentRecord:
+        """A fresh record with its place among the job's attempts, and with the action that follows from that."""
+        previous = self._records.get(job.previous_incident)
+        record = record.with_changes(
+            series=job.series,
+            attempt=(previous.attempt or 1) + 1 if previous else 1,
+            previous_incident=previous.id if previous else None,
+            attempt_started_at=self._started_at(job),
+            collectives=min((process.status.collectives for process in job.ranks.values()), default=None),
+        )
+        if record.action is None:
+            return record
+        # Decisions count, and not only those that were carried out: an outage brings many of them at once.
+        others = (x for x in self._recent() if x.id != record.id and x.action is Action.REPLACE_NODE)
+        replaced = {node for each in others if not each.resolved_at for node in each.faulty_nodes}
+        decision = decide(record, list(self._chain(previous)), replaced, self.unfit_nodes(), self._settings)
+        return record.with_changes(**decision._asdict())
+
+    def _recent(self) -> Iterator[IncidentRecord]:
+        """The incidents within the window, latest first."""
+        recent = filter(self._is_recent, self._records.values())
+        return iter(sorted(recent, key=lambda record: record.detected_at or now(), reverse=True))
+
+    @property
+    def _records(self) -> Mapping[str, IncidentRecord]:
+        return {**self._of_other_runs, **self._repository.records} if self._of_other_runs else self._repository.records
+
+    def _is_recent(self, record: IncidentRecord) -> bool:
+        at = record.ended_at or record.verdict_at
+        return at is not None and (now() - at).total_seconds() <= self._settings.window
+
+    def _chain(self, record: IncidentRecord | None) -> Iterator[IncidentRecord]:
+        for _ in range(self._settings.max_retries + 1):
+            if record is None or not self._is_recent(record):
+                return
+            yield record
+            record = self._records.get(record.previous_incident or "")
+
+    def _started_at(self, job: JobAttempt) -> datetime:
+        return time_at(time.time() - (self._clock() - job.first_start))

@@ -1,0 +1,35 @@
+"""The facts beside a verdict that decide whether a restart can help."""
+
+from dataclasses import replace
+
+from stallwatch.diagnosis.activity import faults_of
+from stallwatch.model.evidence import MAX_LOOP_COUNTERS, Evidence
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import Cause, Reason
+
+
+def with_circumstances(verdict: Verdict, evidence: Evidence) -> Verdict:
+    ranks = evidence.ranks.values()
+    # A launcher also signals the ranks after one has died, but then the fault came first.
+    is_told = any(x.told_to_end for x in ranks) and not any(x.exit and not x.told_to_end for x in ranks)
+    nodes = tuple(sorted(set(filter(None, _faulty_nodes(verdict, evidence)))))
+    highest = {x.name: x for x in sorted((x for rank in ranks for x in rank.loop_counters), key=lambda x: x.value)}
+    counters = tuple(highest[name] for name in sorted(highest)[:MAX_LOOP_COUNTERS])
+    return replace(verdict, during_shutdown=is_told, faulty_nodes=nodes, loop_counters=counters)
+
+
+def _faulty_nodes(verdict: Verdict, evidence: Evidence) -> list[str]:
+    """NCCL's report of a network error does not count, because the fault may be at either end."""
+    if verdict.cause is Cause.LOST:
+        return [culprit.host for culprit in verdict.culprits]
+    if verdict.reason not in (Reason.GPU_FAULT, Reason.NETWORK):
+        return []
+    nodes = []
+    for rank in filter(None, map(evidence.ranks.get, verdict.culprit_ranks)):
+        if faults := faults_of(rank):
+            is_faulty = not all(fault.ends_with_process for fault in faults)
+        else:
+            is_faulty = rank.driver_hung or (rank.failure is not None and rank.failure == verdict.failure)
+        if is_faulty:
+            nodes.append(rank.host)
+    return nodes
