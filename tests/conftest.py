@@ -7,13 +7,14 @@ import pytest
 from tests.support.shared import SHARED
 
 TESTS = Path(__file__).parent
-# Whole files and folders that `make test` leaves to `make test-all`. A single test uses the marker `slow`, and one
-# that must run in `make test` although its file is listed here uses `quick`.
+# Whole files and folders that `make test` leaves to `make test-all`. A single test uses the marker `slow`.
 SLOW = (
+    "checks/test_harmless.py",
     "cluster",
     "scenarios",
     "mcp/test_real_incident.py",
     "release/test_mixed_versions.py",
+    "release/test_released_state.py",
     "report/test_html_browser.py",
 )
 
@@ -21,7 +22,7 @@ SLOW = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(item.path.is_relative_to(TESTS / name) for name in SLOW) and not item.get_closest_marker("quick"):
+        if any(item.path.is_relative_to(TESTS / name) for name in SLOW):
             item.add_marker(pytest.mark.slow)
 
 

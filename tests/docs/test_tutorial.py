@@ -38,6 +38,7 @@ def test_the_broken_job_gets_the_verdict_that_the_manual_quotes(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["train.py", "fixed.py --bad-batch"])
+@pytest.mark.slow
 def test_the_healthy_and_the_fixed_job_finish(tmp_path, command):
     run = harness.run(tmp_path, job(*command.split()))
     assert (run.process.returncode, run.incidents(), run.warnings()) == (0, [], [])

@@ -40,6 +40,7 @@ def test_backends_that_call_themselves_nccl_are_told_apart(kind, own_name, ours)
     assert name_of(type(kind, (), {"name": lambda self: own_name})()) == ours
 
 
+@pytest.mark.slow
 def test_a_newer_torch_is_named_and_nothing_is_proven_on_it(tmp_path):
     job = torchrun(UNFAMILIAR, "newer_torch", "", ranks=3)
     watcher = run(tmp_path, job, "--stall-after", "3", "--on-incident", "abort")
@@ -48,6 +49,7 @@ def test_a_newer_torch_is_named_and_nothing_is_proven_on_it(tmp_path):
     assert "is newer than 2.0, the last that was tested" in watcher.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_inside_the_hook_reaches_the_log_and_a_metric_and_accuses_nobody(tmp_path):
     job = torchrun(UNFAMILIAR, "changed_status", tmp_path / "go")
     with start_run(tmp_path, job, "--stall-after", "1", "--on-incident", "abort") as watcher:

@@ -183,6 +183,7 @@ def tuple_bomb():
         (lambda folder: tuple_bomb(), "took far longer"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, content, why):
     write(tmp_path, with_odd_rank())
     (tmp_path / "other_0").write_bytes(content(tmp_path))

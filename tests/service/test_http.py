@@ -125,6 +125,7 @@ def api_socket_of(watcher):
     return watcher.until(lambda: next(filter(lambda path: path.match(own), sockets.api_sockets()), None))
 
 
+@pytest.mark.slow
 def test_an_agent_and_a_coordinator_on_one_host_do_not_refer_to_each_other(tmp_path, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
     with (
