@@ -13,6 +13,10 @@ from tests.coordinator.fake_job import WORLD, FakeJob
 STALL = ("all_reduce", "all_reduce", None)
 MISMATCH = ("all_reduce", "all_reduce", "barrier")
 STALLED = ("stalled", (2,), None)
+NOT_PROVEN = (
+    "Not aborted: this verdict is not proven, and stall_after is not set. "
+    "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m."
+)
 
 
 def stopped(calls, seconds, **policy):
@@ -24,7 +28,7 @@ def stopped(calls, seconds, **policy):
 def test_a_healthy_job_is_only_sampled():
     job = FakeJob().run(3600)
     assert job.states == [State.WAITING_FOR_NODES, State.PROGRESSING]
-    assert {type(effect) for _, effect in job.effects} == {m.AdoptIncidents, m.RunDetectors, m.Sample}
+    assert {type(effect) for _, effect in job.effects} == {m.AdoptIncidents, m.Greet, m.RunDetectors, m.Sample}
     assert job.times(m.Sample)[:3] == [10, 65, 120]
 
 
@@ -132,7 +136,7 @@ def test_a_sample_that_disagrees_is_followed_up_but_only_for_a_mismatch():
     [
         ({"abort": True}, MISMATCH, None),
         ({"abort": True, "stall_after": 30}, STALL, None),
-        ({"abort": True}, STALL, "Not aborted: the verdict is not proven, and stall_after is not set."),
+        ({"abort": True}, STALL, NOT_PROVEN),
     ],
 )
 def test_an_abort_comes_after_the_dumps_and_needs_a_proof_or_the_users_threshold(policy, calls, explanation):
@@ -140,6 +144,42 @@ def test_an_abort_comes_after_the_dumps_and_needs_a_proof_or_the_users_threshold
     last = m.Explain(explanation) if explanation else m.Abort("incident 1")
     assert [type(effect) for _, effect in job.effects[-3:-1]] == [m.OpenIncident, m.SaveEvidence]
     assert job.effects[-1][1] == last
+
+
+@pytest.mark.parametrize(("abort", "notes"), [(True, (NOT_PROVEN,)), (False, ())])
+def test_a_verdict_says_why_a_wanted_abort_is_held_back(abort, notes):
+    [opened] = stopped(STALL, 100, abort=abort).seen(m.OpenIncident)
+    assert tuple(note for note in opened.verdict.notes if "abort" in note) == notes
+
+
+def test_a_wait_near_the_timeout_is_reported_but_not_aborted_inside_the_users_stall_after():
+    job = stopped(STALL, 899, abort=True, stall_after=900)
+    assert (job.times(m.OpenIncident), job.seen(m.Abort)) == ([pytest.approx(540, abs=1)], [])
+    assert "lower STALLWATCH_STALL_AFTER" in job.seen(m.OpenIncident)[0].verdict.notes[-1]
+    assert job.run(60).times(m.Abort) == [pytest.approx(900, abs=2)]
+
+
+def test_a_rank_that_works_until_the_timeout_is_never_aborted():
+    job = FakeJob(abort=True, stall_after=30).run(20)
+    job.is_late_rank_working = True
+    job.stop(*STALL)
+    assert (len(job.run(900).verdicts), job.seen(m.Abort)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("policy", "facts", "words"),
+    [
+        ({}, {}, "3 ranks. A proven hang, or a stall of 60 s, is reported here, and the job is left running."),
+        ({"abort": True}, {}, "ends the job. After a stall of 60 s it is only reported."),
+        ({"abort": True, "stall_after": 300}, {}, "or a stall of 5 min, is reported here and ends the job."),
+        ({}, {"ranks": 2}, "only 2 of its 3 ranks (the others need STALLWATCH=1"),
+    ],
+)
+def test_a_job_is_told_once_how_it_is_watched(policy, facts, words):
+    job = FakeJob(**policy)
+    job.facts |= facts
+    [greeting] = job.run(600).seen(m.Greet)
+    assert words in greeting.text
 
 
 def test_a_stall_that_ends_while_its_dumps_are_collected_is_not_aborted():
@@ -259,7 +299,7 @@ def aborted(outcome):
 )
 def test_a_new_coordinator_completes_what_the_last_one_left(changes, abort, effects):
     job = successor_of(stopped(MISMATCH, 5), changes, abort=abort).run(60)
-    assert [type(effect) for _, effect in job.effects] == [m.AdoptIncidents, *effects]
+    assert [type(x) for _, x in job.effects if not isinstance(x, m.Greet)] == [m.AdoptIncidents, *effects]
 
 
 @pytest.mark.parametrize("changes", [{"unfinished": True}, {}, aborted(Outcome.STARTED)])

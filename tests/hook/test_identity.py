@@ -6,6 +6,7 @@ import pytest
 
 from stallwatch.hook import identity, server
 from stallwatch.hook.backends.recorder import turn_buffer_on
+from stallwatch.runtime import headroom
 from tests.scenarios.harness import environment
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "a", "MASTER_PORT": "1", "TORCHELASTIC_RUN_ID": "none"}
@@ -68,21 +69,10 @@ def test_the_buffer_is_turned_on_unless_the_user_has_chosen(monkeypatch, before,
     assert os.environ == after
 
 
-@pytest.mark.parametrize("membership", ["0::/pod/box", "5:pids:/pod/box"])
-def test_the_tightest_pids_limit_counts(tmp_path, membership):
-    root = tmp_path / ("pids" if "pids" in membership else "")
-    for folder, limit in (("pod", "100"), ("pod/box", "max")):
-        (root / folder).mkdir(parents=True)
-        (root / folder / "pids.max").write_text(limit)
-        (root / folder / "pids.current").write_text("60")
-    (tmp_path / "cgroup").write_text(membership)
-    assert server.free_pids(tmp_path, tmp_path / "cgroup") == 40
-
-
 @pytest.mark.parametrize(("setting", "free"), [("off", 1e9), ("auto", 100)])
 def test_the_worker_server_stays_off(monkeypatch, setting, free):
-    monkeypatch.setenv(server.SETTING, setting)
-    monkeypatch.setattr(server, "free_pids", lambda: free)
+    monkeypatch.setenv("STALLWATCH_WORKER_SERVER", setting)
+    monkeypatch.setattr(headroom, "free_threads", lambda: free)
     assert server.start(type("Bindings", (), {"_WorkerServer": staticmethod(pytest.fail)})) == -1
 
 
@@ -95,5 +85,5 @@ def test_a_broken_hook_does_not_break_the_import_of_torch():
     code = "import sys; sys.modules['grpclib'] = None; import torch; print('trains')"
     done = subprocess.run([sys.executable, "-c", code], env=environment(STALLWATCH=1), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "trains\n")
-    assert done.stderr.startswith("stallwatch: the hook is off")
-    assert done.stderr.count("\n") == 1
+    [line] = done.stderr.strip().splitlines()
+    assert line.startswith("stallwatch: the hook is off")
