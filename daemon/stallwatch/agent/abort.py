@@ -1,4 +1,7 @@
-"""Ends ranks, and then their child processes: SIGTERM first, and SIGKILL for those that remain."""
+"""Ends ranks, and then their child processes: SIGTERM first, and SIGKILL for those that remain.
+
+Where the job must not start again on these nodes, it ends their launcher too.
+"""
 
 import asyncio
 import contextlib
@@ -6,17 +9,21 @@ import logging
 import os
 import signal
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from stallwatch.agent.job_log.root_cause import RootCauses
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.agent.ranks.origin import Launcher
+from stallwatch.model.cluster import Abort
+from stallwatch.model.recovery import Action
+from stallwatch.settings.recovery import DEFAULT_GRACE_S
 from stallwatch.model.ranks import name_ranks
 
 log = logging.getLogger(__name__)
 
-KILL_AFTER_S = 5.0  # the time between SIGTERM and SIGKILL
 MAX_CHILDREN = 512  # of all ranks in one abort; each takes a descriptor
 _POLL_S = 0.05
 
@@ -25,26 +32,44 @@ class RankEnder:
     """Carries out the abort command on this node."""
 
     def __init__(self, scanner: ProcessScanner, root_causes: RootCauses, tasks: BackgroundTasks) -> None:
-        self.has_aborted = False  # whether an abort has sent a signal to any rank
+        self.has_aborted = False  # whether a plain abort has sent a signal to any rank
+        self.action: Action | None = None  # under `recover`: what was decided about the latest attempt
         self._scanner, self._root_causes, self._tasks = scanner, root_causes, tasks
         self._unfinished: set[asyncio.Task[None]] = set()
+        self._signalled: WeakSet[Rank] = WeakSet()
+        self._latest: Process | None = None  # of the ranks that have started
 
-    async def abort(self, ranks: list[Rank]) -> tuple[int, ...]:
-        """Returns after SIGTERM, with the ranks that the agent is not permitted to signal."""
-        ranks = [rank for rank in ranks if rank.exit is None]
-        forbidden = [rank for rank in ranks if not _send(rank.process, 0)]
+    def on_new_rank(self, rank: Rank) -> None:
+        """A new attempt has begun, so how the job ends is open again."""
+        self._latest = rank.process
+        if self.action is Action.RETRY or not any(rank.launcher == x.launcher is not None for x in self._signalled):
+            self.action = None
+
+    async def abort(self, ranks: list[Rank], order: Abort) -> tuple[int, ...]:
+        """Returns after SIGTERM, with the ranks that the agent is not permitted to signal. A repeat sends nothing."""
+        action = next((each for each in Action if each == order.action), None)
+        forbidden = [rank for rank in ranks if rank.exit is None and not _send(rank.process, 0)]
         if forbidden:
             log.warning(
                 "abort: the agent is not permitted to end %s; run it as the job's user, or give it CAP_KILL",
                 _describe(forbidden),
             )
-        if ranks := [rank for rank in ranks if rank not in forbidden]:
-            await asyncio.gather(*map(self._root_causes.before_abort, ranks))
-            children = await self._children_of(ranks)  # once a rank is dead, nothing shows whose they were
-            self.has_aborted = True
-            _terminate([rank.process for rank in ranks])
-            log.info("abort: sent SIGTERM to %s", _describe(ranks))
-            task = self._tasks.start("aborting", self._finish(ranks, children))
+        ranks = [rank for rank in ranks if rank not in forbidden and rank not in self._signalled]
+        self._signalled.update(ranks)
+        if action and ranks and not (action is Action.RETRY and self._has_restarted(ranks)):
+            self.action = action
+        live = [rank for rank in ranks if rank.exit is None]
+        await asyncio.gather(*map(self._root_causes.before_abort, live))
+        children = await self._children_of(live) if live else []  # once a rank is dead, nothing shows whose they were
+        # The launcher comes first, or it would start the ranks again.
+        ended = _end_launchers(ranks) if action in (Action.STOP, Action.REPLACE_NODE) else set()
+        if live:
+            self.has_aborted = self.has_aborted or action is None
+            _terminate([rank.process for rank in live if rank.launcher not in ended])
+            log.info("abort: sent SIGTERM to %s", _describe(live))
+            through_launcher = [rank for rank in live if rank.launcher in ended]
+            finishing = self._finish(live, through_launcher, children, order.grace_s or DEFAULT_GRACE_S)
+            task = self._tasks.start("aborting", finishing)
             self._unfinished.add(task)
             task.add_done_callback(self._unfinished.discard)
         return tuple(sorted(rank.identity.rank for rank in forbidden))
@@ -65,13 +90,22 @@ class RankEnder:
                     child.close()
         return children
 
-    async def _finish(self, ranks: list[Rank], children: list[Process]) -> None:
-        """The children come last, because a rank may need them to save a checkpoint."""
+    def _has_restarted(self, ranks: list[Rank]) -> bool:
+        """After a crash, the launcher may be quicker than the verdict."""
+        return self._latest is not None and self._latest.age_s < min(rank.process.age_s for rank in ranks) - _POLL_S
+
+    async def _finish(self, ranks: list[Rank], indirect: list[Rank], children: list[Process], grace_s: float) -> None:
+        """The children come last, because a rank may need them to save a checkpoint.
+
+        The `indirect` ranks get SIGTERM from their launcher. A second one could interrupt their handler.
+        """
         try:
-            if await _kill_after_grace([rank.process for rank in ranks]):
+            for rank in indirect:
+                _send(rank.process, signal.SIGCONT)
+            if await _kill_after_grace([rank.process for rank in ranks], grace_s):
                 log.info("abort: sent SIGKILL to what remained of %s", _describe(ranks))
             _terminate(children)
-            await _kill_after_grace(children)
+            await _kill_after_grace(children, DEFAULT_GRACE_S)
         finally:
             for child in children:
                 child.close()
@@ -83,15 +117,32 @@ def _terminate(processes: list[Process]) -> None:
         _send(process, signal.SIGCONT)  # a stopped process handles SIGTERM only after this
 
 
-async def _kill_after_grace(processes: list[Process]) -> bool:
-    """Returns whether any process had to be killed."""
-    for _ in range(round(KILL_AFTER_S / _POLL_S)):
+def _end_launchers(ranks: list[Rank]) -> set[Launcher]:
+    """Returns those that were sent SIGTERM. A launcher passes it on to its ranks, and exits."""
+    ended = set()
+    for launcher, uid in {(rank.launcher, rank.process.uid) for rank in ranks if rank.launcher}:
+        with contextlib.suppress(OSError), contextlib.closing(Process(launcher.pid, uid)) as process:
+            if process.key == launcher.key and _send(process, 0):
+                _terminate([process])
+                ended.add(launcher)
+    return ended
+
+
+async def _remaining(processes: list[Process], seconds: float) -> list[Process]:
+    """Waits for the processes to end, and returns those that have not."""
+    for _ in range(round(seconds / _POLL_S)):
         if not (processes := [process for process in processes if process.is_alive()]):
-            return False
+            break
         await asyncio.sleep(_POLL_S)
-    for process in processes:
+    return processes
+
+
+async def _kill_after_grace(processes: list[Process], grace_s: float) -> bool:
+    """Returns whether any process had to be killed."""
+    remaining = await _remaining(processes, grace_s)
+    for process in remaining:
         _send(process, signal.SIGKILL)
-    return True
+    return bool(remaining)
 
 
 def _send(process: Process, number: int) -> bool:

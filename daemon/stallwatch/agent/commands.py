@@ -14,7 +14,8 @@ from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.uplink.reporter import Reporter
 from stallwatch.diagnosis.digests import digest
-from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps
+from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps, SlurmRequest
+from stallwatch.model.recovery import EXIT_STATUSES, Action
 from stallwatch.model.evidence import Evidence
 from stallwatch.runtime.supervisor import Supervisor
 
@@ -46,10 +47,16 @@ class Commands:
         self._ranks, self._inspector, self._reporter, self._extensions = ranks, inspector, reporter, extensions
         self._ender, self._job_logs, self._root_causes = ender, job_logs, root_causes
         self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
+        self.slurm: Callable[[SlurmRequest], Awaitable[Answer]] | None = None
 
-    @property
-    def has_aborted(self) -> bool:
-        return self._ender.has_aborted
+    def exit_status(self, status: int) -> int:
+        """What `stallwatch run` exits with, given its command's status.
+
+        Ranks that handle SIGTERM may exit with 0. After a recovery, that must not look like a finished job.
+        """
+        if self._ender.action:
+            return EXIT_STATUSES[self._ender.action]
+        return EXIT_STATUSES[Action.RETRY] if self._ender.has_aborted and status else status
 
     async def execute(self, command: Command) -> Answer:
         answer = Answer()
@@ -60,8 +67,10 @@ class Commands:
         elif command.save_dumps:
             wanted = set(command.save_dumps.send)
             answer = Answer(dumps=tuple(x for x in await self.take_dumps(command.save_dumps) if x.rank in wanted))
-        elif command.abort:
-            answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(command.abort.processes)))
+        elif order := command.abort:
+            answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(order.processes), order))
+        elif command.slurm and self.slurm:
+            answer = await self.slurm(command.slurm)
         elif notice := command.notice:
             answer = Answer(printed=await self._job_logs.write(self._ranks.select(notice.processes), notice.text))
         elif verdict := command.short_verdict:

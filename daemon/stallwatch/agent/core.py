@@ -105,6 +105,7 @@ class Agent:
         rank, is_new = await self.ranks.admit(hello, pid, uid, self.find_workload)
         if is_new:
             self.watcher.start_watching(rank)
+            self._ender.on_new_rank(rank)
             self.job_logs.on_attach(rank, hello)
             if hello.error_file:
                 self.tasks.start("error_file", self.root_causes.open(rank, hello.error_file))

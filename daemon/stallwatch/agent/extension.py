@@ -9,6 +9,7 @@ from typing import Protocol
 from aiohttp import web
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
+from stallwatch.model.fitness import Fitness
 from stallwatch.model.hardware import Hardware
 from stallwatch.model.heartbeat import ExtensionMessage
 from stallwatch.model.vocabulary import WarningKind
@@ -74,6 +75,10 @@ class Extension:
         """The state of a rank's GPU and network links."""
         return None
 
+    def fitness(self) -> Fitness | None:
+        """Whether the node is fit to run jobs."""
+        return None
+
 
 class ExtensionRunner:
     """Calls the extensions, so that an exception in one harms neither the agent nor the others."""
@@ -103,6 +108,13 @@ class ExtensionRunner:
                 if hardware := extension.hardware(rank, history):
                     return hardware
         return None
+
+    def fitness(self) -> Fitness:
+        for extension in self._extensions:
+            with self._isolated(extension):
+                if fitness := extension.fitness():
+                    return fitness
+        return Fitness()
 
     def collect(self) -> Iterator[Metric]:
         success = GaugeMetricFamily(

@@ -16,6 +16,7 @@ from stallwatch.cli.fetch import fetch
 from stallwatch.cli.incidents import incidents
 from stallwatch.cli.lint import lint
 from stallwatch.cli.mcp import mcp
+from stallwatch.cli.node_check import node_check
 from stallwatch.cli.probe import probe
 from stallwatch.cli.run import run
 from stallwatch.cli.status import status
@@ -24,6 +25,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (agent, coordinator, status, dump, analyze, lint, probe, check_index, mcp, doctor, demo):
     app.command()(command)
+app.command()(node_check)
 incidents.command()(fetch)
 app.add_typer(incidents, name="incidents")
 

@@ -55,9 +55,10 @@ _WATCHING_OPTIONS = {
     "on_incident": Annotated[
         str | None,
         typer.Option(
-            metavar="report|abort",
+            metavar="report|abort|recover",
             help="What to do about a hang. report leaves the job running (the default). "
-            "abort ends its ranks once the evidence is saved.",
+            "abort ends its ranks once the evidence is saved. "
+            "recover also decides whether the job is stopped, tried again, or moved off a node.",
         ),
     ],
     "http": Annotated[

@@ -14,7 +14,8 @@ from stallwatch.coordinator.monitor.driver import TASK_NAME, JobMonitor, Service
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
-from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.recovery.executor import Executor
+from stallwatch.coordinator.recovery.node_health import NodeFitness
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Command, NodeReport, RankIdentity
@@ -44,7 +45,9 @@ class Coordinator:
         self.registry = Registry(clock, self._start_monitor, self._was_closed)
         self.job_log = JobLog(self.registry, supervisor, clock)
         self.notifier.listeners.append(self.job_log)
-        self.aborter = Aborter(self.registry, self.incidents, self.job_log, clock)
+        self.recovery = Executor(self.registry, self.incidents, self.job_log, clock)
+        self.nodes = NodeFitness(self.notifier)
+        self.incidents.history.unfit_nodes = self.nodes.unfit
         diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
         self._services = Services(
             clock,
@@ -53,7 +56,7 @@ class Coordinator:
             self.incidents,
             self.warnings,
             self.job_log,
-            self.aborter,
+            self.recovery,
             supervisor,
             diagnosis,
         )
@@ -74,6 +77,9 @@ class Coordinator:
 
     def on_report(self, agent: AgentConnection, report: NodeReport) -> None:
         agent.heard_at, agent.has_left = self.now(), report.leaving
+        if report.state:
+            agent.state = report.state
+            self.nodes.update(agent.name, report.state.fitness)
         # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self.registry.update(agent, status)
@@ -98,11 +104,16 @@ class Coordinator:
                 agent.has_refused_ranks = False
             await asyncio.gather(*(ask_one(agent, Command(resend=True), ANSWER_S) for agent in agents))
 
+    async def close_abandoned(self) -> None:
+        """Completes the incidents whose job has ended while no coordinator was running."""
+        await asyncio.gather(*map(self.recovery.settle_abandoned, await self.incidents.close_abandoned()))
+
     async def drain(self, deadline_s: float) -> None:
         """Waits until the jobs that have ended are diagnosed, and their evidence is saved."""
         started_at = self.now()
         if ending := [task for job, task in self._tasks.items() if not job.has_live_ranks()]:
             await asyncio.wait(ending, timeout=deadline_s)
+        await self.recovery.finish(max(0.0, started_at + deadline_s - self.now()))
         await self.incidents.flush(max(0.0, started_at + deadline_s - self.now()))
         await self.job_log.flush(LAST_MESSAGES_S)
 

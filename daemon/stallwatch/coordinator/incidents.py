@@ -72,6 +72,7 @@ class IncidentManager:
         self.retention = Retention(self.repository, pruning, lambda: self._of_live_jobs | self._saving.keys())
         self.history = JobHistory(self.repository, recovery, clock)
         self.counts: Counter[Cause] = Counter()
+        self.action_counts: Counter[tuple[str, str]] = Counter()  # by action and outcome
         self.last_ends: dict[str, float] = {}  # by job id: the Unix time at which an earlier coordinator saw it end
         self._notifier, self._supervisor, self._clock = notifier, supervisor, clock
         self._of_live_jobs: set[str] = set()
@@ -102,12 +103,13 @@ class IncidentManager:
                 adopted.append((record, age_s))
         return tuple(adopted)
 
-    async def close_abandoned(self) -> None:
-        """Gives an end to the incidents whose job ended while no coordinator was running."""
+    async def close_abandoned(self) -> list[str]:
+        """Gives an end to the incidents that no live job has claimed, and returns their ids."""
         started_at = now()
         await asyncio.sleep(RECONNECT_S)
         for record in filter(None, map(self.repository.records.get, self._left_open)):
             self._close_unseen(record, started_at)
+        return list(self._left_open)
 
     def link(self, job: JobAttempt) -> None:
         """Connects an attempt to the incident of the one before it."""
@@ -162,8 +164,10 @@ class IncidentManager:
     async def note_action(self, name: str, action: ActionRecord) -> None:
         """Records an action, or a new outcome of one, and waits briefly until that is on the disk."""
         if record := self.repository.records.get(name):
-            others = (each for each in record.actions if (each.action, each.time) != (action.action, action.time))
-            changed = record.with_changes(actions=(*others, action))
+            actions = {(each.action, each.time): each for each in record.actions}
+            before, actions[action.action, action.time] = actions.get((action.action, action.time)), action
+            self.action_counts[action.action, action.outcome] += before is None or before.outcome != action.outcome
+            changed = record.with_changes(actions=tuple(actions.values()))
             self.repository.update(changed)
             await self.repository.written(name)
             self._notifier.notify(lambda listener: listener.on_action(changed, action))

@@ -33,7 +33,7 @@ def _stall_after(text: str) -> float:
 
 def _on_incident(text: str) -> str:
     if (word := text.lower()) not in tuple(OnIncident):
-        raise ValueError(f"expected {' or '.join(OnIncident)}")
+        raise ValueError(f"expected one of {', '.join(OnIncident)}")
     return word
 
 

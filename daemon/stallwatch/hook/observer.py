@@ -12,6 +12,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from stallwatch.hook import self_recovery
 from stallwatch.hook import loaders, loop_counters, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
@@ -184,6 +185,7 @@ class Observer:
             helper_work=self._activity.helper_work,
             awaits=self._activity.awaits,
             paused=pause.current(),
+            recovers_itself=self_recovery.is_in_use(),
             told_to_end=self.signals.told_to_end() if self.phase.is_active else self._told_at_end,
             failure=self._failure,
             gpu=self._gpu,

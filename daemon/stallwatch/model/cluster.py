@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
+from stallwatch.model.fitness import Fitness
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
@@ -72,6 +73,7 @@ class RankStatus:
     timeout_s: float = 0.0
     silent: bool = False  # its hook has stopped reporting
     stopped: bool = False
+    recovers_itself: bool = False  # it uses a library that gets over the loss of a rank
     paused: str = ""
     told_to_end: bool = False
     failed: bool = False
@@ -88,12 +90,21 @@ class RankStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeState:
+    """What an agent says about its node as a whole."""
+
+    fitness: Fitness = Fitness()
+    slurm_actions: tuple[str, ...] = ()  # those that it is able and allowed to take
+
+
+@dataclass(frozen=True, slots=True)
 class NodeReport:
     """One report from an agent: its ranks, and any new warnings."""
 
     ranks: tuple[RankStatus, ...] = ()
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
+    state: NodeState | None = None  # sent when new
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +159,18 @@ class Abort:
     """A command to end some processes: SIGTERM first, and then SIGKILL."""
 
     processes: tuple[str, ...]
+    action: str = ""  # under `recover`: stop, retry or replace_node
+    grace_s: float = 0.0  # between the two signals; 0 leaves it to the agent
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmRequest:
+    """A command to act on the Slurm job that some processes are in. The agent finds out which that is."""
+
+    processes: tuple[str, ...]
+    action: str  # slurm_note, slurm_requeue or slurm_drain
+    note: str = ""
+    nodes: tuple[str, ...] = ()  # to leave out
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,6 +199,7 @@ class Command:
     sample: Sample | None = None
     save_dumps: SaveDumps | None = None
     abort: Abort | None = None
+    slurm: SlurmRequest | None = None
     find_dumps: str = ""  # which ranks have dumps on the node under this name
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
@@ -193,6 +217,8 @@ class Answer:
     digests: tuple[Digest, ...] = ()
     dumps: tuple[Dump, ...] = ()
     kept_dumps: tuple[int, ...] = ()
+    succeeded: bool = False  # after a request for Slurm, with `detail`
+    detail: str = ""
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log

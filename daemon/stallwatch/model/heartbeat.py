@@ -79,6 +79,7 @@ class Heartbeat:
     helper_work: int = 0  # rises when threads that it waits for have worked
     awaits: Awaits = Awaits.NOBODY
     paused: str = ""  # the label of the stallwatch.pause block that it is in
+    recovers_itself: bool = False  # it uses a library that gets over the loss of a rank
     told_to_end: bool = False
     failure: Failure | None = None
     gpu: str = ""  # a UUID, or an NVML index

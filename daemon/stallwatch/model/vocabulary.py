@@ -107,6 +107,7 @@ class OnIncident(Word):
 
     REPORT = "report"
     ABORT = "abort"
+    RECOVER = "recover"
 
 
 class BackendError(Word):

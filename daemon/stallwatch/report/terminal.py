@@ -8,15 +8,21 @@ from datetime import datetime
 
 from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, Place, Revision, Status
 from stallwatch.model.recovery import ActionKind, Outcome
-from stallwatch.model.text import counted, duration, printable
+from stallwatch.model.text import counted, duration, listed, printable
 from stallwatch.model.vocabulary import Reason
 
 MAX_ROWS = 8
 MAX_SHORT_ROWS = 3
 MAX_TRACEBACK_FRAMES = 8
 
-_ABORT_MESSAGES: dict[str, str] = {
-    Outcome.STARTED: "ending job {job}, because on_incident is abort",
+_WHY_ENDED: dict[str, str] = {
+    ActionKind.ABORT: "because on_incident is abort",
+    ActionKind.STOP: "which should not be tried again (stop)",
+    ActionKind.RETRY: "so that it can be tried again (retry)",
+    ActionKind.REPLACE_NODE: "so that it can be tried again without {nodes} (replace_node)",
+}
+_ENDING_MESSAGES: dict[str, str] = {
+    Outcome.STARTED: "ending job {job}, {why}",
     Outcome.DONE: "ended job {job}",
     Outcome.INCOMPLETE: "could not yet end every rank of job {job}",
     Outcome.FAILED: "could not end job {job}",
@@ -41,8 +47,8 @@ def short_verdict_text(record: IncidentRecord) -> str:
     lines += [f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_SHORT_ROWS]]
     if len(record.culprits) > MAX_SHORT_ROWS:
         lines.append(f"  and {counted(len(record.culprits) - MAX_SHORT_ROWS, f'more {role.lower()}')}")
-    if any(action.action is ActionKind.ABORT for action in record.actions):
-        lines.append("  stallwatch ended the job, because on_incident is abort.")
+    if ending := record.ending:
+        lines.append(f"  stallwatch ended the job, {_why_ended(record, ending)}.")
     return _joined([*lines, f"  The full verdict is earlier in the job's log, and in incident {record.id}."])
 
 
@@ -197,10 +203,13 @@ def _earlier(revision: Revision) -> str:
 
 
 def _action(record: IncidentRecord, action: ActionRecord) -> str:
-    if action.action is ActionKind.ABORT and action.outcome in _ABORT_MESSAGES:
-        return _ABORT_MESSAGES[action.outcome].format(job=record.job)
-    # A later release wrote words that this one does not know.
+    if action.action in _WHY_ENDED and action.outcome in _ENDING_MESSAGES:
+        return _ENDING_MESSAGES[action.outcome].format(job=record.job, why=_why_ended(record, action))
     return f"action {action.action} on job {record.job}: {action.outcome}"
+
+
+def _why_ended(record: IncidentRecord, action: ActionRecord) -> str:
+    return _WHY_ENDED[action.action].format(nodes=listed(record.faulty_nodes))
 
 
 def _detail(action: ActionRecord) -> str:

@@ -21,6 +21,8 @@ from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
+from stallwatch.agent.gpu.fitness import faults_file
+from stallwatch.schedulers.slurm import add_slurm_to_agent
 from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
@@ -54,7 +56,8 @@ class InProcessLink:
 
 def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -> Agent:
     agent = Agent(settings.node or socket.gethostname(), clock, settings.sample_legacy_nccl, supervisor)
-    agent.extensions += [GpuMonitor(agent, settings.gpu), HealthChecks(agent, settings.checks)]
+    faults = faults_file(settings.faults_folder, agent.name)
+    agent.extensions += [GpuMonitor(agent, settings.gpu, faults), HealthChecks(agent, settings.checks)]
     add_kubernetes_to_agent(agent, settings.kubernetes)
     return agent
 
@@ -75,6 +78,7 @@ async def open_agent(
     """
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     agent = build_agent(settings, clock, http_server.supervisor)
+    add_slurm_to_agent(agent, settings.slurm, beside_job)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     with _shared_log(agent) if beside_job else contextlib.nullcontext() as job_log:
         if settings.coordinator:

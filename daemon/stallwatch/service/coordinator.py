@@ -22,6 +22,8 @@ from stallwatch.model.vocabulary import OnIncident
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.worker import Worker
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_coordinator
+from stallwatch.coordinator.recovery.command import OperatorCommand
+from stallwatch.schedulers.slurm import add_slurm_to_coordinator
 from stallwatch.service.http import HttpServer
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
 from stallwatch.service.security import coordinator_credentials
@@ -56,7 +58,8 @@ async def open_coordinator(
     store, supervisor = build_store(settings), http.supervisor
     policy = Policy(
         stall_after=settings.stall_after,
-        abort=settings.on_incident is OnIncident.ABORT,
+        abort=settings.on_incident is not OnIncident.REPORT,
+        recover=settings.on_incident is OnIncident.RECOVER,
         sample_every=settings.sample_every,
         gather_all_up_to=settings.gather_all_up_to,
         recovery=settings.recovery,
@@ -74,7 +77,11 @@ async def open_coordinator(
             coordinator.job_log.write_own = job_log.say
         else:
             listeners.append(stack.enter_context(contextlib.closing(Console())))
+        if settings.recovery.command:
+            disk = supervisor.add_worker(Worker("disk_command"))
+            coordinator.recovery.actuators.append(OperatorCommand(settings.recovery, store, disk))
         add_kubernetes_to_coordinator(coordinator, settings.kubernetes)
+        add_slurm_to_coordinator(coordinator)
         if webhook := _build_webhook(settings, store, http):
             listeners.append(webhook)
             stack.push_async_callback(webhook.close, LAST_POST_S)
@@ -84,7 +91,7 @@ async def open_coordinator(
                 await webhook.load(owns_folder=recover)
             if recover:
                 await coordinator.incidents.load()
-                stack.callback(asyncio.create_task(coordinator.incidents.close_abandoned()).cancel)
+                stack.callback(asyncio.create_task(coordinator.close_abandoned()).cancel)
             else:
                 with contextlib.suppress(OSError):
                     await coordinator.incidents.history.load_other_runs()
@@ -100,7 +107,7 @@ async def open_coordinator(
         async with supervisor.running(
             pruning=coordinator.incidents.retention.run,
             dump_fetching=fetcher.run,
-            abort_retries=coordinator.aborter.run,
+            abort_retries=coordinator.recovery.run,
             readmission=coordinator.readmit_refused_ranks,
         ):
             yield coordinator
@@ -142,4 +149,5 @@ async def serve_coordinator(settings: Settings) -> None:
         how = "with TLS" if credentials.use_tls else "without TLS"
         log.info("listening for agents on %s %s; incidents go to %s", join_address(host, port), how, settings.state_dir)
         await until_told_to_end()
+        await coordinator.recovery.finish(LAST_WRITE_S)
         await coordinator.incidents.flush(LAST_WRITE_S)

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from stallwatch.settings.types import Seconds
+from stallwatch.settings.types import Location, Seconds
 
 
 class GpuSettings(BaseModel):
@@ -30,7 +30,12 @@ class GpuSettings(BaseModel):
         gt=0,
         le=86400,
         description="Seconds for which a one-time error, such as an Xid (an error code of the NVIDIA driver), still "
-        "counts as a fault.",
+        "counts as evidence in a verdict.",
+    )
+    faults_dir: Location | None = Field(
+        default=None,
+        description="The folder in which the agent keeps the faults that make its node unfit. If unset, `nodes` in the "
+        "state folder.",
     )
     kernel_log: str = Field(
         default="/dev/kmsg",

@@ -25,6 +25,16 @@ class KubernetesSettings(BaseModel):
         default=False,
         description="Have the agent keep the condition `StallwatchGpuFault` on its Node. Needs `enabled`.",
     )
+    pod_conditions: bool = Field(
+        default=True,
+        description="Under `recover`, have the coordinator set the condition `StallwatchStop` or `StallwatchRetry` on "
+        "a job's pods before it ends their ranks. It has no effect without `enabled`.",
+    )
+    taint: bool = Field(
+        default=False,
+        description="Under `recover`, have the coordinator put the taint `stallwatch.io/unfit` on a node that a job "
+        "must leave out, until the node is fit again. Needs `enabled`.",
+    )
     api_server: str | None = Field(
         default=None,
         description="The `https://` URL of the API server. If unset, that of the cluster in which the pod runs.",
@@ -70,8 +80,9 @@ class KubernetesSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_combination(self) -> "KubernetesSettings":
-        if self.node_condition and not self.enabled:
-            raise ValueError("node_condition needs `enabled: true` in the same section")
+        for name in ("node_condition", "taint"):
+            if getattr(self, name) and not self.enabled:
+                raise ValueError(f"{name} needs `enabled: true` in the same section")
         if self.enabled and not self.server:
             raise ValueError("set api_server, because this process is not in a pod (KUBERNETES_SERVICE_HOST is unset)")
         return self

@@ -38,7 +38,7 @@ class RecoverySettings(BaseModel):
     )
     grace: Seconds = Field(
         default=DEFAULT_GRACE_S,
-        ge=0,
+        gt=0,
         le=3600,
         description="Seconds between SIGTERM and SIGKILL, also for `abort`. torchrun itself allows at most 30.",
     )

@@ -15,6 +15,7 @@ from stallwatch.settings.checks import CheckSettings
 from stallwatch.settings.gpu import GpuSettings
 from stallwatch.settings.kubernetes import KubernetesSettings
 from stallwatch.settings.recovery import RecoverySettings
+from stallwatch.settings.slurm import SlurmSettings
 from stallwatch.settings.types import ANY_CASE, Days, Location, Name, Number, Seconds
 
 AGENT_HTTP = "127.0.0.1:9473"
@@ -86,9 +87,9 @@ class Settings(BaseModel):
     on_incident: Annotated[OnIncident, ANY_CASE] = Field(
         default=OnIncident.REPORT,
         description="What to do about an incident. `report` only reports it. `abort` saves the evidence, sends "
-        "SIGTERM to the job's ranks, and sends SIGKILL 5 s later. It always acts on a proven verdict. It "
+        "SIGTERM to the job's ranks, and SIGKILL after `recovery.grace`. It always acts on a proven verdict. It "
         "acts on other verdicts only if `stall_after` is set and the job has still not moved once the "
-        "evidence is saved.",
+        "evidence is saved. `recover` carries out the incident's action: stop, retry or replace the node.",
     )
     socket: Location | None = Field(
         default=None,
@@ -181,7 +182,7 @@ class Settings(BaseModel):
     webhook_url: Url | None = Field(
         default=None,
         repr=False,
-        description="The URL to which each incident is posted, once when it opens and once when it is resolved. A "
+        description="The URL to which each incident is posted, when it opens, is acted on, and is resolved. A "
         "failed post is retried for a day. The URL is never logged.",
     )
     webhook_format: Annotated[Literal["json", "slack"], ANY_CASE] = Field(
@@ -199,6 +200,11 @@ class Settings(BaseModel):
         "If unset, `info` for an agent or a coordinator, and `warning` under `stallwatch run`.",
     )
     recovery: RecoverySettings = RecoverySettings()
+    slurm: SlurmSettings = SlurmSettings()
     gpu: GpuSettings = GpuSettings()
     checks: CheckSettings = CheckSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+
+    @property
+    def faults_folder(self) -> Path:
+        return self.gpu.faults_dir or self.state_dir / "nodes"

@@ -2,11 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from stallwatch.agent.gpu import xids
 from stallwatch.agent.gpu.kernel_log import Address
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
+from stallwatch.model.fitness import Service
 from stallwatch.model.hardware import Series
 
 HISTORY_S = 300.0
@@ -31,10 +33,11 @@ _SLOWDOWNS = (  # specific causes first, because the general bit (0x8) is set wi
 )
 _SLOWDOWN_FACTS = {"temperature": "°C", "sm_clock": "MHz"}
 
-_LOST = Symptom("cannot be reached by the driver", xids.REBOOT, stops_work=True, lasting=True)
-_NEEDS_RESET = Symptom("needs a reset according to the driver", xids.RESET, stops_work=True, lasting=True)
-_NEEDS_REBOOT = Symptom("needs a reboot according to the driver", xids.REBOOT, stops_work=True, lasting=True)
-_NEEDS_DRAIN = Symptom("runs at reduced capacity according to the driver", xids.RESET)
+_unusable = partial(Symptom, stops_work=True, lasting=True)
+_LOST = _unusable("cannot be reached by the driver", xids.REBOOT, service=Service.REBOOT)
+_NEEDS_RESET = _unusable("needs a reset according to the driver", xids.RESET, service=Service.RESET)
+_NEEDS_REBOOT = _unusable("needs a reboot according to the driver", xids.REBOOT, service=Service.REBOOT)
+_NEEDS_DRAIN = Symptom("runs at reduced capacity according to the driver", xids.RESET, service=Service.RESET)
 _RECOVERY_ACTIONS = {  # by the value of NVML's recovery action field
     1: _NEEDS_RESET,
     2: _NEEDS_REBOOT,
@@ -43,13 +46,12 @@ _RECOVERY_ACTIONS = {  # by the value of NVML's recovery action field
     6: _NEEDS_RESET,
     7: _NEEDS_REBOOT,
 }
-_SILENT = Symptom(
-    "does not answer the driver, while the node's other GPUs do", xids.REBOOT, stops_work=True, lasting=True
-)
+_SILENT = _unusable("does not answer the driver, while the node's other GPUs do", xids.REBOOT, service=Service.REBOOT)
 _FLAGS = {
     "remap_pending": Symptom("has a memory row waiting to be remapped", "reset the GPU when it is next idle"),
-    "remap_failed": Symptom("has failed to remap a memory row", xids.REPLACE),
+    "remap_failed": Symptom("has failed to remap a memory row", xids.REPLACE, service=Service.REPAIR),
 }
+# The Xid that comes with it says whether the GPU needs a reset.
 _UNCORRECTED = Symptom("had an uncorrectable memory error", xids.RESET, stops_work=True)
 
 
@@ -146,11 +148,6 @@ class Gpu:
         outdated = set(conditions) - {"lost", "silent"} if self.stale(now) else set()
         return [problem for problem in self._problems.current(now) if problem.name not in outdated]
 
-    def worst_fault(self, now: float) -> Symptom | None:
-        """A fault of this GPU that can stop a job, preferably a lasting one. None if it has no such fault."""
-        faults = [problem.symptom for problem in self.problems(now) if problem.symptom.stops_work]
-        return max(faults, key=lambda symptom: symptom.lasting, default=None)
-
     def conditions(self, now: float) -> list[str]:
         return [problem.name for problem in self.problems(now) if problem.name in self._problems.conditions]
 
@@ -167,6 +164,9 @@ class Gpu:
         """Starts the clock, so that a GPU which never gives a reading becomes stale too."""
         if self._read_at is None:
             self._read_at = self._answering_since = now
+
+    def forget_events(self) -> None:
+        self._problems.drop_events()
 
     def set_silent(self, silent: bool, now: float) -> None:
         self._problems.set_condition("silent", _SILENT if silent else None, now - self.silent_s(now))
@@ -189,7 +189,7 @@ class Gpu:
         xid = xids.meaning(code, fatal or was_fatal)
         if xid.origin is not xids.Origin.APPLICATION:
             lasting = code == xids.FELL_OFF_THE_BUS
-            symptom = Symptom(f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink)
+            symptom = Symptom(f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink, xid.service)
             self._problems.add_event(f"xid_{code}{'_fatal' * xid.stops_work}", symptom, now)
 
     def add_reading(
@@ -235,7 +235,7 @@ class Gpu:
         up = values.get("nvlinks_up", self._most_links)
         self._most_links = max(self._most_links, up)
         what = f"lost {self._most_links - up:.0f} of its {self._most_links:.0f} NVLinks"
-        symptom = Symptom(what, xids.CHECK_LINKS, stops_work=True, is_nvlink=True)
+        symptom = Symptom(what, xids.CHECK_LINKS, stops_work=True, is_nvlink=True, service=Service.RESET)
         self._problems.set_condition("nvlink_down", symptom if up < self._most_links else None, now)
 
     def _check_counters(self, values: Mapping[str, float], now: float) -> None:

@@ -90,12 +90,6 @@ def gpu_metrics(gpus: Sequence[Gpu], ranks: Iterable[tuple[RankInfo, Gpu]], now:
         ((_labels(gpu), gpu.stale(now)) for gpu in gpus if gpu.index >= 0),
     )
     yield from _family(
-        "gpu_fault",
-        "1 if the GPU has a current or recent fault that can stop a job.",
-        _GPU,
-        ((_labels(gpu), gpu.worst_fault(now) is not None) for gpu in gpus),
-    )
-    yield from _family(
         "gpu_condition",
         "1 for each problem that the GPU has now, such as `lost`, `slowdown` or `nvlink_down`. Absent otherwise.",
         [*_GPU, "condition"],
@@ -113,6 +107,21 @@ def gpu_metrics(gpus: Sequence[Gpu], ranks: Iterable[tuple[RankInfo, Gpu]], now:
         ),
     )
     yield from _readings([(gpu, gpu.values(now)) for gpu in gpus])
+
+
+def fitness_metrics(is_fit: bool | None, gpus: Sequence[Gpu], faulty: Sequence[Gpu]) -> Iterator[Metric]:
+    yield from _family(
+        "gpu_fault",
+        "1 if the GPU has had a fault that needs a reset, a reboot or a repair, until it has had that.",
+        _GPU,
+        ((_labels(gpu), gpu in faulty) for gpu in gpus),
+    )
+    yield from _family(
+        "node_fit",
+        "1 if the node is fit to run jobs, and 0 if not, as `stallwatch node-check` says. Absent if that is not known.",
+        (),
+        [] if is_fit is None else [((), is_fit)],
+    )
 
 
 def port_metrics(ports: Sequence[Port]) -> Iterator[Metric]:

@@ -5,8 +5,8 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
@@ -17,6 +17,9 @@ from stallwatch.agent.gpu.inventory import Inventory
 from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
+from stallwatch.agent.gpu.fitness import FaultMemory, is_of
+from stallwatch.agent.ranks.process import boot_id
+from stallwatch.model.fitness import Fitness, Service
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Reason, WarningKind
@@ -33,22 +36,15 @@ _DRIVER_HUNG = Symptom(
 )
 
 
-class FaultyGpu(NamedTuple):
-    """A GPU that has a fault which can stop a job."""
-
-    nvml_index: int | None  # None if only the kernel log has named this GPU
-    uuid: str
-    fault: Symptom
-
-
 class GpuMonitor(Extension):
     """The agent extension that monitors the node's GPUs and InfiniBand ports."""
 
     name = "gpu"
 
-    def __init__(self, node: ExtensionHost, settings: GpuSettings) -> None:
+    def __init__(self, node: ExtensionHost, settings: GpuSettings, faults_file: Path | None = None) -> None:
         self._node = node
         self._settings = settings
+        self._memory = FaultMemory(faults_file)
         self._inventory = Inventory(lambda: Gpu(settings.fault_window, settings.stale_after))
         self._nvml = NvmlSource(settings.interval, settings.stale_after, node.now, self._on_nvml)
         self._node_problems = Problems(settings.fault_window)  # of the driver, the ports and the NVSwitches
@@ -65,7 +61,7 @@ class GpuMonitor(Extension):
         settings = self._settings
         if not settings.enabled:
             return
-        work = [self._nvml.run(), self._keep_reviewing()]
+        work = [self._nvml.run(), self._keep_reviewing(), self._keep_faults_on_disk()]
         if settings.kernel_log:
             work.append(self._follow_kernel_log())
         if settings.infiniband and Path(settings.infiniband).is_dir():
@@ -87,11 +83,14 @@ class GpuMonitor(Extension):
 
     async def drain(self) -> None:
         self._review()  # so that an Xid which has just ended the job is still reported
+        if self._settings.enabled:
+            self.fitness()
+            await self._memory.synchronise()
 
     def hardware(self, rank: RankInfo, history: bool) -> Hardware | None:
         now, gpu = self._node.now(), self._inventory.named(rank.gpu)
         faults = [
-            Fault(reason, problem.symptom.what, problem.symptom.action, now - problem.at, reason is Reason.NETWORK)
+            _fault(reason, problem, now)
             for reason, problems in (
                 (Reason.GPU_FAULT, self._own_problems(gpu, now) if gpu else []),
                 (Reason.NETWORK, self._node_problems.current(now)),
@@ -104,19 +103,22 @@ class GpuMonitor(Extension):
         series = gpu.history(now) if history else ()
         return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), series, gpu.is_busy(now))
 
-    @property
-    def driver_answers(self) -> bool:
-        """Whether the NVIDIA driver gives readings. If it does not, a GPU may have a fault that is not known."""
-        return self._nvml.up
-
-    def faulty_gpus(self) -> list[FaultyGpu]:
-        """The GPUs for which the metric `stallwatch_gpu_fault` is 1, whether or not a rank uses them."""
+    def fitness(self) -> Fitness:
+        """The node's own answer to whether it is fit. Every other part of stallwatch takes it from here."""
+        if not self._memory.is_loaded:
+            return Fitness()
         now = self._node.now()
-        return [
-            FaultyGpu(gpu.index if gpu.index >= 0 else None, gpu.uuid, fault)
-            for gpu in self._inventory.gpus
-            if (fault := gpu.worst_fault(now))
-        ]
+        for gpu in self._inventory.gpus:
+            self._memory.update(gpu, self._own_problems(gpu, now), now)
+        self._memory.update(None, self._node_problems.current(now), now)
+        return Fitness(self._nvml.up and self._has_readings(now), self._memory.faults)
+
+    def routes(self) -> list[web.RouteDef]:
+        async def node(request: web.Request) -> web.Response:
+            where = {"boot_id": boot_id(), "file": str(self._memory.file)}  # for `node-check --clear`
+            return web.json_response({**self.fitness().to_json(self._node.name), **where})
+
+        return [web.get("/api/node", node)]
 
     def collect(self) -> Iterator[Metric]:
         if not self._settings.enabled:
@@ -124,10 +126,26 @@ class GpuMonitor(Extension):
         now, read_at = self._node.now(), self._ports.read_at
         ports_fresh = read_at is not None and now - read_at <= self._settings.stale_after
         log_fresh = self._kernel_log_open and self._kernel_log_reader.blocked_s <= self._settings.stale_after
-        sources = {"nvml": self.driver_answers, "kernel_log": log_fresh, "infiniband": ports_fresh}
+        sources = {"nvml": self._nvml.up, "kernel_log": log_fresh, "infiniband": ports_fresh}
         yield from metrics.source_metrics(sources, driver_hung=self._nvml.stale)
         yield from metrics.gpu_metrics(self._inventory.gpus, self._ranks_with_gpu(self._node.live_ranks()), now)
+        fitness = self.fitness()
+        faulty = [gpu for gpu in self._inventory.gpus if any(is_of(fault, gpu) for fault in fitness.faults)]
+        yield from metrics.fitness_metrics(fitness.is_fit, self._inventory.gpus, faulty)
         yield from metrics.port_metrics(list(self._ports.ports.values()) if ports_fresh else [])
+
+    def _has_readings(self, now: float) -> bool:
+        listed = [gpu for gpu in self._inventory.gpus if gpu.index >= 0]
+        return bool(listed) and all(gpu.values(now) for gpu in listed)
+
+    async def _keep_faults_on_disk(self) -> None:
+        while True:
+            if await self._memory.synchronise():  # an operator has cleared them
+                self._node_problems.drop_events()
+                for gpu in self._inventory.gpus:
+                    gpu.forget_events()
+            await asyncio.sleep(min(self._settings.interval, REVIEW_S))
+            self.fitness()
 
     def _own_problems(self, gpu: Gpu, now: float) -> list[Problem]:
         """The problems that this GPU can be blamed for.
@@ -182,7 +200,8 @@ class GpuMonitor(Extension):
         if line.kind is LineKind.SWITCH_XID:
             if line.fatal:
                 what = f"had a fatal NVSwitch error, SXid {line.code}"
-                self._node_problems.add_event("sxid", Symptom(what, "drain and reboot the node", stops_work=True), now)
+                symptom = Symptom(what, "drain and reboot the node", stops_work=True, service=Service.REBOOT)
+                self._node_problems.add_event("sxid", symptom, now)
         elif gpu := self._inventory.at_address(line.address):
             if line.kind is LineKind.IDENTITY:
                 gpu.uuid = gpu.uuid or line.uuid
@@ -240,3 +259,9 @@ class GpuMonitor(Extension):
                 message = f"{subject}{used_by} {problem.symptom.what}; {problem.symptom.action}"
                 self._node.warn(WarningKind.GPU, message, rank)
             self._warned[key] = self._warned[gpu, problem.name, ""] = self._node.now()
+
+
+def _fault(reason: Reason, problem: Problem, now: float) -> Fault:
+    symptom, node_wide = problem.symptom, reason is Reason.NETWORK
+    ends_with_process = not (node_wide or symptom.service)
+    return Fault(reason, symptom.what, symptom.action, now - problem.at, node_wide, ends_with_process)

@@ -7,6 +7,8 @@ happens once and counts for a fixed time.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stallwatch.model.fitness import Service
+
 
 class Symptom(NamedTuple):
     """The description of a problem: what is wrong, what to do, and how serious it is."""
@@ -16,6 +18,7 @@ class Symptom(NamedTuple):
     stops_work: bool = False  # it can stop a job; otherwise it only slows the job or is an early sign of failure
     lasting: bool = False  # it also affects processes that start later
     is_nvlink: bool = False  # a failed NVLink, which the GPU at its other end may have caused
+    service: Service | None = None  # the node is unfit until it has had this
 
 
 @dataclass(frozen=True, slots=True)

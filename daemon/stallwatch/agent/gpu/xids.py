@@ -6,6 +6,7 @@ whether it stops a job, are our interpretation of that catalogue.
 
 from typing import NamedTuple
 
+from stallwatch.model.fitness import Service
 from stallwatch.model.vocabulary import Word
 
 FELL_OFF_THE_BUS = 79
@@ -35,22 +36,23 @@ class Xid(NamedTuple):
     action: str
     stops_work: bool = False
     is_nvlink: bool = False  # see Symptom
+    service: Service | None = None
 
 
 def _application(what: str, action: str = DEBUG) -> Xid:
     return Xid(Origin.APPLICATION, what, action)
 
 
-def _fatal(what: str, action: str = RESET) -> Xid:
-    return Xid(Origin.HARDWARE, what, action, stops_work=True)
+def _fatal(what: str, action: str = RESET, service: Service | None = Service.RESET) -> Xid:
+    return Xid(Origin.HARDWARE, what, action, stops_work=True, service=service)
 
 
 def _fatal_nvlink(what: str) -> Xid:
-    return Xid(Origin.HARDWARE, what, CHECK_LINKS, stops_work=True, is_nvlink=True)
+    return Xid(Origin.HARDWARE, what, CHECK_LINKS, stops_work=True, is_nvlink=True, service=Service.RESET)
 
 
-def _degraded(what: str, action: str = WATCH) -> Xid:
-    return Xid(Origin.HARDWARE, what, action)
+def _degraded(what: str, action: str = WATCH, service: Service | None = None) -> Xid:
+    return Xid(Origin.HARDWARE, what, action, service=service)
 
 
 _NVLINK_5 = range(144, 151)  # only the kernel's line says whether one is fatal
@@ -64,18 +66,20 @@ XIDS = {
     45: _application(
         "cleaned up after an earlier error or a killed process", "act on the earlier Xid, if there is one"
     ),
+    46: _fatal("stopped processing"),
     48: _fatal("had a double-bit memory error"),
+    54: _fatal("has no auxiliary power", "drain the node and check the GPU's power cables", Service.REPAIR),
     62: _fatal("halted its microcontroller"),
     63: _degraded("marked a memory row for remapping", "reset the GPU when it is next idle"),
-    64: _fatal("failed to remap a memory row", REPLACE),
+    64: _fatal("failed to remap a memory row", REPLACE, Service.REPAIR),
     68: _application("had a video decoder error"),
     69: _application("had a graphics class error"),
     74: _fatal_nvlink("had an NVLink error"),
-    FELL_OFF_THE_BUS: _fatal("fell off the bus", REBOOT),
+    FELL_OFF_THE_BUS: _fatal("fell off the bus", REBOOT, Service.REBOOT),
     92: _degraded("has a high rate of single-bit memory errors"),
-    94: _fatal("had a contained memory error", RESTART),
+    94: _fatal("had a contained memory error", RESTART, service=None),
     95: _fatal("had an uncontained memory error"),
-    109: Xid(Origin.UNKNOWN, "timed out in a context switch", RESET),
+    109: _fatal("timed out in a context switch"),
     110: _fatal("had a security fault"),
     119: _fatal("got no answer from its GSP firmware"),
     120: _fatal("had a GSP firmware error"),
@@ -83,10 +87,12 @@ XIDS = {
     140: _fatal("had an unrecovered memory error"),
     143: _fatal("failed to initialise"),
     **dict.fromkeys(_NVLINK_5, _degraded("had an NVLink error", "check its NVLinks if it repeats")),
+    151: _fatal("failed to rotate its keys", REBOOT, Service.REBOOT),
     154: Xid(Origin.UNKNOWN, "changed its recovery action", "take the recovery action that `nvidia-smi -q` shows"),
     155: _fatal("had an NVLink software error"),
-    156: _degraded("retired a resource", RESET),
+    156: _degraded("retired a resource", RESET, Service.RESET),
     158: _fatal("had a fatal timeout"),
+    159: _fatal("had an error on its link to the CPU"),
     171: _fatal("had an uncorrectable DRAM error"),
     172: _fatal("had an uncorrectable SRAM error"),
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
+from stallwatch.agent.ranks.origin import find_launcher
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
@@ -52,6 +53,7 @@ class Rank:
         self.process, self.identity, self._clock = process, identity, clock
         self.send: Callable[[ToHook], None] | None = None  # set while its hook is connected
         self.server_fd = -1  # the rank's descriptor that leads to torch's _WorkerServer
+        self.launcher = find_launcher(process)  # now, as nothing shows it once the rank has ended
         self.withdrawn = False  # the process turned out to be a wrapper around the real rank
         # The latest of each kind that the hook has sent.
         self.heartbeat = Heartbeat()
@@ -289,6 +291,7 @@ class Rank:
             timeout_s=timeout_s,
             silent=self.is_silent,
             stopped=self.stopped,
+            recovers_itself=heartbeat.recovers_itself,
             paused=heartbeat.paused,
             told_to_end=self.told_to_end,
             failed=not self.told_to_end and bool(heartbeat.failure or has_crashed),

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from stallwatch.agent.extension import ExtensionRunner
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
-from stallwatch.model.cluster import NodeReport, RankStatus
+from stallwatch.model.cluster import NodeReport, NodeState, RankStatus
 from stallwatch.model.incident import JobWarning
 
 MAX_QUEUED_WARNINGS = 256
@@ -47,6 +47,8 @@ class Reporter:
         self._is_due = asyncio.Event()
         self._warnings: deque[JobWarning] = deque(maxlen=MAX_QUEUED_WARNINGS)
         self._reported: WeakKeyDictionary[Rank, _Reported] = WeakKeyDictionary()
+        self._reported_state: NodeState | None = None
+        self.slurm_actions: tuple[str, ...] = ()
 
     async def run(self, uplink: Uplink) -> None:
         self.resend()  # if this task failed before, the report that it was building never arrived
@@ -74,6 +76,7 @@ class Reporter:
     def resend(self) -> None:
         """Reports every rank in full, for a coordinator that does not know them all."""
         self._reported.clear()
+        self._reported_state = None
         self.report_soon()
 
     def resend_rank(self, rank: Rank) -> None:
@@ -101,7 +104,9 @@ class Reporter:
             statuses.append(status)
         warnings = tuple(self._warnings)
         self._warnings.clear()
-        return NodeReport(tuple(statuses), warnings)
+        state, reported = NodeState(self._extensions.fitness(), self.slurm_actions), self._reported_state
+        self._reported_state = state
+        return NodeReport(tuple(statuses), warnings, state=None if state == reported else state)
 
     def _has_changed(self, rank: Rank) -> bool:
         reported = self._reported.get(rank)

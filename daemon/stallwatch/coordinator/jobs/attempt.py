@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stallwatch.coordinator.jobs.summary import JobSummary
-from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, RankIdentity, RankStatus
+from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, NodeState, RankIdentity, RankStatus
 from stallwatch.model.vocabulary import OnIncident, Phase, Presence
 
 LOST_AFTER_S = 15.0
@@ -32,6 +32,7 @@ class AgentConnection:
     has_left: bool = False  # it has shut down in good order
     missed_last_deadline: bool = False  # if so, later requests do not wait for it
     has_refused_ranks: bool = False  # the registry had no room for them
+    state: NodeState = field(default_factory=NodeState)
     processes: dict[str, "RankProcess"] = field(default_factory=dict)
 
 
@@ -67,6 +68,7 @@ class JobAttempt:
         self.first_start = self.last_start = now - identity.age_s
         self.first_end: float | None = None
         self.superseded = False
+        self.has_regrouped = False  # some of its processes have gone on as ranks of another job
         self.previous_incident = ""  # of the attempt before this one
         self.previous_ended_at = -math.inf  # when stallwatch ended that attempt
         self.changed = asyncio.Event()  # wakes its monitor
@@ -103,6 +105,17 @@ class JobAttempt:
         """When its last rank ended. None unless all of them are known to have."""
         ends = [process.ended_at for process in self.ranks.values() if process.ended_at is not None]
         return max(ends) if ends and len(ends) == len(self.ranks) else None
+
+    def recovers_itself(self) -> bool:
+        """Whether the job gets over the loss of a rank: through a library, or by forming its process group again."""
+        statuses = [process.status for process in self.ranks.values()]
+        lost_in = min((status.generation for status in statuses if status.ended and status.generation), default=math.inf)
+        return self.has_regrouped or any(x.recovers_itself or x.generation > lost_in for x in statuses)
+
+    def has_crashed(self) -> bool:
+        """Whether a rank has failed, and the first rank to end had not been told to."""
+        ended = [(x.ended_at, x.status.told_to_end) for x in self.ranks.values() if x.ended_at is not None]
+        return bool(ended) and not min(ended)[1] and any(process.status.failed for process in self.ranks.values())
 
     def has_live_ranks(self) -> bool:
         return any(not process.status.ended for process in self.ranks.values())
@@ -168,6 +181,9 @@ class JobAttempt:
             ever_told_to_end=ever_told,
             suspended=0 < stopped == reachable,
             superseded=self.superseded,
+            recovers_itself=self.recovers_itself,
+            has_crashed=self.has_crashed,
+            since_retry_s=now - self.previous_ended_at,
             age_s=now - self.first_start,
             known_s=now - self.known_since,
             unchanged_ranks_s=now - self.last_rank_added_at,

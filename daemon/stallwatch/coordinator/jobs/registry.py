@@ -72,6 +72,7 @@ class Registry:
             status.withdrawn
             or (identity and (identity.job_id, identity.rank) != (process.job.id, process.identity.rank))
         ):
+            process.job.has_regrouped |= process.identity.confirmed and not status.withdrawn
             self._remove_process(process)
             process = None
         if process is None:

@@ -1,5 +1,6 @@
 """The state of a whole job at one moment, summed up from the latest status of each rank."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -33,6 +34,10 @@ class JobSummary:
     ever_told_to_end: bool = False  # the same, counting ranks that have ended since
     suspended: bool = False  # every reachable rank is stopped
     superseded: bool = False  # a later attempt of the job has started
+    # These two visit every rank, so they are worked out only when they are needed.
+    recovers_itself: Callable[[], bool] = field(default=bool, compare=False)
+    has_crashed: Callable[[], bool] = field(default=bool, compare=False)
+    since_retry_s: float = math.inf  # since stallwatch ended the attempt before this one
 
     age_s: float = 0.0  # of its oldest process
     known_s: float = 0.0  # since an agent first reported the job

@@ -16,7 +16,7 @@ from stallwatch.coordinator.monitor.machine import JobMachine
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.states import State
 from stallwatch.coordinator.notify.job_log import JobLog
-from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.incident import JobWarning
@@ -43,7 +43,7 @@ class Services:
     incidents: IncidentManager
     warnings: WarningLog
     job_log: JobLog
-    aborter: Aborter
+    recovery: Executor
     supervisor: Supervisor
     diagnosis: Worker
 
@@ -140,7 +140,7 @@ class JobMonitor:
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():
-                await self._services.aborter.abort(job, effect.incident)
+                await self._services.recovery.end_job(job, effect.incident, self.policy)
             case m.NoteRecovery():
                 incidents.note_recovery(effect.incident, effect.resolves)
             case m.Warn():

@@ -14,7 +14,7 @@ from stallwatch.incidents.files import INCIDENTS, PENDING, Store
 from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.incidents.repository import read_records
 
-OPENED, RESOLVED = "opened", "resolved"
+OPENED, ACTION, RESOLVED = "opened", "action", "resolved"
 FILE = "announced.txt"
 
 
@@ -23,14 +23,16 @@ class WebhookEvent(NamedTuple):
 
     kind: str
     revision: int = 0
+    outcome: str = ""  # of the action
 
     def __str__(self) -> str:
-        return f"{self.kind}-{self.revision}" if self.revision else self.kind
+        return "-".join(str(part) for part in self if part)
 
 
 def undelivered(record: IncidentRecord, delivered: Collection[str]) -> list[WebhookEvent]:
-    """In the order in which to post them. A verdict that has been replaced meanwhile is left out."""
+    """In the order in which to post them. A verdict or an outcome that has been replaced meanwhile is left out."""
     events = [WebhookEvent(OPENED, len(record.revisions))]
+    events += [WebhookEvent(ACTION, outcome=str(record.ending.outcome))] if record.ending else []
     events += [WebhookEvent(RESOLVED)] if record.status is Status.RESOLVED else []
     return [event for event in events if str(event) not in delivered]
 

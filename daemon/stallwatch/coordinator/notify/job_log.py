@@ -58,7 +58,7 @@ class JobLog(TextListener):
         self._share(record, short_verdict_text(record))
 
     def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
-        if action.outcome is Outcome.STARTED:
+        if action == record.ending and action.outcome is Outcome.STARTED:
             self._share(record, short_verdict_text(record))
         super().on_action(record, action)
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 
 from stallwatch.incidents.record import ActionRecord, IncidentRecord, WarningRecord
+from stallwatch.model.fitness import Fitness
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ class Listener:
 
     def on_resolved(self, record: IncidentRecord) -> None:
         """The job is moving again."""
+
+    def on_node(self, node: str, fitness: Fitness, was_unfit: bool) -> None:
+        """A node has said for the first time whether it is fit, or its faults have changed."""
 
     def on_warning(self, warning: WarningRecord) -> None:
         """Something may be wrong, but it is not an incident."""

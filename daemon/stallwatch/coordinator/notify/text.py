@@ -2,7 +2,7 @@
 
 from stallwatch.coordinator.notify.listener import Listener
 from stallwatch.incidents.record import ActionRecord, IncidentRecord, WarningRecord
-from stallwatch.model.recovery import Outcome
+from stallwatch.model.recovery import ENDS_RANKS, Outcome
 from stallwatch.report import terminal
 
 
@@ -19,7 +19,8 @@ class TextListener(Listener):
         self.tell(record.job_id, f"stallwatch: {terminal.evidence_text(record, folder, problem).lstrip()}")
 
     def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
-        if action.outcome is not Outcome.DONE:  # the announcement of its start has said enough
+        # The end of the ranks is announced before it happens. The steps that lead to it matter once they are done.
+        if action.outcome is not (Outcome.DONE if action.action in ENDS_RANKS else Outcome.STARTED):
             self.tell(record.job_id, terminal.action_text(record, action))
 
     def on_resolved(self, record: IncidentRecord) -> None:

@@ -1,15 +1,40 @@
-"""Counts how often each node has held a culprit. A node that does so in many different jobs may be broken."""
+"""What the coordinator knows about nodes: which are unfit, and how often each has held a culprit.
+
+Only a node's own agent says that it is unfit. Being blamed in many different jobs is a hint for people.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.model.fitness import MAX_FAULTS, Fitness
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.vocabulary import Cause, Reason
 
 # These faults follow the code or the data to any node, so they say nothing about the node.
 _FAULTS_OF_THE_CODE = (Cause.MISMATCH, Cause.DEADLOCK, Reason.BRANCH, Reason.DATA_IMBALANCE, Reason.EXCEPTION)
 _MAX_BLAMED_NODES = 4  # an incident that blames more nodes says little about each
+MAX_NODES = 1 << 16
+
+
+class NodeFitness:
+    """Each node's latest answer. A node that is unfit stays so while its agent is away."""
+
+    def __init__(self, notifier: Notifier) -> None:
+        self.by_node: dict[str, Fitness] = {}
+        self._notifier = notifier
+
+    def update(self, node: str, fitness: Fitness) -> None:
+        before, fitness = self.by_node.get(node), replace(fitness, faults=fitness.faults[:MAX_FAULTS])
+        if fitness.is_fit is None or (before is None and len(self.by_node) >= MAX_NODES):
+            return
+        self.by_node[node] = fitness
+        if before is None or fitness.faults != before.faults:
+            self._notifier.notify(lambda x: x.on_node(node, fitness, was_unfit=bool(before and before.faults)))
+
+    def unfit(self) -> set[str]:
+        return {node for node, fitness in self.by_node.items() if fitness.faults}
 
 
 @dataclass

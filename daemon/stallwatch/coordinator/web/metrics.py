@@ -5,7 +5,7 @@ import heapq
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -156,11 +156,11 @@ class CoordinatorMetrics:
         yield _counter("warnings", "Warnings since the coordinator started.", "kind", by_kind)
         actions = CounterMetricFamily(
             "stallwatch_actions",
-            "Actions on jobs, such as aborts. Each counts as `started`, and again for each outcome that it reaches.",
+            "Actions, such as `abort` or `slurm_requeue`. Each counts as `started`, and again for each later outcome.",
             labels=["action", "outcome"],
         )
-        for outcome in Outcome:
-            actions.add_metric([ActionKind.ABORT.value, outcome.value], coordinator.aborter.outcomes[outcome])
+        for kind, outcome in product(ActionKind, Outcome):
+            actions.add_metric([kind.value, outcome.value], coordinator.incidents.action_counts[kind, outcome])
         yield actions
         failures = "Files that could not be written to the state folder."
         yield CounterMetricFamily("stallwatch_write_failures", failures, self._repository.write_failures)

@@ -102,8 +102,10 @@ class Pages:
 
     async def _nodes(self, request: web.Request) -> web.Response:
         connected = {agent.name for agent in self._coordinator.agents}
+        nodes = self._coordinator.nodes
+        unfit = {node: nodes.by_node[node].summary for node in sorted(nodes.unfit())}
         blamed = await asyncio.to_thread(blamed_nodes, list(self._repository.records.values()))
-        return _render(request, "nodes", blamed, connected=connected)
+        return _render(request, "nodes", blamed, connected=connected, unfit=unfit)
 
     def _warnings(self, job_id: str | None) -> list[WarningRecord]:
         return [each for each in reversed(self._coordinator.warnings.recent) if job_id in (None, each.job_id)][:10]

@@ -1,7 +1,6 @@
 """What stallwatch asks of Kubernetes and tells it. Nothing here acts unless the settings say so."""
 
 from stallwatch.agent.core import Agent
-from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.ranks.process import Process
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.model.cluster import Workload
@@ -10,6 +9,7 @@ from stallwatch.schedulers.kubernetes.api import Api
 from stallwatch.schedulers.kubernetes.condition import NodeCondition
 from stallwatch.schedulers.kubernetes.events import EventWriter
 from stallwatch.schedulers.kubernetes.pods import PodDirectory
+from stallwatch.schedulers.kubernetes.recovery import NodeTaints, PodConditions
 from stallwatch.settings.kubernetes import KubernetesSettings
 
 __all__ = ["add_kubernetes_to_agent", "add_kubernetes_to_coordinator"]
@@ -28,8 +28,7 @@ def add_kubernetes_to_agent(agent: Agent, settings: KubernetesSettings) -> None:
         agent.find_workload = lambda process: directory.find(process.cgroup())
         agent.extensions.append(directory)
     if settings.node_condition:
-        gpus = next(extension for extension in agent.extensions if isinstance(extension, GpuMonitor))
-        agent.extensions.append(NodeCondition(Api(settings), agent.name, gpus))
+        agent.extensions.append(NodeCondition(Api(settings), agent.name, agent.extension_runner.fitness))
 
 
 def add_kubernetes_to_coordinator(coordinator: Coordinator, settings: KubernetesSettings) -> None:
@@ -39,3 +38,9 @@ def add_kubernetes_to_coordinator(coordinator: Coordinator, settings: Kubernetes
 
     if settings.enabled:
         coordinator.notifier.listeners.append(EventWriter(Api(settings), first_pod))
+    if settings.taint:
+        taints = NodeTaints(Api(settings), coordinator.nodes.unfit)
+        coordinator.recovery.actuators.append(taints)
+        coordinator.notifier.listeners.append(taints)
+    if settings.enabled and settings.pod_conditions:
+        coordinator.recovery.actuators.append(PodConditions(Api(settings)))

@@ -1,6 +1,6 @@
 """A small client for the Kubernetes API server.
 
-stallwatch makes only three kinds of call, and the official client would use more memory than the rest of the agent.
+stallwatch makes only a few kinds of call, and the official client would use more memory than the rest of the agent.
 """
 
 import asyncio
@@ -19,6 +19,8 @@ from stallwatch.settings.kubernetes import KubernetesSettings
 DEADLINE_S = 5.0
 MAX_REPLY_BYTES = 16 << 20
 Object = dict[str, Any]
+# A plain merge patch would erase an object's other conditions, Ready among them.
+STRATEGIC_MERGE = {"Content-Type": "application/strategic-merge-patch+json"}
 
 
 class ApiError(Exception):

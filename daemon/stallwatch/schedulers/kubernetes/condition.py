@@ -1,26 +1,23 @@
-"""Shows a GPU fault as a condition of the Kubernetes Node.
-
-The cluster's own controllers can act on the condition. stallwatch never cordons or taints a node.
-"""
+"""Shows whether the node is fit as a condition of the Kubernetes Node, on which the cluster's controllers can act."""
 
 import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import quote
 
 from stallwatch.agent.extension import Extension
-from stallwatch.agent.gpu import FaultyGpu, GpuMonitor
-from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object, now
+from stallwatch.model.fitness import Fitness
+from stallwatch.schedulers.kubernetes.api import STRATEGIC_MERGE, Api, ApiError, Object, now
 
 log = logging.getLogger(__name__)
 
 CONDITION = "StallwatchGpuFault"
 CHECK_EVERY_S = 10.0
 HEARTBEAT_S = 300.0
-# A plain merge patch would erase the node's other conditions, Ready among them.
-_STRATEGIC = {"Content-Type": "application/strategic-merge-patch+json"}
+_STATUS_AND_REASON = {False: ("True", "GpuFault"), True: ("False", "NoGpuFault"), None: ("Unknown", "NoGpuData")}
 
 
 class ConditionState(NamedTuple):
@@ -31,18 +28,8 @@ class ConditionState(NamedTuple):
     message: str
 
 
-def current_state(gpus: GpuMonitor) -> ConditionState:
-    """What the condition should say now."""
-    if faulty := gpus.faulty_gpus():
-        return ConditionState("True", "GpuFault", " ".join(map(_describe, faulty))[:1000])
-    if gpus.driver_answers:
-        return ConditionState("False", "NoGpuFault", "No GPU has a fault that can stop a job.")
-    return ConditionState("Unknown", "NoGpuData", "The NVIDIA driver is absent or does not answer.")
-
-
-def _describe(gpu: FaultyGpu) -> str:
-    name = " ".join(str(part) for part in ("GPU", gpu.nvml_index, gpu.uuid) if part not in (None, ""))
-    return f"{name} {gpu.fault.what}; {gpu.fault.action}."
+def state_of(fitness: Fitness) -> ConditionState:
+    return ConditionState(*_STATUS_AND_REASON[fitness.is_fit], fitness.summary[:1000])
 
 
 class NodeCondition(Extension):
@@ -50,8 +37,8 @@ class NodeCondition(Extension):
 
     name = "kubernetes_node_condition"
 
-    def __init__(self, api: Api, node: str, gpus: GpuMonitor) -> None:
-        self._api, self._gpus = api, gpus
+    def __init__(self, api: Api, node: str, fitness: Callable[[], Fitness]) -> None:
+        self._api, self._fitness = api, fitness
         self._path = f"/api/v1/nodes/{quote(node, safe='')}/status"
         self._written: ConditionState | None = None
         self._written_at = -math.inf
@@ -64,7 +51,7 @@ class NodeCondition(Extension):
 
     async def update(self, now_s: float) -> None:
         """Writes the condition if it has changed, or if its heartbeat is due."""
-        state = current_state(self._gpus)
+        state = state_of(self._fitness())
         if state == self._written and now_s - self._written_at < HEARTBEAT_S:
             return
         condition = {"type": CONDITION, **state._asdict(), "lastHeartbeatTime": now()}
@@ -82,7 +69,7 @@ class NodeCondition(Extension):
             self._written, self._written_at, self._problem = state, now_s, ""
 
     async def _patch(self, change: Object) -> Object:
-        return await self._api.call("PATCH", self._path, change, _STRATEGIC)
+        return await self._api.call("PATCH", self._path, change, STRATEGIC_MERGE)
 
 
 def _status(node: Object) -> str | None:
