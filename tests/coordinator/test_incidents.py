@@ -1,9 +1,16 @@
 """Incidents and warnings on their way to the state folder, also when the disk is full or hangs."""
 
+import asyncio
 import errno
 import json
 import os
+import stat
+import time
 
+import pytest
+from typer.testing import CliRunner
+
+from stallwatch.cli.app import app
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.evidence.collector import CollectedDumps
 from stallwatch.coordinator.jobs.attempt import JobAttempt
@@ -19,7 +26,7 @@ from stallwatch.model.verdict import Culprit, Verdict
 from stallwatch.model.vocabulary import Cause, WarningKind
 from stallwatch.runtime.supervisor import Supervisor
 from tests.scenarios.harness import PATIENCE_S
-from tests.support.coordinator import in_loop, until
+from tests.support.coordinator import coordinator_in, in_loop, until
 from tests.support.disk import hanging
 
 JOB = JobAttempt(RankIdentity("id", "job", 0, 1), 0.0)
@@ -71,6 +78,68 @@ async def test_a_full_disk_costs_the_evidence_but_not_the_alert_and_the_record_f
     await coordinator.incidents.retention.prune()
     await until((tmp_path / "incidents" / name / "incident.json").exists)
     assert [each["code"] for each in stored(tmp_path, name)["missing_dumps"]] == ["write_failed"]
+
+
+@in_loop
+async def test_a_refused_record_is_written_soon_after_space_returns_with_no_further_event(tmp_path, monkeypatch):
+    refusals = []
+
+    def no_space(*_):
+        refusals.append(None)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("stallwatch.incidents.retention.MIN_GAP_S", 0.01)
+    incidents = coordinator_on(tmp_path).incidents
+    with monkeypatch.context() as full:
+        full.setattr("os.mkdir", no_space)
+        name = await open_and_save(incidents)
+        upkeep = asyncio.create_task(incidents.retention.run())
+        await until(lambda: len(refusals) > 30)
+    await until((tmp_path / "incidents" / name / "incident.json").exists)
+    upkeep.cancel()
+    assert stored(tmp_path, name)["cause"] == "stalled"
+    assert incidents.repository.write_failures < 15, "retries are not counted"
+
+
+@in_loop
+async def test_the_last_incident_is_the_newest_after_the_clock_has_gone_back(tmp_path, monkeypatch):
+    earlier, real_time = coordinator_on(tmp_path).incidents, time.time
+    names = [await open_and_save(earlier)]
+    await earlier.flush(PATIENCE_S)
+    monkeypatch.setattr("time.time", lambda: real_time() - 7200)
+    restarted = coordinator_on(tmp_path).incidents
+    names += [await open_and_save(restarted) for _ in range(3)]
+    await restarted.flush(PATIENCE_S)
+    assert names == sorted(names)
+    shown = CliRunner().invoke(app, ["incidents", "--state-dir", str(tmp_path), "--json", "show", "last"])
+    assert json.loads(shown.stdout)["id"] == names[-1]
+
+
+@in_loop
+async def test_other_users_can_read_nothing_in_the_state_folder(tmp_path):
+    (tmp_path / "warnings.jsonl.1").touch(0o644)  # from an earlier release
+    incidents = coordinator_on(tmp_path).incidents
+    await open_and_save(incidents)
+    incidents.repository.append_warning(b"{}\n")
+    await incidents.flush(PATIENCE_S)
+    modes = {path.name: path.stat().st_mode for path in tmp_path.rglob("*")}
+    assert {"warnings.jsonl", "incident.json", "trace_0"} <= modes.keys()
+    assert [name for name, mode in modes.items() if mode & stat.S_IRWXO] == []
+
+
+@pytest.mark.parametrize(("file", "key"), [("pending.json", "notes"), ("incident.json", "culprits")])
+@in_loop
+async def test_a_record_with_a_null_stops_neither_the_start_nor_the_pages(tmp_path, caplog, file, key):
+    state = tmp_path / "state"
+    earlier = coordinator_on(state).incidents
+    name = await open_and_save(earlier)
+    await earlier.flush(PATIENCE_S)
+    document, folder = stored(state, name), state / "incidents" / name
+    (folder / "incident.json").unlink()
+    (folder / file).write_text(json.dumps({**document, key: None}))
+    async with coordinator_in(tmp_path) as rig:
+        await until(lambda: f"{file} is damaged: {key}: should be a list" in caplog.text)
+        assert [(await rig.ask(path))[0] for path in ("/incidents", f"/incidents/{name}")] == [200, 404]
 
 
 @in_loop

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from urllib.parse import urljoin
 
 import pytest
+from aiohttp import ClientSession
 from aiohttp.test_utils import RawTestServer, make_mocked_request
 from aiohttp.web import HTTPForbidden, Response
 from typer.testing import CliRunner
@@ -49,6 +50,15 @@ async def test_without_a_token_only_loopback_by_its_own_name_is_served(tmp_path)
     async with coordinator_in(tmp_path) as rig:
         assert (await rig.ask("/api/jobs"))[0] == 200
         assert [(await rig.ask("/api/jobs", Host=name))[0] for name in ("rebound.test", "[", "")] == [403] * 3
+
+
+@pytest.mark.parametrize(("size", "status"), [(60_000, 404), (70_000, 413)])
+@pytest.mark.parametrize("chunked", [None, True])
+@in_loop
+async def test_a_body_over_the_limit_is_refused_though_no_route_reads_it(tmp_path, size, status, chunked):
+    async with coordinator_in(tmp_path) as rig, ClientSession() as session:
+        reply = await session.post(f"http://{rig.http}/api/jobs/none/dump", data=b"x" * size, chunked=chunked)
+        assert reply.status == status
 
 
 @in_loop

@@ -27,6 +27,7 @@ from stallwatch.model.checks import (
     Request,
     Result,
 )
+from stallwatch.model.spelling import parse_duration
 from stallwatch.model.text import printable
 from stallwatch.settings.checks import CheckSettings, Endpoint
 
@@ -174,7 +175,7 @@ class HealthChecks(Extension):
     async def _serve_probe(self, request: web.Request) -> web.Response:
         name, job = request.query.get("name", ""), request.query.get("job", "")
         try:
-            wait_s = float(request.query.get("wait", 20))
+            wait_s = parse_duration(request.query.get("wait", "20"))
         except ValueError:
             wait_s = -1
         if not 0 <= wait_s <= MAX_WAIT_S:
