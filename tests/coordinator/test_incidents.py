@@ -72,7 +72,7 @@ async def test_a_full_disk_costs_the_evidence_but_not_the_alert_and_the_record_f
         full.setattr("pathlib.Path.replace", no_space)
         name = await open_and_save(coordinator.incidents)
         await coordinator.incidents.flush(PATIENCE_S)
-    assert coordinator.notifier.listeners[0].events == ["stalled", "No space left on device"]
+    assert coordinator.notifier.listeners[-1].events == ["stalled", "No space left on device"]
     assert coordinator.incidents.counts == {"stalled": 1}
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
     await coordinator.incidents.retention.prune()
@@ -147,7 +147,7 @@ async def test_a_state_folder_that_is_a_file_costs_no_alert(tmp_path):
     (tmp_path / "incidents").touch()
     coordinator = coordinator_on(tmp_path)
     await open_and_save(coordinator.incidents)
-    assert coordinator.notifier.listeners[0].events[0] == "stalled"
+    assert coordinator.notifier.listeners[-1].events[0] == "stalled"
     assert coordinator.incidents.repository.write_failures > 0
 
 

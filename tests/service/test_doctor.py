@@ -124,7 +124,9 @@ def test_healthy_gpus_pass_despite_old_errors_in_their_counters(driver, tmp_path
     assert [(each.ok, each.detail) for each in gpus(tmp_path)] == [(True, "NVML reads 2 GPUs and shows no fault")]
 
 
-@pytest.mark.parametrize(("answers", "fix"), [({"temperature": fakes.LOST}, "reboot"), ({"remap_failed": 1}, xids.REPLACE)])
+@pytest.mark.parametrize(
+    ("answers", "fix"), [({"temperature": fakes.LOST}, "reboot"), ({"remap_failed": 1}, xids.REPLACE)]
+)
 def test_a_faulty_gpu_fails_with_what_to_do(driver, tmp_path, answers, fix):
     driver.set(1, **answers)
     (result,) = gpus(tmp_path)

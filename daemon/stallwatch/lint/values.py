@@ -47,7 +47,7 @@ class Side(NamedTuple):
 
 
 def may_cover_job(sides: Collection[Side], world_size: int | None) -> bool:
-    """Whether every rank may be on one of these sides. Unless its size is known, a job has more ranks than are named."""
+    """Whether every rank may be on one of these sides. A job of unknown size has more ranks than are named."""
     named = {side: frozenset({0}) if side.test == RANK_ZERO else side.named for side in sides}
     if not all(named.values()):
         return True
