@@ -59,7 +59,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("node: !!timestamp soon", "s.yaml:1: not valid YAML"),
         ("checks: {endpoints: [{body: {a: !!bool maybe}}]}", "s.yaml:1: not valid YAML: a value in here"),
         ('node: "\\UFFFFFFFF"', "not valid YAML"),
-        ('node: "a\\e[2J"', "node: expected text without control or invisible characters, not 'a\\x1b[2J'"),
+        ('node: "a\\e[2J"', "node: expected UTF-8 text without control characters, not 'a\\x1b[2J'"),
         ("stall_after\u200b: 3", "unknown setting 'stall_after\\u200b'; did you mean stall_after?"),
         ("http: localhost", "s.yaml:1: http: expected HOST:PORT"),
         ("node: a\nnode: b", "s.yaml:2: node is already set at"),
@@ -124,7 +124,7 @@ def test_a_switch_takes_the_usual_words_in_any_case(tmp_path, key):
             assert in_each_place(tmp_path, key, word) == [meaning, meaning]
 
 
-@pytest.mark.parametrize("name", ["no", "010", "1.10", "2026-01-01", "größe 1"])
+@pytest.mark.parametrize("name", ["no", "010", "1.10", "2026-01-01", "größe 1", "a\u200db"])
 def test_a_name_stays_as_it_was_typed(tmp_path, name):
     assert in_each_place(tmp_path, ("node",), name) == [name, name]
 
@@ -183,9 +183,9 @@ def test_any_value_is_read_or_refused_but_never_crashes(tmp_path_factory, key, p
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["agent", "--node", "a\x1b[2J"], "--node: node: expected text without control"),
+        (["agent", "--node", "a\x1b[2J"], "--node: node: expected UTF-8 text without control"),
         (["agent", "--node", "a\udcff"], "--node: node: "),
-        (["agent", "--coordinator", "a\n:1"], "--coordinator: coordinator: expected text without control"),
+        (["agent", "--coordinator", "a\n:1"], "--coordinator: coordinator: expected UTF-8 text without control"),
         (["probe", "p", "--wait", "soon"], "expected a duration"),
         (["probe", "p", "--wait", "2m"], "should be at most 80s"),
     ],

@@ -1,5 +1,6 @@
 """The kinds of value that settings have. Each reads a value as people type it, wherever it was set."""
 
+import unicodedata
 from pathlib import Path
 from typing import Annotated
 
@@ -31,8 +32,8 @@ def _read_days(value: object) -> object:
 
 
 def _refuse_control_characters(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("expected text without control or invisible characters")
+    if any(unicodedata.category(char) in ("Cc", "Cs") for char in text):  # Cs stands for a byte that is not UTF-8
+        raise ValueError("expected UTF-8 text without control characters")
     return text
 
 
