@@ -17,7 +17,7 @@ def demo(
     state_dir: StateDir = None,
 ) -> None:
     """Run a small training job that hangs on purpose, and see the verdict. It needs no GPU."""
-    from stallwatch.service.run import ABORTED_STATUS, run_command
+    from stallwatch.service.run import ABORTED_STATUS, CannotWatch, run_command
 
     if importlib.util.find_spec("torch") is None:
         fail("the demo needs torch; install it with `pip install torch`")
@@ -34,8 +34,11 @@ def demo(
     print("PyTorch would wait 30 minutes and then time out. stallwatch will name the bug and end the job.", flush=True)
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", STALLWATCH_JOB="demo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    with log.open("wb") as output:
-        status = run_command(settings, [*torchrun, "--nproc-per-node", str(ranks), str(script.absolute())], output)
+    try:
+        with log.open("wb") as output:
+            status = run_command(settings, [*torchrun, "--nproc-per-node", str(ranks), str(script.absolute())], output)
+    except CannotWatch as why:
+        fail(f"the demo cannot run here: {why}", 1)
     if status != ABORTED_STATUS:
         advice = f"Its output is in {log}. `stallwatch doctor` checks this installation."
         fail(f"the demo job ended with status {status} before stallwatch found its hang\n{advice}", 1)

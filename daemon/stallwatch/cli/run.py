@@ -1,6 +1,6 @@
 """`stallwatch run` starts a job on this node and watches it. It needs no agent to be running."""
 
-import signal
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +10,8 @@ from stallwatch.cli.options import fail, watches_jobs
 
 if TYPE_CHECKING:
     from stallwatch.settings.schema import Settings
+
+log = logging.getLogger(__name__)
 
 
 @watches_jobs()
@@ -23,17 +25,15 @@ def run(
 
     The job's output, signals and exit status pass through unchanged. The status is 86 if stallwatch aborted the job.
     """
-    from stallwatch.service.run import CannotStart, run_command
+    from stallwatch.service.run import CannotWatch, run_command
+    from stallwatch.service.run.command import CannotStart, become, end_with, inherited_environment
 
     log_beside_job(settings.log_level)
     try:
-        status = run_command(settings, command)
+        try:
+            end_with(run_command(settings, command))
+        except CannotWatch as why:
+            log.error("the job is not watched: %s", why)
+            become(command, inherited_environment())
     except CannotStart as error:
         fail(str(error), error.status)
-    if status < 0:
-        # The command was ended by a signal. Ending by the same signal lets a shell stop its script on Ctrl-C.
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    raise typer.Exit(status)

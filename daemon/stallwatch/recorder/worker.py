@@ -56,6 +56,7 @@ def main() -> None:
     """Answers requests from standard input until it closes. A reply is (error message or '', result)."""
     gc.disable()  # garbage collection would take most of the time, and a dump has no reference cycles
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])  # `stallwatch run` blocks every signal
     address_space = resource.getrlimit(resource.RLIMIT_AS)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

@@ -24,6 +24,7 @@ class Need:
 
     threads: int  # in all processes of this node together, as they share the limit
     address_space: int  # bytes, in this process
+    memory: int = 0  # bytes, in all processes of this cgroup together
 
     def shortage(self) -> str:
         """Which limit is too tight for this need, and how to raise it. Empty if there is room."""
@@ -36,6 +37,11 @@ class Need:
             return (
                 f"only {max(free, 0) / 1e6:,.0f} MB of address space are left. "
                 f"Raise `ulimit -v` or `ulimit -d` by {math.ceil((self.address_space / MAX_SHARE - free) / 1e6):,} MB"
+            )
+        if self.memory and self.memory > MAX_SHARE * (limit := memory_limit()):
+            return (
+                f"the cgroup may use only {limit / 1e6:,.0f} MB of memory. "
+                f"Raise its limit to {math.ceil(self.memory / MAX_SHARE / 1e6):,} MB"
             )
         return ""
 
@@ -57,13 +63,25 @@ def free_address_space() -> float:
 def free_in_cgroups(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
     """The free process ids of the tightest cgroup that this process is in."""
     free = math.inf
-    for _, controllers, path in (line.split(":", 2) for line in _read(membership).splitlines()):
-        if controllers in ("", "pids"):
-            own = Path(path.lstrip("/"))
-            for folder in (cgroups / controllers / part for part in (own, *own.parents)):
-                with contextlib.suppress(ValueError):  # "max", or no such file
-                    free = min(free, int(_read(folder / "pids.max")) - int(_read(folder / "pids.current")))
+    for folder in _cgroup_folders("pids", cgroups, membership):
+        with contextlib.suppress(ValueError):  # "max", or no such file
+            free = min(free, int(_read(folder / "pids.max")) - int(_read(folder / "pids.current")))
     return free
+
+
+def memory_limit(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The bytes that the tightest cgroup may use. What it uses now says little, as that includes the page cache."""
+    folders = _cgroup_folders("memory", cgroups, membership)
+    limits = (_read(folder / name).strip() for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=math.inf)
+
+
+def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in both versions of cgroups."""
+    for _, controllers, path in (line.split(":", 2) for line in _read(membership).splitlines()):
+        if controllers in ("", controller):
+            own = Path(path.lstrip("/"))
+            yield from (cgroups / controllers / part for part in (own, *own.parents))
 
 
 def _free_by_ulimit() -> float:

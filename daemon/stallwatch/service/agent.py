@@ -60,7 +60,12 @@ def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    settings: Settings, path: Path, default_http: str | None = None, recover: bool = True, must_listen: bool = True
+    settings: Settings,
+    path: Path,
+    default_http: str | None = None,
+    recover: bool = True,
+    must_listen: bool = True,
+    listener: socket.socket | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs an agent that accepts hooks at `path` until the block ends.
 
@@ -73,7 +78,7 @@ async def open_agent(
         running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
     else:
         running = _with_own_coordinator(settings, clock, agent, http_server, recover)
-    async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
+    async with server.serve(agent, path, listener), agent.supervisor.running(clock=clock.keep_running), running:
         yield agent
         await agent.drain()
 

@@ -77,6 +77,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     os.nice(5)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])  # `stallwatch run` blocks every signal
     for line in sys.stdin.buffer:
         schema_text, output, cpu_s = json.loads(line)
         # The kernel ends the process when the time is up. It counts CPU time, so a busy node does not fail a check.

@@ -180,11 +180,11 @@ def bind(path: Path, mode: int) -> socket.socket:
 
 
 @contextlib.asynccontextmanager
-async def serve(agent: Agent, path: Path) -> AsyncIterator[None]:
-    """Accepts hooks at `path` until the block ends. Raises CannotListen."""
+async def serve(agent: Agent, path: Path, listener: socket.socket | None = None) -> AsyncIterator[None]:
+    """Accepts hooks at `path`, to which `listener` may be bound already, until the block ends. Raises CannotListen."""
     logging.getLogger("grpclib").setLevel(logging.ERROR)  # it would log each rank that disconnects
     server = _LimitedServer(agent)
-    await server.start(sock=bind(path, 0o666), backlog=1024)
+    await server.start(sock=listener or bind(path, 0o666), backlog=1024)
     try:
         yield
     finally:

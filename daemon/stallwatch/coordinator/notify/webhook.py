@@ -57,6 +57,7 @@ class Webhook(Listener):
         self._pending: dict[str, asyncio.Task[None]] = {}
         self._records: dict[str, IncidentRecord] = {}
         self._delivered: dict[str, set[str]] = {}  # in case the disk has not kept it
+        self._inherited: set[str] = set()  # pending incidents that only an earlier process has seen happen
         self._may_start = asyncio.Event()
         self._failures = 0
 
@@ -67,13 +68,17 @@ class Webhook(Listener):
         """
         for record in await self.disk.run(partial(find_undelivered, self._store, time.time() - GIVE_UP_S, owns_folder)):
             if record.id not in self._delivered:
+                is_ours = record.id in self._pending
                 self.on_incident(record)
+                if not is_ours and record.id in self._pending:
+                    self._inherited.add(record.id)
 
     def start(self) -> None:
         """Call it once the address of the pages is known."""
         self._may_start.set()
 
     def on_incident(self, record: IncidentRecord) -> None:
+        self._inherited.discard(record.id)
         if record.id in self._pending or len(self._pending) < MAX_PENDING:
             self._records[record.id] = record
             if record.id not in self._pending:
@@ -86,10 +91,15 @@ class Webhook(Listener):
         self.on_incident(record)
 
     async def close(self, deadline_s: float) -> None:
-        if self._pending and self._may_start.is_set():
-            await asyncio.wait(list(self._pending.values()), timeout=deadline_s)
-        for task in list(self._pending.values()):
-            task.cancel()
+        """Waits for the pending posts. Those of earlier processes get a tenth of the time, as they can wait longer."""
+        try:
+            if self._pending and self._may_start.is_set():
+                await asyncio.wait(list(self._pending.values()), timeout=deadline_s / 10)
+                if ours := [task for name, task in self._pending.items() if name not in self._inherited]:
+                    await asyncio.wait(ours, timeout=deadline_s * 9 / 10)
+        finally:
+            for task in list(self._pending.values()):
+                task.cancel()
 
     def collect(self) -> Iterator[Metric]:
         pending, failures = "Incidents that the webhook has yet to deliver.", "Posts that the receiver did not accept."
@@ -111,6 +121,7 @@ class Webhook(Listener):
         finally:
             delivery_log.release()
             del self._pending[name], self._records[name]
+            self._inherited.discard(name)
             if RESOLVED in delivered or len(self._delivered) > 8 * MAX_PENDING:
                 del self._delivered[name]
 
