@@ -115,7 +115,9 @@ class AgentThread:
 
         path = Path(self._listener.getsockname())
         # Several runs may share a state folder, so none of them takes over another's unfinished incidents.
-        async with open_agent(self._settings, path, recover=False, must_listen=False, listener=self._listener) as agent:
+        async with open_agent(
+            self._settings, path, recover=False, must_listen=False, beside_job=True, listener=self._listener
+        ) as agent:
             self._agent = agent
             await asyncio.wrap_future(self._command_ended)
         self._has_watched_to_the_end = True
