@@ -37,6 +37,15 @@ def test_input_output_and_status_pass_through(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_command_that_goes_on_without_a_rank_is_told_before_it_ends(tmp_path):
+    impatient = "import stallwatch.service.run.agent as a, stallwatch.cli; a.FIRST_RANK_S = 0; stallwatch.cli.main()"
+    with start_run(tmp_path, ["sleep", "1000"], program=[sys.executable, "-c", impatient]) as run:
+        run.until(lambda: "stallwatch: nothing is watched yet" in run.stderr)
+        assert run.process.poll() is None
+        run.process.terminate()
+        assert run.wait() == -signal.SIGTERM
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_death_by_a_signal_passes_through(tmp_path, number):
     assert stallwatch(tmp_path, "run", "sh", "-c", f"kill -{number.value} $$").returncode == -number

@@ -6,8 +6,6 @@ agent.py     runs the agent
 """
 
 import contextlib
-import logging
-import os
 from typing import IO
 
 from stallwatch import bundle
@@ -17,8 +15,6 @@ from stallwatch.service.run.agent import AgentThread, hook_socket
 from stallwatch.service.run.signals import SignalRelay
 from stallwatch.settings.schema import Settings
 from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, CannotListen
-
-log = logging.getLogger(__name__)
 
 ABORTED_STATUS = 86
 # Threads and memory come out of the job's own limits. Address space does not, so this asks only for enough to survive.
@@ -49,8 +45,6 @@ def run_command(settings: Settings, command: list[str], output: IO[bytes] | None
         agent.start()
         status = relay.run()
         agent.finish()
-    if agent.saw_no_rank:
-        log.warning("nothing was watched, because no rank connected. %s", _likely_fix())
     return ABORTED_STATUS if agent.has_aborted and status else status
 
 
@@ -60,12 +54,3 @@ def _job_environment(socket_path: str) -> dict[str, str]:
     for name in ("STALLWATCH_STALL_AFTER", "STALLWATCH_ON_INCIDENT"):
         environment.pop(name, None)
     return {**environment, **bundle.variables(environment), ENABLE_VARIABLE: "1", SOCKET_VARIABLE: socket_path}
-
-
-def _likely_fix() -> str:
-    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
-        return "Unset TORCH_DEVICE_BACKEND_AUTOLOAD, which keeps torch from loading the hook."
-    return (
-        "Ranks must use torch.distributed (torch 2.5 or newer) and inherit PYTHONPATH and STALLWATCH*. "
-        "Put `stallwatch run --` directly before torchrun: inside any script, container, srun or ssh."
-    )

@@ -19,6 +19,7 @@ from stallwatch.wire.endpoints import CannotListen
 
 log = logging.getLogger(__name__)
 
+FIRST_RANK_S = 300.0  # longer than most jobs need to start
 HURRIED_S = 1.0  # how long the agent may go on after a signal, and then again how long it may take to clean up
 _HURRYING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _POLL_S = 0.02
@@ -65,16 +66,10 @@ class AgentThread:
         self._command_ended: Future[None] = Future()
         self._task: asyncio.Task[Any] | None = None
         self._agent: Any = None
-        self._has_watched_to_the_end = False
 
     @property
     def has_aborted(self) -> bool:
         return bool(self._agent and self._agent.commands.has_aborted)
-
-    @property
-    def saw_no_rank(self) -> bool:
-        """Whether the agent worked, but no hook ever connected to it."""
-        return self._has_watched_to_the_end and not self._listener.has_accepted
 
     def start(self) -> None:
         try:
@@ -119,5 +114,20 @@ class AgentThread:
             self._settings, path, recover=False, must_listen=False, beside_job=True, listener=self._listener
         ) as agent:
             self._agent = agent
-            await asyncio.wrap_future(self._command_ended)
-        self._has_watched_to_the_end = True
+            ended = asyncio.wrap_future(self._command_ended)
+            # A job that hangs never ends, so its owner is told while it runs too.
+            await asyncio.wait([ended], timeout=FIRST_RANK_S)
+            if not (ended.done() or self._listener.has_accepted):
+                log.warning("nothing is watched yet, because no rank has connected. %s", _likely_fix())
+            await ended
+        if not self._listener.has_accepted:
+            log.warning("nothing was watched, because no rank connected. %s", _likely_fix())
+
+
+def _likely_fix() -> str:
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return "Unset TORCH_DEVICE_BACKEND_AUTOLOAD, which keeps torch from loading the hook."
+    return (
+        "Ranks must use torch.distributed (torch 2.5 or newer) and inherit PYTHONPATH and STALLWATCH*. "
+        "Put `stallwatch run --` directly before torchrun: inside any script, container, srun or ssh."
+    )
