@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, Strict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from stallwatch.model.frames import Frame
 from stallwatch.model.incident import FORMAT, Document, Incident, parse_timestamp, timestamp
@@ -85,7 +85,7 @@ def now() -> datetime:
 
 Time = Annotated[datetime, BeforeValidator(_read_time), PlainSerializer(_write_time)]
 Number = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
-Many = Annotated[tuple[T, ...], Strict(False)]
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: tuple(value) if isinstance(value, list) else value)]
 
 
 class Part(BaseModel):
