@@ -67,6 +67,7 @@ async def open_agent(
     recover: bool = True,
     must_listen: bool = True,
     beside_job: bool = False,
+    listener: socket.socket | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs an agent that accepts hooks at `path` until the block ends.
 
@@ -81,7 +82,7 @@ async def open_agent(
             running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
         else:
             running = _with_own_coordinator(settings, clock, agent, http_server, recover, job_log)
-        async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
+        async with server.serve(agent, path, listener), agent.supervisor.running(clock=clock.keep_running), running:
             yield agent
             await agent.drain()
 
