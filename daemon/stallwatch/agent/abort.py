@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from weakref import WeakSet
 
 from stallwatch.agent.job_log.root_cause import RootCauses
+from stallwatch.agent.ranks.origin import Launcher
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.tasks import BackgroundTasks
-from stallwatch.agent.ranks.origin import Launcher
 from stallwatch.model.cluster import Abort
+from stallwatch.model.ranks import name_ranks
 from stallwatch.model.recovery import Action
 from stallwatch.settings.recovery import DEFAULT_GRACE_S
-from stallwatch.model.ranks import name_ranks
 
 log = logging.getLogger(__name__)
 

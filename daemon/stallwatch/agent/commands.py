@@ -15,8 +15,8 @@ from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.uplink.reporter import Reporter
 from stallwatch.diagnosis.digests import digest
 from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps, SlurmRequest
-from stallwatch.model.recovery import EXIT_STATUSES, Action
 from stallwatch.model.evidence import Evidence
+from stallwatch.model.recovery import ABORTED_STATUS, EXIT_STATUSES
 from stallwatch.runtime.supervisor import Supervisor
 
 
@@ -56,7 +56,7 @@ class Commands:
         """
         if self._ender.action:
             return EXIT_STATUSES[self._ender.action]
-        return EXIT_STATUSES[Action.RETRY] if self._ender.has_aborted and status else status
+        return ABORTED_STATUS if self._ender.has_aborted and status else status
 
     async def execute(self, command: Command) -> Answer:
         answer = Answer()

@@ -17,7 +17,8 @@ def demo(
     state_dir: StateDir = None,
 ) -> None:
     """Run a small training job that hangs on purpose, and see the verdict. It needs no GPU."""
-    from stallwatch.service.run import ABORTED_STATUS, CannotWatch, run_command
+    from stallwatch.model.recovery import ABORTED_STATUS
+    from stallwatch.service.run import CannotWatch, run_command
 
     if importlib.util.find_spec("torch") is None:
         fail("the demo needs torch; install it with `pip install torch`")

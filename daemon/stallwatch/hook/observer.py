@@ -12,8 +12,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import self_recovery
-from stallwatch.hook import loaders, loop_counters, pause, problems, stacks
+from stallwatch.hook import loaders, loop_counters, pause, problems, self_recovery, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.calls import CallLog

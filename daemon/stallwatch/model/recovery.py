@@ -18,6 +18,7 @@ class Action(Word):
 
 
 EXIT_STATUSES = {Action.RETRY: 86, Action.STOP: 87, Action.REPLACE_NODE: 88}  # of `stallwatch run`
+ABORTED_STATUS = 86
 
 
 class ActionKind(Word):

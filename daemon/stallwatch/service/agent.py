@@ -13,6 +13,7 @@ from stallwatch.agent import metrics as agent_metrics
 from stallwatch.agent.commands import always_answer
 from stallwatch.agent.core import Agent
 from stallwatch.agent.gpu import GpuMonitor
+from stallwatch.agent.gpu.fitness import faults_file
 from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
@@ -21,7 +22,6 @@ from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
-from stallwatch.agent.gpu.fitness import faults_file
 from stallwatch.schedulers.slurm import add_slurm_to_agent
 from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator

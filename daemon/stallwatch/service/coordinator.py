@@ -14,6 +14,7 @@ from stallwatch.coordinator.evidence.dump_fetcher import DumpFetcher
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.console import Console
 from stallwatch.coordinator.notify.webhook import Webhook
+from stallwatch.coordinator.recovery.command import OperatorCommand
 from stallwatch.coordinator.web import api
 from stallwatch.coordinator.web.metrics import CoordinatorMetrics
 from stallwatch.coordinator.web.pages import Pages
@@ -22,7 +23,6 @@ from stallwatch.model.vocabulary import OnIncident
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.worker import Worker
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_coordinator
-from stallwatch.coordinator.recovery.command import OperatorCommand
 from stallwatch.schedulers.slurm import add_slurm_to_coordinator
 from stallwatch.service.http import HttpServer
 from stallwatch.service.process import prepare_grpcio, until_told_to_end

@@ -189,7 +189,9 @@ class Gpu:
         xid = xids.meaning(code, fatal or was_fatal)
         if xid.origin is not xids.Origin.APPLICATION:
             lasting = code == xids.FELL_OFF_THE_BUS
-            symptom = Symptom(f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink, xid.service)
+            symptom = Symptom(
+                f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink, xid.service
+            )
             self._problems.add_event(f"xid_{code}{'_fatal' * xid.stops_work}", symptom, now)
 
     def add_reading(

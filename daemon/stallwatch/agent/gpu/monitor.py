@@ -12,12 +12,12 @@ from prometheus_client.metrics_core import Metric
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
 from stallwatch.agent.gpu import metrics, xids
 from stallwatch.agent.gpu.device import Gpu
+from stallwatch.agent.gpu.fitness import FaultMemory, is_of
 from stallwatch.agent.gpu.infiniband import PortTracker, follow_ports
 from stallwatch.agent.gpu.inventory import Inventory
 from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
-from stallwatch.agent.gpu.fitness import FaultMemory, is_of
 from stallwatch.agent.ranks.process import boot_id
 from stallwatch.model.fitness import Fitness, Service
 from stallwatch.model.hardware import Fault, Hardware

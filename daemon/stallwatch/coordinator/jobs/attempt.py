@@ -109,7 +109,9 @@ class JobAttempt:
     def recovers_itself(self) -> bool:
         """Whether the job gets over the loss of a rank: through a library, or by forming its process group again."""
         statuses = [process.status for process in self.ranks.values()]
-        lost_in = min((status.generation for status in statuses if status.ended and status.generation), default=math.inf)
+        lost_in = min(
+            (status.generation for status in statuses if status.ended and status.generation), default=math.inf
+        )
         return self.has_regrouped or any(x.recovers_itself or x.generation > lost_in for x in statuses)
 
     def has_crashed(self) -> bool:

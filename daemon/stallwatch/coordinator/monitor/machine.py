@@ -32,6 +32,7 @@ from stallwatch.coordinator.monitor.timing import (
     OTHER_NODES_S,
     Due,
     fault_age_s,
+    recovers_after_end,
     short_of_threshold_s,
     when_due,
     with_notes,
@@ -117,8 +118,8 @@ class JobMachine:
 
     @property
     def may_need_evidence(self) -> bool:
-        """Whether the job's agents may still be asked for entries or dumps."""
-        return not (self.incident and self.incident.has_dumps and self.incident.is_final)
+        """Whether the job's agents may still be asked for entries or dumps, or be told the action."""
+        return self._policy.recover or not (self.incident and self.incident.has_dumps and self.incident.is_final)
 
     def _next_state(self) -> State:
         """The first rule that applies wins."""
@@ -154,6 +155,8 @@ class JobMachine:
                 return [*effects, *self._during_incident()]
             case State.ENDING:
                 return [*effects, *self._check_end()]
+            case State.ENDED:
+                return [*effects, *self._recover_after_crash()]
             case _:
                 return effects
 
@@ -178,10 +181,11 @@ class JobMachine:
             owes_abort = self._policy.aborts(incident.record.proven) and incident.abort_outcome is None
             incident.needs_recheck = incident.record.unfinished or owes_abort
             incident.has_dumps = not incident.record.unfinished
-            incident.is_final = incident.abort_outcome is not None
+            incident.is_final = incident.is_being_ended = incident.abort_outcome is not None
         self.state = State.STARTING
         effects = self._on_tick()
-        if incident and incident.abort_outcome in (Outcome.STARTED, Outcome.INCOMPLETE):
+        # An abort is done once SIGTERM is sent. An agent that was restarted since has forgotten the SIGKILL.
+        if incident and incident.abort_outcome not in (None, Outcome.FAILED):
             # Some ranks may be dead already, so a new diagnosis could not confirm the old one.
             may_have_recovered = not incident.record.proven and incident.has_moved(self._job)
             effects = effects if may_have_recovered else [m.Abort(incident.record.id), *effects]
@@ -250,6 +254,17 @@ class JobMachine:
         if self._job.failed and (self.incident is None or self.incident.wants_inspection):
             return [self._inspect()]
         return [m.Sample()] if self._job.ranks and self.incident is None and self._policy.sample_every else []
+
+    def _recover_after_crash(self) -> list[m.Effect]:
+        """A job that has died by itself needs no signal, but its launcher and its scheduler still need the action."""
+        incident = self.incident
+        if (
+            incident is None
+            or incident.is_being_ended
+            or not recovers_after_end(incident.record, self._job, self._policy)
+        ):
+            return []
+        return self._end_job(incident)
 
     def _inspect(self) -> m.Inspect:
         self._inspected_changes = changes_in(self._job)
@@ -346,5 +361,8 @@ class JobMachine:
         # Collecting the dumps takes time, in which a rank that was only slow may have arrived.
         if not verdict.proven and incident.is_recovering(self._now, self._job):
             return [m.Explain("Not aborted: the job is moving again.")]
-        incident.is_final = True
+        return self._end_job(incident)
+
+    def _end_job(self, incident: TrackedIncident) -> list[m.Effect]:
+        incident.is_final = incident.is_being_ended = True
         return [m.Abort(incident.record.id)]

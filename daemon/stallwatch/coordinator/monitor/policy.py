@@ -20,23 +20,29 @@ class Policy:
     """The user's choices for one job, or the coordinator's defaults for all."""
 
     stall_after: float | None = None  # None where the user has not chosen one
-    abort: bool = False
+    abort: bool = False  # whether jobs may be ended, as under `abort` and `recover`
     sample_every: float = DEFAULT_SAMPLE_EVERY_S
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
+    recover: bool = False
     recovery: RecoverySettings = field(default_factory=RecoverySettings)
 
     def for_job(self, stall_after: float, on_incident: str) -> "Policy":
         """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""
-        abort = on_incident == OnIncident.ABORT if on_incident else self.abort
-        return replace(self, stall_after=stall_after or self.stall_after, abort=abort)
+        abort = on_incident in (OnIncident.ABORT, OnIncident.RECOVER) if on_incident else self.abort
+        recover = on_incident == OnIncident.RECOVER if on_incident else self.recover
+        return replace(self, stall_after=stall_after or self.stall_after, abort=abort, recover=recover)
 
     def threshold_s(self, job: JobSummary) -> float:
         """How long a late rank may show no sign of work."""
         return (self.stall_after or DEFAULT_STALL_AFTER_S) * (1 if job.joined else STARTUP_FACTOR)
 
+    def ending_threshold_s(self, job: JobSummary) -> float:
+        """How long a job must be idle before a verdict that is not proven may end it."""
+        return self.threshold_s(job) + (self.recovery.delay if self.recover and self.stall_after is None else 0.0)
+
     def aborts(self, proven: bool) -> bool:
         """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
-        return self.abort and (proven or self.stall_after is not None)
+        return self.abort and (proven or self.recover or self.stall_after is not None)
 
     def describe(self, job: JobSummary) -> str:
         """For the job's log: how many ranks are watched, and what happens on an incident."""
@@ -48,13 +54,16 @@ class Policy:
         stall = f"a stall of {duration(self.stall_after or DEFAULT_STALL_AFTER_S)}"
         if not self.abort:
             return f"{ranks}. A proven hang, or {stall}, is reported here, and the job is left running."
+        if self.recover:
+            idle = f"a stall of {duration(self.ending_threshold_s(job))}"
+            return f"{ranks}. After a proven hang, or {idle}, the job is stopped, tried again or moved off a node."
         if self.stall_after is None:
             return f"{ranks}. A proven hang is reported here and ends the job. After {stall} it is only reported."
         return f"{ranks}. A proven hang, or {stall}, is reported here and ends the job."
 
     def why_no_abort(self, proven: bool, only_slow: bool) -> str:
         """Why an abort that the user has asked for is held back, and how to change that. Empty if it is not."""
-        if not self.abort or proven:
+        if not self.abort or proven or self.recover:
             return ""
         if self.stall_after is None:
             return (

@@ -12,8 +12,10 @@ from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.coordinator.monitor.comparison import is_blocked, is_on_host
 from stallwatch.coordinator.monitor.policy import STARTUP_FACTOR, Policy
 from stallwatch.diagnosis.exits import was_killed
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.heartbeat import HEARTBEAT_S
+from stallwatch.model.recovery import Action
 from stallwatch.model.text import duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence, Reason, WaitKind
@@ -68,6 +70,34 @@ def short_of_threshold_s(verdict: Verdict, evidence: Evidence, job: JobSummary, 
     late = verdict.culprit_ranks if verdict.cause is Cause.STALLED else ()
     quiet_s = min([job.still_s, *(evidence.ranks[rank].idle_s for rank in late if rank in evidence.ranks)])
     return 0.0 if verdict.proven else max(0.0, threshold_s - quiet_s)
+
+
+def _when_recovery_is_due(
+    verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy, action: Action | str | None
+) -> Due:
+    """The further reasons to wait that `recover` has."""
+    if job.recovers_itself():
+        return Due(math.inf, "Left alone: this job gets over the loss of a rank by itself. To end it, use `abort`.")
+    delays = [Due(0.0, "")]
+    if verdict.cause is Cause.EXITED and any(map(_may_carry_on, evidence.ranks.values())):
+        why = "Not ended yet: the other ranks may carry on without the rank that has exited."
+        delays.append(Due(policy.ending_threshold_s(job) - job.idle_s, why))
+    if action in (Action.RETRY, Action.REPLACE_NODE):
+        why = f"Not ended yet: retries are at least {duration(policy.recovery.cool_down)} apart (recovery.cool_down)."
+        delays.append(Due(policy.recovery.cool_down - job.since_retry_s, why))
+    return max(delays)
+
+
+def recovers_after_end(record: IncidentRecord, job: JobSummary, policy: Policy) -> bool:
+    """Whether to act on a job whose ranks have all ended. One that has finished, or was cancelled, is left so."""
+    return policy.recover and bool(record.action) and not job.live and job.has_crashed() and not job.recovers_itself()
+
+
+def _may_carry_on(rank: RankEvidence) -> bool:
+    """Whether a rank is alive, and has either caught its peer's error or is not waiting for that peer."""
+    if rank.exit or rank.told_to_end:
+        return False
+    return not rank.failure.uncaught if rank.failure else not is_blocked(rank)
 
 
 def with_notes(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy) -> Verdict:

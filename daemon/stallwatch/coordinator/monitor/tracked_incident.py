@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Evidence
-from stallwatch.model.recovery import ActionKind, Outcome
+from stallwatch.model.recovery import Outcome
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause
 
@@ -30,6 +30,7 @@ class TrackedIncident:
     needs_recheck: bool = False  # an earlier coordinator stopped before it had saved the evidence or aborted the job
     has_dumps: bool = False
     held_back_until: float | None = None  # its job may only be slow, so an abort needs a new inspection after this time
+    is_being_ended: bool = False
     is_final: bool = False  # no later verdict may replace this one
     inspections_left: int = 0
     timeout_at: float = math.inf
@@ -37,7 +38,7 @@ class TrackedIncident:
 
     @property
     def abort_outcome(self) -> Outcome | str | None:
-        return next((each.outcome for each in self.record.actions if each.action is ActionKind.ABORT), None)
+        return self.record.ending.outcome if self.record.ending else None
 
     def observe(self, now: float, job: JobSummary) -> None:
         has_timed_out = now >= self.timeout_at - _TIMEOUT_SLACK_S

@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 from stallwatch.coordinator.notify.delivery_log import ACTION, RESOLVED, WebhookEvent
 from stallwatch.incidents.record import CulpritRecord, IncidentRecord, Status
-from stallwatch.model.incident import FORMAT, Document
 from stallwatch.model.fitness import Fitness
-from stallwatch.report.terminal import action_advice, action_text
+from stallwatch.model.incident import FORMAT, Document
 from stallwatch.model.text import printable
+from stallwatch.report.terminal import action_advice, action_text
 
 MAX_CULPRITS = 64
 MAX_SLACK_CULPRITS = 4

@@ -1,4 +1,4 @@
-"""Posts each incident and its resolution to a URL, in order, and tries again until the receiver accepts them."""
+"""Posts incidents, what becomes of them, and unfit nodes to a URL, and tries again until the receiver accepts them."""
 
 import asyncio
 import contextlib
@@ -22,8 +22,11 @@ from stallwatch.coordinator.notify.delivery_log import (
 )
 from stallwatch.coordinator.notify.listener import Listener
 from stallwatch.incidents.files import INCIDENTS, Store
-from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.record import ActionRecord, IncidentRecord
 from stallwatch.incidents.repository import BRIEF_S
+from stallwatch.model.fitness import Fitness
+from stallwatch.model.incident import Document
+from stallwatch.model.text import printable
 from stallwatch.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class Webhook(Listener):
         self._records: dict[str, IncidentRecord] = {}
         self._delivered: dict[str, set[str]] = {}  # in case the disk has not kept it
         self._inherited: set[str] = set()  # pending incidents that only an earlier process has seen happen
+        self._node_posts: dict[str, asyncio.Task[None]] = {}
         self._may_start = asyncio.Event()
         self._failures = 0
 
@@ -87,19 +91,34 @@ class Webhook(Listener):
             with contextlib.suppress(OSError):
                 self.disk.submit(DeliveryLog(self._store, record.id).mark_pending)
 
+    def on_action(self, record: IncidentRecord, action: ActionRecord) -> None:
+        if action == record.ending:
+            self.on_incident(record)
+
+    def on_node(self, node: str, fitness: Fitness, was_unfit: bool) -> None:
+        """Only a node's latest state is posted. Its agent keeps that, so it needs no delivery log."""
+        if (fitness.faults or was_unfit) and (node in self._node_posts or len(self._node_posts) < MAX_PENDING):
+            if earlier := self._node_posts.get(node):
+                earlier.cancel()
+            self._node_posts[node] = asyncio.create_task(self._deliver_node(node, fitness))
+
     def on_resolved(self, record: IncidentRecord) -> None:
         self.on_incident(record)
 
     async def close(self, deadline_s: float) -> None:
         """Waits for the pending posts. Those of earlier processes get a tenth of the time, as they can wait longer."""
         try:
-            if self._pending and self._may_start.is_set():
-                await asyncio.wait(list(self._pending.values()), timeout=deadline_s / 10)
+            if self._posts and self._may_start.is_set():
+                await asyncio.wait(self._posts, timeout=deadline_s / 10)
                 if ours := [task for name, task in self._pending.items() if name not in self._inherited]:
                     await asyncio.wait(ours, timeout=deadline_s * 9 / 10)
         finally:
-            for task in list(self._pending.values()):
+            for task in self._posts:
                 task.cancel()
+
+    @property
+    def _posts(self) -> list[asyncio.Task[None]]:
+        return [*self._pending.values(), *self._node_posts.values()]
 
     def collect(self) -> Iterator[Metric]:
         pending, failures = "Incidents that the webhook has yet to deliver.", "Posts that the receiver did not accept."
@@ -127,28 +146,44 @@ class Webhook(Listener):
 
     async def _deliver_next(self, name: str, delivered: set[str]) -> WebhookEvent | None:
         """Returns the event that was accepted, or None after a day of tries."""
+        tried: list[WebhookEvent] = []
+
+        def compose() -> tuple[Document, str]:
+            record = self._records[name]  # it may have changed since the last try
+            tried[:] = [event := undelivered(record, delivered)[0]]
+            pages, folder = self._pages(), str(self._store.folder(INCIDENTS, name).absolute())
+            body = payloads.FORMATS[self._style](event, record, f"{pages}/incidents/{name}" if pages else None, folder)
+            return body, payloads.key(event, record)
+
+        return tried[0] if await self._keep_trying(f"incident {name}", compose) else None
+
+    async def _deliver_node(self, node: str, fitness: Fitness) -> None:
+        key = payloads.node_key(node, fitness, time.time())
+        await self._may_start.wait()
+        pages = self._pages()
+        body = payloads.NODE_FORMATS[self._style](node, fitness, key, f"{pages}/nodes" if pages else None)
+        await self._keep_trying(f"the state of node {printable(node)}", lambda: (body, key))
+        del self._node_posts[node]
+
+    async def _keep_trying(self, subject: str, compose: Callable[[], tuple[Document, str]]) -> bool:
+        """`compose` returns a body and its key. Returns whether the receiver has accepted one within a day."""
         pause_s, waited_s = self._first_retry_s, 0.0
         while waited_s < GIVE_UP_S:
-            record = self._records[name]  # it may have been revised since the last try
-            event = undelivered(record, delivered)[0]
-            problem, asked_s = await self._post(event, record)
+            problem, asked_s = await self._post(*compose())
             if not problem:
-                return event
+                return True
             self._failures += 1
             if not waited_s:
-                log.warning("the webhook did not accept incident %s (%s); trying again", name, problem)
+                log.warning("the webhook did not accept %s (%s); trying again", subject, problem)
             sleep_s = min(max(random.uniform(pause_s / 2, pause_s), asked_s), LAST_RETRY_S)
             await asyncio.sleep(sleep_s)
             pause_s, waited_s = min(2 * pause_s, LAST_RETRY_S), waited_s + sleep_s
-        log.error("gave up posting incident %s to the webhook", name)
-        return None
+        log.error("gave up posting %s to the webhook", subject)
+        return False
 
-    async def _post(self, event: WebhookEvent, record: IncidentRecord) -> tuple[str, float]:
+    async def _post(self, body: Document, key: str) -> tuple[str, float]:
         """Returns what went wrong, if anything, and how long the receiver asks us to wait."""
-        pages, folder = self._pages(), str(self._store.folder(INCIDENTS, record.id).absolute())
-        compose = payloads.FORMATS[self._style]
-        body = compose(event, record, f"{pages}/incidents/{record.id}" if pages else None, folder)
-        headers = {"Idempotency-Key": payloads.key(event, record)}
+        headers = {"Idempotency-Key": key}
         timeout = aiohttp.ClientTimeout(total=REQUEST_S)
         try:
             async with (

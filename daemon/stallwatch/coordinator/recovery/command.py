@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from stallwatch.coordinator.jobs.attempt import JobAttempt
@@ -65,7 +66,8 @@ class OperatorCommand(Actuator):
             document.seek(0)
             # Under `stallwatch run`, standard output is the job's own.
             command = ["/bin/sh", "-c", _WRAPPER, "stallwatch", str(file), self._command]
-            return subprocess.Popen(command, stdin=document, stdout=_STDERR, start_new_session=True)
+            unblock = partial(signal.pthread_sigmask, signal.SIG_SETMASK, ())  # `stallwatch run` blocks every signal
+            return subprocess.Popen(command, stdin=document, stdout=_STDERR, start_new_session=True, preexec_fn=unblock)
 
     async def _read(self, file: Path) -> str | None:
         try:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from stallwatch.coordinator.notify.listener import Notifier
-from stallwatch.model.fitness import MAX_FAULTS, Fitness
 from stallwatch.incidents.record import IncidentRecord
+from stallwatch.model.fitness import MAX_FAULTS, Fitness
 from stallwatch.model.vocabulary import Cause, Reason
 
 # These faults follow the code or the data to any node, so they say nothing about the node.

@@ -16,7 +16,6 @@ from stallwatch.service.run.signals import SignalRelay
 from stallwatch.settings.schema import Settings
 from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, CannotListen
 
-ABORTED_STATUS = 86
 # Threads and memory come out of the job's own limits. Address space does not, so this asks only for enough to survive.
 _NEED = Need(threads=10, address_space=30_000_000, memory=70_000_000)
 
@@ -45,7 +44,7 @@ def run_command(settings: Settings, command: list[str], output: IO[bytes] | None
         agent.start()
         status = relay.run()
         agent.finish()
-    return ABORTED_STATUS if agent.has_aborted and status else status
+    return agent.exit_status(status)
 
 
 def _job_environment(socket_path: str) -> dict[str, str]:

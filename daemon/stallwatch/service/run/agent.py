@@ -67,9 +67,9 @@ class AgentThread:
         self._task: asyncio.Task[Any] | None = None
         self._agent: Any = None
 
-    @property
-    def has_aborted(self) -> bool:
-        return bool(self._agent and self._agent.commands.has_aborted)
+    def exit_status(self, status: int) -> int:
+        """The command's own status, unless the agent has acted on its job."""
+        return int(self._agent.commands.exit_status(status)) if self._agent else status
 
     def start(self) -> None:
         try:
