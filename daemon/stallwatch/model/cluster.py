@@ -1,6 +1,6 @@
 """What an agent and the coordinator tell each other. Times are ages, so clocks need not agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
@@ -93,7 +93,7 @@ class RankStatus:
 class NodeState:
     """What an agent says about its node as a whole."""
 
-    fitness: Fitness = Fitness()
+    fitness: Fitness = field(default_factory=Fitness)
     slurm_actions: tuple[str, ...] = ()  # those that it is able and allowed to take
 
 

@@ -33,7 +33,7 @@ from stallwatch.coordinator.monitor.timing import (
     Due,
     fault_age_s,
     recovers_after_end,
-    short_of_threshold_s,
+    when_abort_is_due,
     when_due,
     with_notes,
 )
@@ -240,7 +240,8 @@ class JobMachine:
         incident, job = self.incident, self._job
         if incident is None or not job.reachable or job.suspended:
             return []
-        if incident.held_back_until is not None and self._now >= incident.held_back_until:
+        carries_on = incident.record.cause is Cause.EXITED and job.still_s < TICK_S
+        if incident.held_back_until is not None and self._now >= incident.held_back_until and not carries_on:
             incident.held_back_until, incident.needs_recheck = None, True
         # A recheck can harm a moving job, and could mistake any short wait for the stall.
         if incident.needs_recheck and (incident.record.proven or not incident.has_moved(job)):
@@ -327,19 +328,20 @@ class JobMachine:
         self.incident = TrackedIncident(event.record, self._now, self._inspected_changes)
         self.unresolved.append(self.incident)
         self.state, self._disputed = State.INCIDENT, []
-        self._hold_back_abort_if_slow(event.diagnosis)
+        self._note_when_to_abort(event.diagnosis)
         if (verdict := event.diagnosis.verdict) and verdict.cause is Cause.MISMATCH and verdict.group:
             self._reported.add(verdict.group)
         return [m.SaveEvidence(event.record.id, event.diagnosis)]
 
-    def _hold_back_abort_if_slow(self, diagnosis: m.Diagnosis) -> None:
-        verdict, threshold_s = diagnosis.verdict, self._policy.threshold_s(self._job)
-        if self.incident and verdict and self._policy.aborts(verdict.proven):
-            missing_s = short_of_threshold_s(verdict, diagnosis.evidence, self._job, threshold_s)
-            self.incident.held_back_until = self._now + missing_s + TICK_S if missing_s else None
+    def _note_when_to_abort(self, diagnosis: m.Diagnosis) -> None:
+        if self.incident and diagnosis.verdict and self._policy.abort:
+            action = self.incident.record.action
+            seconds, why = when_abort_is_due(diagnosis.verdict, diagnosis.evidence, self._job, self._policy, action)
+            self.incident.held_back_until = self._now + seconds + TICK_S if seconds > 0 else None
+            self.incident.held_back_because = why
 
     def _on_rechecked(self, event: m.Rechecked) -> list[m.Effect]:
-        self._hold_back_abort_if_slow(event.diagnosis)
+        self._note_when_to_abort(event.diagnosis)
         if self.incident and self.incident.record.unfinished:
             return [m.SaveEvidence(self.incident.record.id, event.diagnosis)]
         return self._abort_if_wanted(event.diagnosis.verdict)
@@ -356,8 +358,8 @@ class JobMachine:
             return []
         if verdict is None or verdict.cause is not incident.record.cause:
             return [m.Explain("Not aborted: a new inspection does not show the incident's fault.")]
-        if why_not := self._policy.why_no_abort(verdict.proven, only_slow=incident.held_back_until is not None):
-            return [m.Explain(why_not)]
+        if incident.held_back_until is not None:
+            return [m.Explain(incident.held_back_because)]
         # Collecting the dumps takes time, in which a rank that was only slow may have arrived.
         if not verdict.proven and incident.is_recovering(self._now, self._job):
             return [m.Explain("Not aborted: the job is moving again.")]

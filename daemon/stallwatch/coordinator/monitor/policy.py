@@ -61,22 +61,6 @@ class Policy:
             return f"{ranks}. A proven hang is reported here and ends the job. After {stall} it is only reported."
         return f"{ranks}. A proven hang, or {stall}, is reported here and ends the job."
 
-    def why_no_abort(self, proven: bool, only_slow: bool) -> str:
-        """Why an abort that the user has asked for is held back, and how to change that. Empty if it is not."""
-        if not self.abort or proven or self.recover:
-            return ""
-        if self.stall_after is None:
-            return (
-                "Not aborted: this verdict is not proven, and stall_after is not set. "
-                "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m."
-            )
-        if not only_slow:
-            return ""
-        return (
-            f"Not aborted yet: the job has not been idle for its stall_after of {duration(self.stall_after)}. "
-            "To abort sooner, lower STALLWATCH_STALL_AFTER."
-        )
-
     def wanted_dumps(self, world_size: int, verdict: Verdict | None) -> frozenset[int]:
         """The ranks whose dumps go into the incident's folder. The others stay on their nodes."""
         is_small = world_size <= self.gather_all_up_to

@@ -56,6 +56,36 @@ def when_due(verdict: Verdict, evidence: Evidence, job: JobSummary, threshold_s:
     return Due(min(threshold_s - quiet_s, near_timeout_s), why)
 
 
+def when_abort_is_due(
+    verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy, action: Action | str | None = None
+) -> Due:
+    """How much longer the job of an incident must be spared, with a sentence for its log. It is then read again.
+
+    This alone decides whether a live job may be ended, under `abort` and `recover` alike.
+    """
+    due = _when_ending_is_safe(verdict, evidence, job, policy)
+    return max(due, _when_recovery_is_due(verdict, evidence, job, policy, action)) if policy.recover else due
+
+
+def _when_ending_is_safe(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy) -> Due:
+    if verdict.proven:
+        return Due(0.0, "")
+    if not policy.aborts(verdict.proven):
+        return Due(
+            math.inf,
+            "Not aborted: this verdict is not proven, and stall_after is not set. "
+            "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m.",
+        )
+    idle_s = policy.ending_threshold_s(job)
+    if policy.stall_after is None:
+        why = f"Not ended yet: this verdict is not proven, so the job must first be idle for {duration(idle_s)}. "
+        why += "To end it sooner, set STALLWATCH_STALL_AFTER."
+    else:
+        why = f"Not aborted yet: the job has not been idle for its stall_after of {duration(policy.stall_after)}. "
+        why += "To abort sooner, lower STALLWATCH_STALL_AFTER."
+    return Due(short_of_threshold_s(verdict, evidence, job, idle_s), why)
+
+
 def fault_age_s(verdict: Verdict, evidence: Evidence, job: JobSummary) -> float:
     """How long ago the fault happened."""
     exits = [each.exit.age_s for rank in verdict.culprit_ranks if (each := evidence.ranks.get(rank)) and each.exit]
@@ -107,7 +137,8 @@ def with_notes(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Po
         f"The job may only be slow. It is reported because it has waited for {duration(job.waited_s)}, "
         f"and its timeout is {duration(job.timeout_s)}."
     )
-    held_back = policy.why_no_abort(verdict.proven, only_slow) if job.live else ""
+    seconds, why = when_abort_is_due(verdict, evidence, job, policy)
+    held_back = why if policy.abort and job.live and seconds > 0 else ""
     return replace(verdict, notes=tuple(filter(None, (slow if only_slow else "", *verdict.notes, held_back))))
 
 

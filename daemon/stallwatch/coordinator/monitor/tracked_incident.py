@@ -29,7 +29,8 @@ class TrackedIncident:
     seen_changes: tuple[int, ...] = ()
     needs_recheck: bool = False  # an earlier coordinator stopped before it had saved the evidence or aborted the job
     has_dumps: bool = False
-    held_back_until: float | None = None  # its job may only be slow, so an abort needs a new inspection after this time
+    held_back_until: float | None = None  # its job is spared for now, and is inspected again after this time
+    held_back_because: str = ""
     is_being_ended: bool = False
     is_final: bool = False  # no later verdict may replace this one
     inspections_left: int = 0

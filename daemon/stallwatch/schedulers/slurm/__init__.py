@@ -1,7 +1,7 @@
 """What stallwatch asks of Slurm.
 
-Only an agent can check which Slurm job a rank is in. So the coordinator says what is wanted (actuators.py), and an agent
-of the job runs `scontrol` (control.py).
+Only an agent can check which Slurm job a rank is in. So the coordinator says what is wanted (actuators.py), and an
+agent of the job runs `scontrol` (control.py).
 """
 
 import shutil

@@ -37,7 +37,7 @@ class _SlurmActuator(Actuator):
         note = f"stallwatch: {record.action} after incident {record.id} ({record.cause})"
         request = SlurmRequest(keys_of(ranks), self.kind.value, note, record.faulty_nodes)
         answer = await ask_one(agent, Command(slurm=request), REQUEST_S + 2)
-        return answer and Result(Outcome.DONE if answer.succeeded else Outcome.FAILED, answer.detail)
+        return Result(Outcome.DONE if answer.succeeded else Outcome.FAILED, answer.detail) if answer else None
 
 
 class SlurmNote(_SlurmActuator):
