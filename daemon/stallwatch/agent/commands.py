@@ -61,6 +61,9 @@ class Commands:
             answer = Answer(dumps=tuple(x for x in await self.take_dumps(command.save_dumps) if x.rank in wanted))
         elif command.abort:
             answer = Answer(not_permitted=self._abort(self._ranks.select(command.abort.processes)))
+        elif command.read_stacks:
+            ranks = self._ranks.select(command.read_stacks.processes)
+            answer = Answer(stacks=tuple(await asyncio.gather(*map(self._inspector.stack, ranks))))
         elif command.resend:
             self._reporter.resend()
         return replace(answer, id=command.id)

@@ -109,8 +109,10 @@ class Agent:
         return [rank.info for rank in self.ranks.running() if not rank.withdrawn]
 
     def warn(self, kind: WarningKind, message: str, rank: RankInfo | None = None) -> None:
-        warning = JobWarning(kind, message, rank.job, rank.job_id, rank.rank) if rank else JobWarning(kind, message)
-        self.reporter.add_warning(warning)
+        if rank is None:
+            self.reporter.add_warning(JobWarning(kind, message))
+        else:
+            self.reporter.add_warning(JobWarning(kind, message, rank.job, rank.job_id, rank.rank, rank.owner_uid))
 
     def send_to_hook(self, process: str, topic: str, payload: bytes) -> None:
         if (rank := self.ranks.get(process)) and rank.send:

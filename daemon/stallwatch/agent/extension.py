@@ -26,6 +26,7 @@ class RankInfo:
     rank: int
     world_size: int
     gpu: str = ""  # a UUID, or an NVML index, or empty
+    owner_uid: int | None = None
 
 
 class ExtensionHost(Protocol):

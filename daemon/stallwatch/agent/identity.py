@@ -33,8 +33,11 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     host = f"{boot_id()} {process.network_namespace()}" if _is_local(hello.master_host) else hello.master_host.lower()
     # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
+    digest = hashlib.sha256(ascii(facts).encode()).hexdigest()
     return RankIdentity(
-        job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],
+        job_id=digest[:12],
+        job_key=digest[12:44],
+        owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,

@@ -211,7 +211,7 @@ def _record(incident: Incident, job: JobAttempt) -> IncidentRecord:
         return culprit.with_changes(pod=workload.pod, pod_uid=workload.pod_uid) if workload else culprit
 
     record = IncidentRecord.of(incident)
-    record = record.with_changes(culprits=tuple(map(with_pod, record.culprits)))
+    record = record.with_changes(culprits=tuple(map(with_pod, record.culprits)), owner_uid=job.owner_uid)
     return record.with_changes(workload=job.workload.owner or None) if job.workload else record
 
 

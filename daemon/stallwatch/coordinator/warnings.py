@@ -12,6 +12,8 @@ from stallwatch.model.vocabulary import WarningKind
 
 WARNINGS_PER_MINUTE = 120  # for one job; further ones are only counted
 MAX_RECENT = 500
+MAX_OF_ONE_KIND = 3  # that are kept with their job
+MAX_JOBS = 4096
 
 
 class WarningLog:
@@ -21,6 +23,7 @@ class WarningLog:
         self.recent: deque[WarningRecord] = deque(maxlen=MAX_RECENT)
         self.counts: Counter[WarningKind] = Counter()
         self._repository, self._notifier, self._clock = repository, notifier, clock
+        self._by_job: dict[str, dict[WarningKind, deque[tuple[float, WarningRecord]]]] = {}  # the latest job is last
         self._minute = 0
         self._in_this_minute: Counter[str] = Counter()
 
@@ -31,6 +34,7 @@ class WarningLog:
         self._in_this_minute[warning.job_id] += 1
         if self._in_this_minute[warning.job_id] > WARNINGS_PER_MINUTE:
             return
+        optional = {"node": node, "evidence": evidence, "owner_uid": warning.owner_uid}
         record = WarningRecord(
             time=now(),
             kind=warning.kind,
@@ -38,8 +42,20 @@ class WarningLog:
             job_id=warning.job_id or None,
             rank=warning.rank if warning.rank >= 0 else None,
             message=warning.message,
-            **{key: value for key, value in {"node": node, "evidence": evidence}.items() if value is not None},
+            **{key: value for key, value in optional.items() if value is not None},
         )
         self.recent.append(record)
+        self._keep_with_job(warning.job_id, record)
         self._repository.append_warning(json.dumps(record.to_json()).encode() + b"\n")
         self._notifier.notify(lambda listener: listener.on_warning(record))
+
+    def of_job(self, job_id: str, since: float) -> list[WarningRecord]:
+        """A job's latest warnings of each kind, oldest first. Those of other jobs or kinds do not push them out."""
+        kept = (each for of_kind in self._by_job.get(job_id, {}).values() for each in of_kind)
+        return [record for at, record in sorted(kept, key=lambda each: each[0]) if at >= since]
+
+    def _keep_with_job(self, job_id: str, record: WarningRecord) -> None:
+        kinds = self._by_job[job_id] = self._by_job.pop(job_id, {})
+        kinds.setdefault(record.kind, deque(maxlen=MAX_OF_ONE_KIND)).append((self._clock(), record))
+        if len(self._by_job) > MAX_JOBS:
+            del self._by_job[next(iter(self._by_job))]

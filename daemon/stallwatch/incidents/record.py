@@ -213,6 +213,7 @@ class WarningRecord(Part):
     message: str
     node: str | None = None  # set if an agent gave the warning
     evidence: str | None = None  # the folder of a snapshot
+    owner_uid: Number | None = None  # of the job
 
 
 class IncidentRecord(Part):
@@ -224,6 +225,7 @@ class IncidentRecord(Part):
     job_id: str | None = None
     namespace: str | None = None
     workload: str | None = None
+    owner_uid: Number | None = None  # of the job; older records have none
     world_size: Number
     status: Annotated[Status | str, _word(Status)]
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
-from stallwatch.model.frames import Frame
+from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
+from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
-from stallwatch.model.vocabulary import Phase
+from stallwatch.model.vocabulary import Phase, Word
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
 
@@ -37,6 +37,8 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    owner_uid: int | None = None  # as the kernel told the agent
+    job_key: str = ""  # more of the hash that job_id is cut from; unlike the id, it is never shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +78,8 @@ class RankStatus:
     pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
+    place: Frame | None = None  # the user's line that it is on
+    place_is_old: bool = False  # it was last seen there, and may have moved on
 
     @property
     def collectives(self) -> int:
@@ -157,6 +161,23 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadStacks:
+    """A command to read the stacks of some processes, and not their Flight Recorders."""
+
+    processes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RankStack:
+    """Where one rank is now."""
+
+    rank: int
+    frames: Stack = ()  # of the training thread
+    threads: tuple[Thread, ...] = ()  # the other threads that run the user's code
+    note: str = ""  # why its hook did not answer, or why there are no frames
+
+
+@dataclass(frozen=True, slots=True)
 class Command:
     """A request from the coordinator to an agent. Exactly one part is set besides the id."""
 
@@ -168,6 +189,7 @@ class Command:
     find_dumps: str = ""  # which ranks have dumps on the node under this name
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
+    read_stacks: ReadStacks | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +206,38 @@ class Answer:
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
+    stacks: tuple[RankStack, ...] = ()
+
+
+class Subject(Word):
+    """What a query asks for."""
+
+    JOB = "job"
+    JOB_WITH_RANKS = "job_with_ranks"
+    STACK = "stack"
+    DUMP = "dump"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """A user's request about one live job. An agent passes it on to its coordinator."""
+
+    job_id: str
+    subject: Subject
+    ranks: str = ""  # for a stack, such as '0,8-15'; empty means all
+    force: bool = False  # for a dump
+    asker: str = ""  # for the log, such as 'uid 1000'
+    id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class QueryReply:
+    """The reply to the query with the same id. On the wire, a long one is sent in pieces."""
+
+    status: int = 0  # as in HTTP; 0 while more pieces follow
+    body: bytes = b""  # JSON with status 200, and otherwise a message
+    id: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +249,7 @@ class FromAgent:
     answer: Answer | None = None
     wants_to_leave: bool = False
     protocol: int = 0  # in the first message
+    query: Query | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,3 +260,4 @@ class ToAgent:
     report_gap_s: float = 0.0  # the least time between two reports, which grows with the cluster
     may_leave: bool = False  # nothing more is needed about the ranks that have ended
     protocol: int = 0  # in the first message
+    reply: QueryReply | None = None

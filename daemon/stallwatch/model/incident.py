@@ -33,6 +33,7 @@ class JobWarning:
     job: str = ""
     job_id: str = ""
     rank: int = -1  # -1 where it concerns no single rank
+    owner_uid: int | None = None  # of the job
 
 
 @dataclass(frozen=True)

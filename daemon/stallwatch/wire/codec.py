@@ -148,8 +148,9 @@ def _encoder(kind: Any) -> _Convert:
         written = _writing(_bare(hint), names)
         if _is_many(hint) and written != "item":
             written = f"[{written} for item in item]"
-        # proto3 leaves out what is zero or empty.
-        lines.append(f"if item := value.{name}: fields[{wire_name(name, hint)!r}] = {written}")
+        # proto3 leaves out what is zero or empty, except in an optional field.
+        is_set = "is not None" if isinstance(hint, types.UnionType) else ""
+        lines.append(f"if (item := value.{name}) {is_set}: fields[{wire_name(name, hint)!r}] = {written}")
     return _compile([*lines, "return fields"], names)
 
 

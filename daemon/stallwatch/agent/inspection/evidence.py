@@ -20,7 +20,7 @@ _UNFINISHED_PER_GROUP = 4  # the evidence has room for at least this many, for e
 
 
 class RankAccess(Enum):
-    """Whether a rank's hook answered an inspection, and if not, why. The values are for the debug log."""
+    """Whether a rank's hook answered an inspection, and if not, why. The values are for people."""
 
     ANSWERED = "its hook answered"
     EXITED = "its process has ended"

@@ -18,10 +18,10 @@ from stallwatch.agent.inspection.stack_reader import StackReader
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
-from stallwatch.model.cluster import CollectEvidence, Dump
+from stallwatch.model.cluster import CollectEvidence, Dump, RankStack
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import RankEvidence, Source, Thread
-from stallwatch.model.frames import is_user_file
+from stallwatch.model.frames import is_user_file, user_frame
 from stallwatch.model.heartbeat import InspectRank, RawDump
 from stallwatch.model.ranks import Members
 from stallwatch.model.text import printable
@@ -90,6 +90,19 @@ class Inspector:
         dump = await self._dump(rank, force)
         log.debug("dump of %s: %s", rank, dump.problem or f"{len(dump.data):,} bytes")
         return dump
+
+    async def stack(self, rank: Rank) -> RankStack:
+        """Where the rank is now. It reads no Flight Recorder, so it is safe on every backend."""
+        cache, number = self._cache(rank), rank.identity.rank
+        async with cache.lock:
+            # An answer would replace the exit report, which is evidence. A stopped rank cannot answer.
+            may_ask = not (rank.has_exit_report or rank.exit or rank.process.is_stopped())
+            if may_ask and (answer := await rank.ask(InspectRank(), ANSWER_S)):
+                return RankStack(number, answer.stack, tuple(x for x in answer.threads if user_frame(x.frames)))
+            problem = "" if rank.exit else await self._stacks.refresh(rank, cache)
+            found = None if problem or rank.exit else cache.pyspy_stack
+            note = "; ".join(filter(None, [access_to(rank, False, found).value, problem]))
+            return RankStack(number, found.frames if found else (), note=note)
 
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""

@@ -12,7 +12,7 @@ from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
-from stallwatch.model.frames import Frame, Stack
+from stallwatch.model.frames import Frame, Stack, user_frame
 from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspection, InspectRank, RawDump, ToHook
 from stallwatch.model.ranks import Members
 from stallwatch.model.thread_usage import ThreadUsage
@@ -62,6 +62,7 @@ class Rank:
         self.has_exit_report = False
         # What the agent has seen from outside.
         self.stopped = False  # by SIGSTOP or a debugger
+        self._pyspy_place: Frame | None = None  # while its hook is silent
         self.exit: Exit | None = None
         self.ended_at = 0.0
         self.logged_failure: Failure | None = None  # found in its standard error
@@ -85,8 +86,8 @@ class Rank:
 
     @property
     def info(self) -> RankInfo:
-        own = self.identity
-        return RankInfo(self.process.key, own.job, own.job_id, own.rank, own.world_size, self.heartbeat.gpu)
+        own, gpu = self.identity, self.heartbeat.gpu
+        return RankInfo(self.process.key, own.job, own.job_id, own.rank, own.world_size, gpu, own.owner_uid)
 
     @property
     def is_silent(self) -> bool:
@@ -186,7 +187,7 @@ class Rank:
             self.errors = {group: self.errors.get(group, error) for group, error in errors if error}
         if self.stopped:
             self._worked_at = now
-        self.last_place = heartbeat.place or self.last_place
+        self.last_place, self._pyspy_place = heartbeat.place or self.last_place, None
         self.heartbeat, self.stopped = heartbeat, False
         if periodic:
             self._wait_share.observe(heartbeat)
@@ -256,6 +257,7 @@ class Rank:
         """Updates `idle_s` and `stopped`. Call it regularly while the rank makes no progress."""
         now = self._clock()
         was_stopped, self.stopped = self.stopped, self.is_silent and self.process.is_stopped()
+        self._pyspy_place = user_frame(pyspy_frames) if pyspy_frames and self.is_silent else None
         has_worked = self._work.has_worked(now, self.heartbeat, children, pyspy_frames if self.is_silent else None)
         if has_worked or (was_stopped and not self.stopped):
             self._worked_at = now
@@ -264,6 +266,7 @@ class Rank:
         heartbeat, still_s = self.heartbeat, self.still_s
         waited_s, timeout_s = self._longest_wait(still_s)
         has_crashed = self.exit and (heartbeat.phase.is_active or self.exit.code > 0)
+        place = None if self.exit else self._pyspy_place if self.is_silent else heartbeat.place
         return RankStatus(
             process=self.process.key,
             identity=replace(self.identity, age_s=self.process.age_s),
@@ -297,6 +300,8 @@ class Rank:
             withdrawn=self.withdrawn,
             pace=self._wait_share.report(slowdown),
             loader=heartbeat.loader,
+            place=place or self.last_place,
+            place_is_old=place is None,
         )
 
     def urgent_facts(self) -> object:

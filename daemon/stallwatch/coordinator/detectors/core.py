@@ -33,4 +33,4 @@ class Detectors:
             live = {rank: status for rank, status in statuses.items() if not status.ended}
             found += [(WarningKind.STRAGGLER, *each) for each in self.stragglers.observe(now, live)]
         for kind, rank, message in found:
-            self._warn(JobWarning(kind, message, self._job.name, self._job.id, rank))
+            self._warn(JobWarning(kind, message, self._job.name, self._job.id, rank, self._job.owner_uid))

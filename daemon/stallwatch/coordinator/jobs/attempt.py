@@ -61,6 +61,7 @@ class JobAttempt:
         self.id, self.name, self.world_size = identity.job_id, identity.job, identity.world_size
         self.namespace, self.workload = identity.namespace, identity.workload
         self.stall_after, self.on_incident = identity.stall_after, identity.on_incident
+        self.owner_uid = identity.owner_uid
         self.ranks: dict[int, RankProcess] = {}
         self.known_since = self.last_rank_added_at = now
         # When its processes started and ended.
@@ -83,6 +84,8 @@ class JobAttempt:
 
     def add(self, process: RankProcess) -> None:
         self.ranks[process.identity.rank] = process
+        if self.owner_uid is None:  # an older agent does not report it
+            self.owner_uid = process.identity.owner_uid
         self.first_start = min(self.first_start, process.started_at)
         self.last_start = max(self.last_start, process.started_at)
         self.last_rank_added_at = process.heard_at
@@ -96,7 +99,7 @@ class JobAttempt:
         return summary if now - made_at < min(len(self.ranks) / 1000, MAX_SUMMARY_AGE_S) else self.summary(now)
 
     def summary(self, now: float) -> JobSummary:
-        live = reachable = failed = stopped = progress = joined = 0
+        live = reachable = failed = stopped = silent = progress = joined = 0
         moved_at = worked_at = lost_at = -math.inf
         waiting = told = ever_told = False
         confirmed_still_s = waited_s = timeout_s = share = 0.0
@@ -118,6 +121,7 @@ class JobAttempt:
                 continue
             reachable += 1
             stopped += status.stopped
+            silent += status.silent
             told = told or status.told_to_end
             report_age_s = now - process.heard_at
             moved_at = max(moved_at, process.heard_at - status.still_s)
@@ -137,6 +141,7 @@ class JobAttempt:
             live=live,
             reachable=reachable,
             failed=failed,
+            silent=silent,
             progress=progress,
             progress_of=self._progress_of,
             still_s=still_s,

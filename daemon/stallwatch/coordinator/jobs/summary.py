@@ -17,6 +17,7 @@ class JobSummary:
     live: int = 0  # of those, the ones that have not ended
     reachable: int = 0  # of those, the ones whose agent is reporting
     failed: int = 0  # ranks that have crashed or were killed
+    silent: int = 0  # reachable ranks whose hook sends no heartbeats
     progress: int = 0  # changes whenever any rank calls a collective
     progress_of: Callable[[int], int | None] = field(default=_unknown, compare=False)  # the same, for one rank
 

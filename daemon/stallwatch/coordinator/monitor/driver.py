@@ -151,7 +151,7 @@ class JobMonitor:
         snapshot = await self._save_snapshot(effect.diagnosis, is_urgent, force=is_urgent, deadline_s=SAVING_S)
         rank = verdict.culprit_ranks[0] if verdict and len(verdict.culprits) == 1 else -1
         message = f"{effect.message} Evidence: {snapshot.folder}"
-        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank)
+        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank, self.job.owner_uid)
         self._services.warnings.add(warning, evidence=snapshot.folder)
 
     async def _save_snapshot(
