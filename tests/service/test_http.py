@@ -136,7 +136,7 @@ def test_an_agent_and_a_coordinator_on_one_host_do_not_refer_to_each_other(tmp_p
         monkeypatch.setattr(client, "api_sockets", lambda: ours)
         outputs = [CliRunner().invoke(app, command).output for command in (["dump", "sft"], ["probe", "answer"])]
         del ours[1]
-        alone = CliRunner().invoke(app, ["dump", "sft"]).output
+        alone = CliRunner().invoke(app, ["incidents", "fetch", "last"]).output
     assert [len(output.splitlines()) for output in outputs] == [1, 1]
     assert "no live job is called 'sft'" in outputs[0]
     assert "has a probe 'answer'" in outputs[1]

@@ -89,7 +89,9 @@ async def coordinator_in(folder, **chosen):
     site = HttpServer(settings)
     async with (
         open_coordinator(settings, time.monotonic, site) as coordinator,
-        server.serve(coordinator, settings.listen, coordinator_credentials(settings)) as bound,
+        server.serve(
+            coordinator, settings.listen, coordinator_credentials(settings), bool(settings.http_token_file)
+        ) as bound,
         site.serve(),
     ):
         yield Rig(coordinator, f"127.0.0.1:{bound}", f"127.0.0.1:{port}")

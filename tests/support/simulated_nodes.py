@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.diagnosis.digests import BLOCK
-from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, RankIdentity, RankStatus, WaitShare
+from stallwatch.model.cluster import Answer, Digest, Dump, NodeReport, RankIdentity, RankStack, RankStatus, WaitShare
 from stallwatch.model.collectives import Call, Entry, Group, GroupState, Shape
 from stallwatch.model.evidence import Exit, RankEvidence
 from stallwatch.model.frames import Frame
@@ -41,6 +41,7 @@ class Job:
     dump_bytes: int = 100
     stall_after: float = 0.0
     attempt: int = 0
+    owner_uid: int | None = None
     cause: str = ""
     culprit: int = -1
     started_at: float = field(default_factory=time.monotonic)
@@ -138,6 +139,9 @@ class Node:
             ranks = self._chosen(command.look.processes)
             statuses = tuple(self.status(rank, False, False) for rank in ranks)
             return Answer(command.id, statuses, tuple(self._evidence(rank, command.look) for rank in ranks))
+        if command.read_stacks:
+            stacks = (RankStack(rank, self._stack(rank)) for rank in self._chosen(command.read_stacks.processes))
+            return Answer(command.id, stacks=tuple(stacks))
         if command.resend:
             self.resend()
         if command.abort:
@@ -160,7 +164,8 @@ class Node:
         age_s = now - job.started_at
         identity = None
         if with_identity:
-            identity = RankIdentity(job.id, job.name, rank, job.size, rank, age_s=age_s, stall_after=job.stall_after)
+            facts = {"age_s": age_s, "stall_after": job.stall_after, "owner_uid": job.owner_uid}
+            identity = RankIdentity(job.id, job.name, rank, job.size, rank, **facts)
         return RankStatus(
             process=f"{job.id[:8]}-{job.attempt}-{rank}",
             identity=identity,
@@ -178,7 +183,11 @@ class Node:
             ended=bool(died_at),
             ended_s=now - died_at if died_at else 0.0,
             pace=WaitShare(int(age_s / HEARTBEAT_S), int(age_s / HEARTBEAT_S / 4), _PLACE),
+            place=CULPRIT_STACK[0] if rank == job.culprit else _PLACE,
         )
+
+    def _stack(self, rank):
+        return CULPRIT_STACK if rank == self.job.culprit else USUAL_STACK
 
     def _is_late(self, rank):
         return rank == self.job.culprit and self.job.cause != "mismatch"

@@ -33,10 +33,8 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     host = f"{boot_id()} {process.network_namespace()}" if _is_local(hello.master_host) else hello.master_host.lower()
     # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
-    digest = hashlib.sha256(ascii(facts).encode()).hexdigest()
     return RankIdentity(
-        job_id=digest[:12],
-        job_key=digest[12:44],
+        job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],
         owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
@@ -46,7 +44,8 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         namespace=printable(namespace, MAX_NAME)[:MAX_NAME],
         confirmed=hello.confirmed,
         stall_after=max(hello.stall_after, 0.0),
-        on_incident=hello.on_incident if hello.on_incident in tuple(OnIncident) else "",
+        # A job whose wish cannot be read is never ended.
+        on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,
     )
 
 

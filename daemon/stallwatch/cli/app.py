@@ -18,11 +18,12 @@ from stallwatch.cli.lint import lint
 from stallwatch.cli.mcp import mcp
 from stallwatch.cli.probe import probe
 from stallwatch.cli.run import run
+from stallwatch.cli.stack import stack
 from stallwatch.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (agent, coordinator, status, dump, analyze, lint, probe, check_index, mcp, doctor, demo):
+for command in (agent, coordinator, status, stack, dump, analyze, lint, probe, check_index, mcp, doctor, demo):
     app.command()(command)
 incidents.command()(fetch)
 app.add_typer(incidents, name="incidents")

@@ -2,17 +2,16 @@
 
 import json
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 
-from stallwatch.cli.api import call_all
+from stallwatch.cli.api import JobName, call_job
 from stallwatch.cli.options import Config, Http, Json, fail
 from stallwatch.model.text import printable
 
 
 def dump(
-    job: Annotated[str, typer.Argument(help="The job's name or id, as `stallwatch status` shows it.")],
+    job: JobName,
     force: Annotated[
         bool,
         typer.Option(
@@ -32,7 +31,7 @@ def dump(
     from stallwatch.incidents.saved import CannotRead, parse_record
     from stallwatch.report.terminal import evidence_text
 
-    answers = call_all("POST", f"/api/jobs/{quote(job, safe='')}/dump?force={int(force)}", http=http, config=config)
+    answers = call_job(job, f"dump?force={int(force)}", http=http, config=config)
     # Each answer is a record with two more keys, `folder` and `problem`.
     for answer in answers:
         try:

@@ -26,7 +26,7 @@ Http = Annotated[
     str | None,
     typer.Option(
         metavar="HOST:PORT",
-        help="The HTTP address of the agent or coordinator to ask (default: every one that you run on this node).",
+        help="The HTTP address of the agent or coordinator to ask (default: those on this node).",
     ),
 ]
 Insecure = Annotated[

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from stallwatch.cli.api import call_all
-from stallwatch.cli.options import Config, Http, Json
+from stallwatch.cli.api import asking, reading_answer
+from stallwatch.cli.options import Config, Http, Json, settings_from
+from stallwatch.model.frames import Frame
 from stallwatch.model.incident import Document
 from stallwatch.model.text import duration, printable
 
@@ -17,7 +18,7 @@ MAX_RANKS = 32
 WATCH_EVERY_S = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _ORDINARY_STATES = ("running", "waiting")
-_NO_JOBS = "No jobs are being watched. A job shows here once it runs with STALLWATCH=1 or under `stallwatch run`."
+_NO_JOBS = "No jobs are being watched. A job of yours shows here once it runs with STALLWATCH=1 or `stallwatch run`."
 
 
 def status(
@@ -26,21 +27,28 @@ def status(
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Show the running jobs and their ranks.
+    """Show the running jobs, their warnings and their ranks.
 
     COLLECTIVES is how many collectives, such as all_reduce, the rank has called.
 
     BEHIND is how many collectives it is behind the furthest rank of one of its process groups.
 
     NO PROGRESS is how long it has not moved.
+
+    LINE is where it is in your own code.
     """
+    from stallwatch.service.client import list_jobs
+
+    settings = settings_from(config, http=http)
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            jobs = [job for answer in call_all("GET", "/api/jobs", http=http, config=config) for job in answer["jobs"]]
+            with asking():
+                jobs = list_jobs(settings, with_ranks=True)
             if as_json:
                 print(json.dumps({"jobs": jobs}, indent=None if watch else 1), flush=True)
             else:
-                text = "\n\n".join(map(_job_text, jobs)) or _NO_JOBS
+                with reading_answer():
+                    text = "\n\n".join(map(_job_text, jobs)) or _NO_JOBS
                 print((_CLEAR_SCREEN if watch and sys.stdout.isatty() else "") + text, flush=True)
             if not watch:
                 return
@@ -50,14 +58,22 @@ def status(
 def _job_text(job: Document) -> str:
     from stallwatch.report.terminal import table
 
-    facts = [job["state"], f"{job['watched_ranks']} of {job['world_size']} ranks watched"]
+    # An older server sends no detail, warnings or places.
+    warnings = job.get("warnings", [])
+    state = job["state"]
+    if detail := job.get("state_detail"):
+        state += f" ({detail})"
+    facts = [state, f"{job['watched_ranks']} of {job['world_size']} ranks watched"]
     if job["still_s"] >= 1:
         facts.append(f"no progress for {duration(job['still_s'])}")
         if job["timeout_left_s"] is not None:
             facts.append(f"PyTorch times out in {duration(job['timeout_left_s'])}")
+    if warnings:
+        facts.append(f"with warnings ({', '.join(dict.fromkeys(x['kind'] for x in warnings))})")
     lines = [printable(f"job {job['name']} ({job['id']}): {', '.join(facts)}")]
     if job["incidents"]:
         lines.append(printable(f"  incident {job['incidents'][-1]}: {job['summary'] or 'still open'}"))
+    lines += (printable(f"  warning ({x['kind']}) at {x['time']}: {x['message']}") for x in warnings)
     # In a large job, show the ranks in an unusual state, and then those that are furthest behind.
     shown = sorted(job["ranks"], key=lambda x: (x["state"] in _ORDINARY_STATES, -x["lag"]))[:MAX_RANKS]
     rows = [
@@ -69,10 +85,18 @@ def _job_text(job: Document) -> str:
             f"{x['collectives']:,}",
             str(x["lag"]),
             duration(x["still_s"]),
+            _place_text(x.get("place")),
         ]
         for x in sorted(shown, key=lambda x: x["rank"])
     ]
-    lines += table([["RANK", "NODE", "PID", "STATE", "COLLECTIVES", "BEHIND", "NO PROGRESS"], *rows], "  ")
+    lines += table([["RANK", "NODE", "PID", "STATE", "COLLECTIVES", "BEHIND", "NO PROGRESS", "LINE"], *rows], "  ")
     if len(job["ranks"]) > MAX_RANKS:
         lines.append(f"  and {len(job['ranks']) - MAX_RANKS:,} more; --json lists every rank")
     return "\n".join(lines)
+
+
+def _place_text(place: Document | None) -> str:
+    if place is None:
+        return ""
+    frame = Frame(place["file"], place["line"], place["function"])
+    return str(frame) if place["current"] else f"last seen at {frame}"

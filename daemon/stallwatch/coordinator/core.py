@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 
@@ -29,10 +30,16 @@ READMIT_EVERY_S = 5.0
 SLOW_DIAGNOSIS_S = 120.0
 
 
+def find_job(monitors: list[JobMonitor], wanted: str) -> list[JobMonitor]:
+    """By id, or else by name."""
+    return [x for x in monitors if x.job.id == wanted] or [x for x in monitors if x.job.name == wanted]
+
+
 class Coordinator:
     """Joins the ranks that agents report into jobs, and watches each job."""
 
     def __init__(self, store: Store, policy: Policy, supervisor: Supervisor, clock: Callable[[], float]) -> None:
+        self.id = secrets.token_hex(4)  # by which a command notices that two answers are from one coordinator
         self.now = clock
         self.agents: set[AgentConnection] = set()
         self.monitors: dict[JobAttempt, JobMonitor] = {}
@@ -74,8 +81,7 @@ class Coordinator:
 
     def find(self, wanted: str) -> list[JobMonitor]:
         """Live jobs by id, or else by name."""
-        current = self.current()
-        return [x for x in current if x.job.id == wanted] or [x for x in current if x.job.name == wanted]
+        return find_job(self.current(), wanted)
 
     async def readmit_refused_ranks(self) -> None:
         """An agent sends a rank's identity only once. If that was refused for lack of room, we ask for it again."""

@@ -13,6 +13,7 @@ from grpclib.health.v1.health_pb2 import HealthCheckResponse
 
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs.attempt import AgentConnection
+from stallwatch.coordinator.relay import RelayedQueries, RelayPolicy
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, remote, versions
@@ -37,8 +38,10 @@ class _AgentStream:
         self._outbox: asyncio.Queue[ToAgent] = asyncio.Queue(MAX_QUEUED_COMMANDS)
         self._questions: dict[int, asyncio.Future[Answer | None]] = {}
         self._last_id = 0
+        self._is_drained = asyncio.Event()
         self._gap_s = self._sent_at = 0.0
         self._writer = asyncio.create_task(self._write())
+        self._writer.add_done_callback(lambda _: self._is_drained.set())
 
     async def request(self, command: Command) -> Answer:
         number = self._last_id = self._last_id + 1
@@ -60,11 +63,19 @@ class _AgentStream:
         self._sent_at = time.monotonic()
         return True
 
+    async def send_when_idle(self, message: ToAgent) -> None:
+        """Waits until nothing else is queued, and then queues the message. It is dropped if the stream has ended."""
+        while not (self._outbox.empty() or self._writer.done()):
+            self._is_drained.clear()
+            await self._is_drained.wait()
+        if not self._writer.done():
+            self.send(message)
+
     def send_report_gap(self, gap_s: float) -> None:
         """Tells the agent how often it may report. The message is also its sign that the coordinator is alive."""
         if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._sent_at > remote.IDLE_MESSAGE_S:
             self._gap_s = gap_s
-            self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL))
+            self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL, answers_queries=True))
 
     def deliver_answer(self, number: int, answer: Answer | None) -> None:
         if (question := self._questions.get(number)) and not question.done():
@@ -79,6 +90,8 @@ class _AgentStream:
         with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
             while True:
                 message = await self._outbox.get()
+                if self._outbox.empty():
+                    self._is_drained.set()
                 if message.command is None or message.command.id in self._questions:  # else its deadline has passed
                     await self._context.write(codec.encode(versions.for_peer(message, self._protocol)))
 
@@ -86,8 +99,8 @@ class _AgentStream:
 class _Service(grpc.GenericRpcHandler):
     """The two gRPC methods: the stream that an agent joins by, and the standard health check."""
 
-    def __init__(self, coordinator: Coordinator, tokens: TokenCheck | None) -> None:
-        self._coordinator, self._tokens = coordinator, tokens
+    def __init__(self, coordinator: Coordinator, tokens: TokenCheck | None, relay: RelayPolicy) -> None:
+        self._coordinator, self._tokens, self._relay = coordinator, tokens, relay
         self._logged_refusals: set[str] = set()
         self._handlers: dict[str, Any] = {
             JOIN: grpc.stream_stream_rpc_method_handler(self._join),
@@ -132,6 +145,7 @@ class _Service(grpc.GenericRpcHandler):
             Throttle(MESSAGES_PER_S, BUSY_SHARE),
         )
         agent = coordinator.join(name, link)
+        queries = RelayedQueries(coordinator, self._relay, agent, context.peer(), link.send_when_idle)
         exiting: asyncio.Task[None] | None = None
         try:
             link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
@@ -143,6 +157,8 @@ class _Service(grpc.GenericRpcHandler):
                     link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
                 if message.answer:
                     link.deliver_answer(message.answer.id, versions.from_peer(message.answer, protocol))
+                if message.query:
+                    queries.start(message.query)
                 if message.wants_to_leave and exiting is None:
                     exiting = asyncio.create_task(self._allow_agent_exit(agent, link))
                 del data, message  # they may be large, and the next one is seconds away
@@ -192,10 +208,13 @@ def _server_credentials(credentials: Credentials) -> grpc.ServerCredentials:
 
 
 @contextlib.asynccontextmanager
-async def serve(coordinator: Coordinator, address: str, credentials: Credentials) -> AsyncIterator[int]:
+async def serve(
+    coordinator: Coordinator, address: str, credentials: Credentials, has_http_token: bool = False
+) -> AsyncIterator[int]:
     """Yields the port. Raises CannotListen or BadCredentials."""
     tokens = TokenCheck(credentials.token_file) if credentials.token_file else None
-    server = grpc.aio.server(handlers=[_Service(coordinator, tokens)], options=remote.COORDINATOR_OPTIONS)
+    relay = RelayPolicy(bool(tokens or (credentials.use_tls and credentials.authority)), has_http_token)
+    server = grpc.aio.server(handlers=[_Service(coordinator, tokens, relay)], options=remote.COORDINATOR_OPTIONS)
     try:
         if credentials.use_tls:
             port = server.add_secure_port(address, _server_credentials(credentials))
@@ -203,6 +222,7 @@ async def serve(coordinator: Coordinator, address: str, credentials: Credentials
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise CannotListen(f"cannot listen on {address}: it is in use, or is no address of this node") from None
+    relay.port = port
     await server.start()
     try:
         yield port

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
 from stallwatch.coordinator.notify.listener import Notifier
 from stallwatch.incidents.record import WarningRecord, now
@@ -10,7 +11,7 @@ from stallwatch.incidents.repository import IncidentRepository
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import WarningKind
 
-WARNINGS_PER_MINUTE = 120  # for one job; further ones are only counted
+WARNINGS_PER_MINUTE = 120  # for one job; further ones are only counted, except the first of a kind
 MAX_RECENT = 500
 MAX_OF_ONE_KIND = 3  # that are kept with their job
 MAX_JOBS = 4096
@@ -32,9 +33,10 @@ class WarningLog:
         if (minute := int(self._clock() // 60)) != self._minute:
             self._minute, self._in_this_minute = minute, Counter()
         self._in_this_minute[warning.job_id] += 1
-        if self._in_this_minute[warning.job_id] > WARNINGS_PER_MINUTE:
+        is_new_kind = warning.kind not in self._by_job.get(warning.job_id, ())
+        if self._in_this_minute[warning.job_id] > WARNINGS_PER_MINUTE and not is_new_kind:
             return
-        optional = {"node": node, "evidence": evidence, "owner_uid": warning.owner_uid}
+        optional: dict[str, Any] = {"node": node, "evidence": evidence, "owner_uid": warning.owner_uid}
         record = WarningRecord(
             time=now(),
             kind=warning.kind,

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stallwatch.mcp.folders import Refused
 from stallwatch.model.incident import Document
-from stallwatch.service.client import NOT_STALLWATCH, Rejected, Unreachable, ask_all
+from stallwatch.service.client import NOT_STALLWATCH, Rejected, Unreachable, list_jobs
 from stallwatch.settings.schema import Settings
 
 
@@ -18,15 +18,10 @@ class _Job(BaseModel):
     ranks: list[Document] = []
 
 
-class _Answer(BaseModel):
-    jobs: list[_Job]
-
-
 def live_jobs(settings: Settings, wanted: str | None) -> dict[str, list[Document]]:
     """Every running job, or the job called `wanted` together with its ranks."""
     try:
-        answers = ask_all(settings, "GET", "/api/jobs" if wanted else "/api/jobs?ranks=0")
-        jobs = [job for answer in answers for job in _Answer.model_validate(answer).jobs]
+        jobs = [_Job.model_validate(job) for job in list_jobs(settings, with_ranks=bool(wanted))]
     except (Rejected, Unreachable) as error:
         raise Refused(f"{error}\nlist_incidents shows past incidents even when stallwatch is not running.") from None
     except ValidationError:

@@ -7,7 +7,8 @@ from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
-from stallwatch.model.vocabulary import Phase, Word
+from stallwatch.model.queries import Query, QueryReply
+from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
 
@@ -38,7 +39,6 @@ class RankIdentity:
     stall_after: float = 0.0
     on_incident: str = ""
     owner_uid: int | None = None  # as the kernel told the agent
-    job_key: str = ""  # more of the hash that job_id is cut from; unlike the id, it is never shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,37 +210,6 @@ class Answer:
     stacks: tuple[RankStack, ...] = ()
 
 
-class Subject(Word):
-    """What a query asks for."""
-
-    JOB = "job"
-    JOB_WITH_RANKS = "job_with_ranks"
-    STACK = "stack"
-    DUMP = "dump"
-    UNKNOWN = "unknown"
-
-
-@dataclass(frozen=True, slots=True)
-class Query:
-    """A user's request about one live job. An agent passes it on to its coordinator."""
-
-    job_id: str
-    subject: Subject
-    ranks: str = ""  # for a stack, such as '0,8-15'; empty means all
-    force: bool = False  # for a dump
-    asker: str = ""  # for the log, such as 'uid 1000'
-    id: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class QueryReply:
-    """The reply to the query with the same id. On the wire, a long one is sent in pieces."""
-
-    status: int = 0  # as in HTTP; 0 while more pieces follow
-    body: bytes = b""  # JSON with status 200, and otherwise a message
-    id: int = 0
-
-
 @dataclass(frozen=True, slots=True)
 class FromAgent:
     """A message from an agent to the coordinator. The first on a stream names the node."""
@@ -262,3 +231,4 @@ class ToAgent:
     may_leave: bool = False  # nothing more is needed about the ranks that have ended
     protocol: int = 0  # in the first message
     reply: QueryReply | None = None
+    answers_queries: bool = False  # in the first message

@@ -16,6 +16,7 @@ from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
+from stallwatch.coordinator.web.api import job_routes
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
@@ -24,7 +25,7 @@ from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
 from stallwatch.service.security import agent_credentials
-from stallwatch.service.sockets import private_folder
+from stallwatch.service.sockets import private_folder, shared_api_socket
 from stallwatch.settings.schema import AGENT_HTTP, Settings
 from stallwatch.wire.endpoints import SYSTEM_SOCKET, CannotListen, user_folder, user_socket
 
@@ -60,13 +61,19 @@ def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    settings: Settings, path: Path, default_http: str | None = None, recover: bool = True, must_listen: bool = True
+    settings: Settings,
+    path: Path,
+    default_http: str | None = None,
+    recover: bool = True,
+    must_listen: bool = True,
+    shared_socket: Path | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs an agent that accepts hooks at `path` until the block ends.
 
     It has a coordinator of its own, unless the settings name one. Jobs that have ended are diagnosed before it stops.
     """
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
+    http_server.shared_socket = shared_socket
     agent = build_agent(settings, clock, http_server.supervisor)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     if settings.coordinator:
@@ -103,7 +110,7 @@ async def _with_remote_coordinator(
         raise web.HTTPMisdirectedRequest(text=advice)
 
     cluster_agent = ClusterAgent(agent, settings, address, agent_credentials(settings, address), build_store(settings))
-    http_server.routes.append(web.route("*", "/{rest:.*}", refer_to_coordinator))
+    http_server.routes += [*job_routes(cluster_agent.ask), web.route("*", "/{rest:.*}", refer_to_coordinator)]
     http_server.sources.append(lambda: agent_metrics.collect(agent, cluster_agent))
     async with http_server.serve(), cluster_agent.running():
         yield
@@ -122,7 +129,9 @@ def socket_path(settings: Settings) -> Path:
 
 async def serve_agent(settings: Settings) -> None:
     path = socket_path(settings)
-    async with open_agent(settings, path, AGENT_HTTP):
+    # In Kubernetes a uid is no person: the pods of different teams run under the same one.
+    shared_socket = None if settings.kubernetes.enabled else shared_api_socket(path)
+    async with open_agent(settings, path, AGENT_HTTP, shared_socket=shared_socket):
         kept = "dumps" if settings.coordinator else "incidents"
         log.info("listening for ranks on %s; %s go to %s", path, kept, settings.state_dir)
         await until_told_to_end()

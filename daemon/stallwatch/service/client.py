@@ -5,11 +5,13 @@ import http.client
 import json
 import socket
 import ssl
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-from stallwatch.service.sockets import api_sockets
+from stallwatch.model.incident import Document
+from stallwatch.service.sockets import api_sockets, private_folder
 from stallwatch.settings.schema import Settings, split_address
 from stallwatch.wire.credentials import BadCredentials, Credentials, read_tokens
 
@@ -35,17 +37,52 @@ def ask_all(settings: Settings, method: str, path: str) -> list[Any]:
     """Sends a request and returns the decoded JSON of each answer. Raises Unreachable or Rejected if there is none.
 
     The request goes to `settings.http`. If that is not set, it goes to every `run`, agent and coordinator that this
-    user has on this node, and refusals are ignored as long as one of them answers.
+    user has on this node and to the node's agent, and refusals are ignored as long as one of them answers.
     """
     if settings.http:
         try:
             return [_ask_address(settings, settings.http, method, path)]
         except BadCredentials as error:
             raise Rejected(str(error)) from None
-    answers, problems, referrals = [], [], []
-    for place in api_sockets():
+    return list(_ask_sockets(api_sockets(), method, path).values())
+
+
+def list_jobs(settings: Settings, with_ranks: bool) -> list[Document]:
+    """The live jobs that this user may see. Raises Unreachable or Rejected."""
+    answers = ask_all(settings, "GET", "/api/jobs" if with_ranks else "/api/jobs?ranks=0")
+    return [job for jobs in _without_repeats(answers) for job in jobs]
+
+
+def post_to_job(settings: Settings, job: str, action: str) -> list[Any]:
+    """Sends a request once to each coordinator that has this job, however many sockets lead to it."""
+    path = f"/api/jobs/{quote(job, safe='', errors='surrogateescape')}/{action}"
+    if settings.http or len(sockets := api_sockets()) < 2:
+        return ask_all(settings, "POST", path)
+    answers = _ask_sockets(sockets, "GET", "/api/jobs?ranks=0")
+    listings = zip(answers, _without_repeats(answers.values()), strict=True)
+    chosen = [place for place, jobs in listings if any(job in (x["id"], x["name"]) for x in jobs)]
+    return list(_ask_sockets(chosen or sockets, "POST", path).values())
+
+
+def _without_repeats(answers: Iterable[Any]) -> list[list[Document]]:
+    """The jobs in each answer. An agent and its coordinator both list a job, and only the first of them counts."""
+    listings: list[list[Document]] = []
+    seen: set[tuple[object, str]] = set()
+    try:
+        for number, answer in enumerate(answers):
+            source = answer.get("coordinator", number)
+            listings.append([job for job in answer["jobs"] if (source, job["id"]) not in seen])
+            seen.update((source, job["id"]) for job in answer["jobs"])
+    except (AttributeError, KeyError, TypeError):
+        raise Rejected(NOT_STALLWATCH) from None
+    return listings
+
+
+def _ask_sockets(places: list[Path], method: str, path: str) -> dict[Path, Any]:
+    answers, problems, referrals = {}, [], []
+    for place in places:
         try:
-            answers.append(_ask(_UnixConnection(place), str(place), method, path, {}))
+            answers[place] = _ask(_UnixConnection(place), str(place), method, path, {})
         except Misdirected as error:
             referrals.append(str(error))
         except Rejected as error:
@@ -57,13 +94,13 @@ def ask_all(settings: Settings, method: str, path: str) -> list[Any]:
     if reasons := problems or referrals:
         raise Rejected("\n".join(dict.fromkeys(reasons)))
     raise Unreachable(
-        "you have no `stallwatch run`, agent or coordinator running on this node; "
-        "to ask one on another node or of another user, give --http HOST:PORT"
+        "you have no `stallwatch run`, agent or coordinator running on this node, and no other user's agent answers; "
+        "to ask one on another node or one that has a token, give --http HOST:PORT"
     )
 
 
 class _UnixConnection(http.client.HTTPConnection):
-    """HTTP over the unix socket of one of this user's stallwatch processes."""
+    """HTTP over the unix socket of a stallwatch process."""
 
     def __init__(self, path: Path) -> None:
         super().__init__("localhost")
@@ -75,7 +112,8 @@ class _UnixConnection(http.client.HTTPConnection):
         try:
             self.sock.connect(str(self._path))
         except ConnectionRefusedError:
-            self._path.unlink(missing_ok=True)  # a process that was killed left this socket behind
+            if self._path.parent == private_folder():
+                self._path.unlink(missing_ok=True)  # a process that was killed left this socket behind
             raise
 
 

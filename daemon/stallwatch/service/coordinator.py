@@ -120,7 +120,7 @@ async def serve_coordinator(settings: Settings) -> None:
     async with (
         http.supervisor.running(clock=clock.keep_running),
         open_coordinator(settings, clock, http) as coordinator,
-        rpc.serve(coordinator, join_address(host, port), credentials) as port,
+        rpc.serve(coordinator, join_address(host, port), credentials, settings.http_token_file is not None) as port,
         http.serve(),
     ):
         how = "with TLS" if credentials.use_tls else "without TLS"

@@ -1,5 +1,6 @@
-"""Serves /metrics, the pages and the API: on an address if there is one, and on a private socket for commands."""
+"""Serves /metrics, the pages and the API: on an address if there is one, and on unix sockets for commands."""
 
+import asyncio
 import base64
 import contextlib
 import logging
@@ -7,6 +8,8 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -17,9 +20,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from stallwatch.agent.socket.peer import peer_of
+from stallwatch.model.queries import Caller
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.service.sockets import cannot_listen, private_folder
 from stallwatch.settings.schema import Settings, is_loopback, join_address, split_address
+from stallwatch.wire.callers import CALLER, local_caller, tcp_client_uid
 from stallwatch.wire.credentials import TokenCheck, bearer
 from stallwatch.wire.endpoints import CannotListen
 
@@ -28,6 +34,8 @@ log = logging.getLogger(__name__)
 OPEN_PATHS = ("/metrics", "/healthz")
 MAX_REQUEST_BYTES = 64 << 10
 MetricSource = Callable[[], Iterable[Metric]]
+_Identify = Callable[[web.Request], Awaitable[Caller]]  # raises an HTTP error to refuse the request
+_UNKNOWN_USER = "the kernel does not say which local user has connected; set http_token_file on the server"
 _NEEDS_TOKEN = "off loopback, pages and API need a token: set http_token_file on the server, or start it --insecure"
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
@@ -78,6 +86,7 @@ class HttpServer:
         self.sources: list[MetricSource] = [self.supervisor.collect]
         self.before_scrape: list[Callable[[], Awaitable[None]]] = []
         self.on_serving: list[Callable[[], None]] = []
+        self.shared_socket: Path | None = None  # where each local user may ask about their own jobs
         self.url = (settings.external_url or "").rstrip("/")  # for links; else known once it is served
         self._settings, self._address = settings, settings.http or default
         self._must_listen = must_listen and bool(settings.http)
@@ -89,20 +98,27 @@ class HttpServer:
             server_logger.addFilter(malformed := _MalformedRequests())
             stack.callback(server_logger.removeFilter, malformed)
 
-            async def runner(host: str | None) -> web.AppRunner:
-                started = web.AppRunner(self._application(host), access_log=None, shutdown_timeout=1)
+            async def runner(identify: _Identify) -> web.AppRunner:
+                started = web.AppRunner(self._application(identify), access_log=None, shutdown_timeout=1)
                 await started.setup()
                 stack.push_async_callback(started.cleanup)
                 return started
 
             if self._address:
                 host, port = split_address(self._address)
-                await self._listen(await runner(host), host, port)
+                await self._listen(await runner(partial(self._tcp_caller, host=host)), host, port)
             if folder := private_folder():
                 path = folder / f"api-{os.getpid()}-{secrets.token_hex(2)}.sock"
                 with contextlib.suppress(OSError):
-                    await web.UnixSite(await runner(None), str(path)).start()
+                    await web.UnixSite(await runner(_private_caller), str(path)).start()
                     stack.callback(path.unlink, missing_ok=True)
+            if (shared := self.shared_socket) and not self._tokens:
+                try:
+                    await web.UnixSite(await runner(_shared_caller), str(shared)).start()
+                    stack.callback(shared.unlink, missing_ok=True)
+                    shared.chmod(0o666)
+                except OSError as error:
+                    log.warning("other users' commands need --http, as %s cannot be opened: %s", shared, error)
             for callback in self.on_serving:
                 callback()
             yield
@@ -117,14 +133,15 @@ class HttpServer:
             return
         port = runner.addresses[0][1]
         log.info("serving http://%s/metrics", join_address(host, port))
+        if self._settings.insecure and not (self._tokens or is_loopback(host)):
+            log.warning("with --insecure and no http_token_file, whoever reaches that address sees and dumps every job")
         if is_loopback(host) or self._tokens or self._settings.insecure:
             name = socket.gethostname() if host in ("0.0.0.0", "::") else host
             self.url = self.url or f"http://{join_address(name, port)}"
         else:
             log.info("only /metrics and /healthz answer there: %s", _NEEDS_TOKEN)
 
-    def _application(self, host: str | None) -> web.Application:
-        """`host` is None for the private socket."""
+    def _application(self, identify: _Identify) -> web.Application:
         registry = CollectorRegistry(auto_describe=False)
         registry.register(_Sources(self.sources))
         ProcessCollector(namespace="stallwatch", registry=registry)
@@ -142,8 +159,9 @@ class HttpServer:
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if host is not None and request.path not in OPEN_PATHS:
-                self._admit(request, host)
+            if (request.content_length or 0) > MAX_REQUEST_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, request.content_length or 0)
+            CALLER.set(Caller() if request.path in OPEN_PATHS else await identify(request))
             return await handler(request)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -153,6 +171,21 @@ class HttpServer:
         application.on_response_prepare.append(add_headers)
         application.add_routes([web.get("/metrics", metrics), web.get("/healthz", health), *self.routes])
         return application
+
+    async def _tcp_caller(self, request: web.Request, host: str) -> Caller:
+        """`host` is the address that the server listens on."""
+        self._admit(request, host)
+        client, server = request.get_extra_info("peername"), request.get_extra_info("sockname")
+        sees_all = bool(self._tokens) or not is_loopback(host)
+        uid = None
+        # Of those who see all anyway, the user is needed only for the log of what they do.
+        if client and server and (not sees_all or request.method == "POST"):
+            uid = await asyncio.to_thread(tcp_client_uid, client[:2], server[1], server[0])
+        if sees_all:
+            return Caller(uid, sees_all=True, address=request.remote or "")
+        if uid is None:
+            raise web.HTTPForbidden(text=_UNKNOWN_USER)
+        return local_caller(uid)
 
     def _admit(self, request: web.Request, host: str) -> None:
         # A web page can make the user's browser send a request here. The Origin and Host headers show that.
@@ -166,6 +199,21 @@ class HttpServer:
                 )
         elif not self._settings.insecure and not (is_loopback(host) and is_loopback(_host_name(request.host))):
             raise web.HTTPForbidden(text=_NEEDS_TOKEN)
+
+
+async def _private_caller(request: web.Request) -> Caller:
+    return local_caller(_unix_client_uid(request))
+
+
+async def _shared_caller(request: web.Request) -> Caller:
+    """Not even root sees all here, because containers mount this socket's folder, and many of them run as root."""
+    return Caller(_unix_client_uid(request))
+
+
+def _unix_client_uid(request: web.Request) -> int:
+    if (connection := request.get_extra_info("socket")) is None:
+        raise web.HTTPForbidden(text="the connection has closed")
+    return peer_of(connection)[1]
 
 
 def _host_name(header: str) -> str:

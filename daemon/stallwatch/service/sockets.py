@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from stallwatch.settings.schema import join_address
-from stallwatch.wire.endpoints import CannotListen, user_folder
+from stallwatch.wire.endpoints import SOCKET_VARIABLE, SYSTEM_SOCKET, CannotListen, user_folder
 
 
 def private_folder() -> Path | None:
@@ -20,10 +20,28 @@ def private_folder() -> Path | None:
     return folder if stat.S_ISDIR(info.st_mode) and info.st_uid == os.geteuid() and not info.st_mode & 0o077 else None
 
 
+def shared_api_socket(rank_socket: Path) -> Path:
+    """Where an agent answers the commands of other users. It lies beside the socket for ranks, which they know."""
+    return Path(f"{rank_socket}.api")
+
+
 def api_sockets() -> list[Path]:
-    """The API socket of each `run`, agent and coordinator that this user has on this node."""
-    folder = private_folder()
-    return sorted(folder.glob("api-*.sock")) if folder else []
+    """The API socket of each `run`, agent and coordinator that this user has on this node, and of the node's agent."""
+    folder, user = private_folder(), os.geteuid()
+    own = _private_sockets(folder) if folder else []
+    shared = shared_api_socket(Path(os.environ.get(SOCKET_VARIABLE) or SYSTEM_SOCKET))
+    try:
+        agent_user = shared.lstat().st_uid
+    except OSError:
+        return own
+    # The agent's user and root see all jobs only through its private socket.
+    if agent_user == user:
+        return own or [shared]
+    return own + ((user == 0 and _private_sockets(Path(user_folder(agent_user)))) or [shared])
+
+
+def _private_sockets(folder: Path) -> list[Path]:
+    return sorted(folder.glob("api-*.sock"))
 
 
 def cannot_listen(host: str, port: int, error: OSError) -> CannotListen:

@@ -20,9 +20,9 @@ class CannotListen(Exception):
     """A socket or a port cannot be opened. The message says why."""
 
 
-def user_folder() -> str:
+def user_folder(uid: int | None = None) -> str:
     """The folder of a user's own agent. It is not under TMPDIR, which varies between shells and can be too long."""
-    return f"/tmp/stallwatch-{os.geteuid()}"
+    return f"/tmp/stallwatch-{os.geteuid() if uid is None else uid}"
 
 
 def user_socket() -> str:

@@ -3,6 +3,7 @@
 from stallwatch.wire.endpoints import MAX_AGENT_MESSAGE_BYTES
 
 MAX_COMMAND_BYTES = 1 << 20
+MAX_OPEN_QUERIES = 16  # that one agent has passed on
 KEEPALIVE_S = 10  # between pings, and again for the reply
 GREETING_S = 30.0  # generous, because dropping many slow agents only makes them all reconnect
 # gRPC's own threads answer pings even when Python is stuck, so an idle coordinator also sends an empty message.

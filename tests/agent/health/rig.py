@@ -12,7 +12,9 @@ from aiohttp.test_utils import TestClient, TestServer
 from stallwatch.agent.extension import RankInfo
 from stallwatch.agent.health import HealthChecks
 from stallwatch.model.checks import TOPIC, ProbeRun
+from stallwatch.model.queries import Caller
 from stallwatch.settings.checks import CheckSettings
+from stallwatch.wire.callers import CALLER
 
 SCHEMA = {"type": "object", "required": ["confidence"], "properties": {"confidence": {"type": "number", "maximum": 1}}}
 GOOD, NAN = '{"confidence": 0.5}', '{"confidence": NaN}'
@@ -60,6 +62,7 @@ class Rig:
     @asynccontextmanager
     async def running(self):
         """Yields a client of its routes."""
+        CALLER.set(Caller(sees_all=True))
         app = web.Application()
         app.add_routes(self.checks.routes())
         task = asyncio.ensure_future(self.checks.run())

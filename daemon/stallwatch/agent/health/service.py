@@ -29,6 +29,7 @@ from stallwatch.model.checks import (
 )
 from stallwatch.model.text import printable
 from stallwatch.settings.checks import CheckSettings, Endpoint
+from stallwatch.wire.callers import CALLER
 
 TICK_S = 1.0
 DRAIN_S = 10.0
@@ -159,11 +160,10 @@ class HealthChecks(Extension):
         return owner
 
     async def _serve_health(self, request: web.Request) -> web.Response:
-        wanted = request.match_info["job"]
-        jobs = {rank.job_id: self._job(rank) for rank in self._ranks_of(wanted)}
-        jobs |= {
-            key: job for key, job in self._jobs.items() if key in self._endpoint_job_ids and wanted in (job.name, key)
-        }
+        wanted, caller = request.match_info["job"], CALLER.get()
+        jobs = {rank.job_id: self._job(rank) for rank in self._ranks_of(wanted) if caller.may_see(rank.owner_uid)}
+        endpoint_ids = self._endpoint_job_ids if caller.sees_all else set()
+        jobs |= {key: job for key, job in self._jobs.items() if key in endpoint_ids and wanted in (job.name, key)}
         if not jobs:
             return _error(404, f"no job {printable(wanted, 100)!r} has a rank on this node")
         if len(jobs) > 1:
@@ -180,6 +180,7 @@ class HealthChecks(Extension):
         if not 0 <= wait_s <= MAX_WAIT_S:
             return _error(400, f"wait must be from 0 to {MAX_WAIT_S:g} seconds")
         candidates = self._ranks_of(job) if job else self._node.live_ranks()
+        candidates = [rank for rank in candidates if CALLER.get().may_see(rank.owner_uid)]
         ranks = sorted((rank for rank in candidates if name in self._probe_names(rank)), key=lambda rank: rank.rank)
         if not ranks:
             known = ", ".join(sorted({probe for rank in candidates for probe in self._probe_names(rank)})) or "none"

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from http import HTTPStatus
 
 from stallwatch.agent.core import Agent
 from stallwatch.agent.uplink.node_dumps import NodeDumps
@@ -13,7 +14,10 @@ from stallwatch.agent.uplink.remote import RemoteUplink
 from stallwatch.agent.watcher import TICK_S
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Answer, Command, Dump, NodeReport, RankStatus, SaveDumps
+from stallwatch.model.queries import Query, QueryReply, Subject
+from stallwatch.model.text import printable
 from stallwatch.settings.schema import Settings, join_address, split_address
+from stallwatch.wire.callers import log_dump
 from stallwatch.wire.credentials import Credentials
 from stallwatch.wire.endpoints import MAX_AGENT_MESSAGE_BYTES
 
@@ -71,6 +75,13 @@ class ClusterAgent:
 
     async def report(self, report: NodeReport) -> None:
         await self._link.report(self._with_defaults(report))
+
+    async def ask(self, query: Query) -> QueryReply:
+        """Has the coordinator answer a user's query."""
+        reply = await self._link.ask(query)
+        if query.subject is Subject.DUMP and reply.status == HTTPStatus.OK:
+            log_dump(log, query, printable(query.job, 200))
+        return reply
 
     async def execute(self, command: Command) -> Answer:
         if command.find_dumps:

@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -14,7 +15,9 @@ import grpc
 from stallwatch.agent.blocking import run_unless_hung
 from stallwatch.agent.commands import always_answer
 from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.agent.uplink.relay import Relay
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, FromAgent, NodeReport, RankStatus, ToAgent
+from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.text import printable
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.runtime.worker import Worker, WorkerBusy
@@ -73,6 +76,8 @@ class RemoteUplink:
         self._heard_at = self._reported_at = 0.0
         self._reported: dict[str, object] = {}  # the essentials of each status in the last report
         self._protocol = versions.FIRST  # the coordinator's
+        self._answers_queries = False
+        self._relay = Relay(address, self._send_query)
 
     @property
     def connected(self) -> bool:
@@ -87,6 +92,15 @@ class RemoteUplink:
             self._call.cancel()
         self._reported_at, self._reported = time.monotonic(), {x.process: _essentials(x) for x in report.ranks}
         await self._send(self._call, FromAgent(report=report))
+
+    async def ask(self, query: Query) -> QueryReply:
+        """The coordinator's reply to a user's query, or why there is none."""
+        if not self.connected:
+            return self._relay.unreachable(self.problem or "it is still connecting")
+        if not self._answers_queries:
+            advice = f"this agent reports to an older coordinator at {self._address}; give its --http address"
+            return QueryReply.refusal(HTTPStatus.MISDIRECTED_REQUEST, advice)
+        return await self._relay.ask(query)
 
     async def leave(self, last_report: Callable[[], NodeReport]) -> None:
         """Tells the coordinator that the agent is stopping, once it has diagnosed the ranks that have ended.
@@ -114,6 +128,7 @@ class RemoteUplink:
                 if problem != self.problem and not self._may_leave.is_set():
                     log.warning("no coordinator at %s: %s", self._address, problem)
                 self.problem = problem
+                self._relay.on_disconnect(problem)
                 has_lasted = self._heard_at - started > LAST_RETRY_S
                 pause_s = FIRST_RETRY_S if has_lasted else min(2 * pause_s, LAST_RETRY_S)
                 await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
@@ -166,6 +181,9 @@ class RemoteUplink:
             log.info("joined the coordinator at %s", self._address)
             self._agent.resend()
             self._call, self.problem, self._protocol = call, "", message.protocol
+            self._answers_queries = message.answers_queries
+        if message.reply:
+            self._relay.on_reply(message.reply)
         if message.report_gap_s > 0:
             self.report_gap_s = min(message.report_gap_s, remote.report_gap_s(1 << 30))
         if message.may_leave:
@@ -173,6 +191,9 @@ class RemoteUplink:
         if message.command and len(self._commands) < MAX_RUNNING_COMMANDS:
             # The task outlives the connection, because dumps are worth saving even if the answer is lost.
             self._commands.start("commands", self._execute(call, message.command))
+
+    def _send_query(self, query: Query) -> None:
+        self._writes.start("uplink_writing", self._send(self._call, FromAgent(query=query)))
 
     async def _execute(self, call: Any, command: Command) -> None:
         answer = await always_answer(command, self._agent.execute(command), self._supervisor)

@@ -84,8 +84,8 @@ class JobAttempt:
 
     def add(self, process: RankProcess) -> None:
         self.ranks[process.identity.rank] = process
-        if self.owner_uid is None:  # an older agent does not report it
-            self.owner_uid = process.identity.owner_uid
+        if process.identity.owner_uid != self.owner_uid:
+            self.owner_uid = None  # so that nobody gains a job by reporting one of its ranks
         self.first_start = min(self.first_start, process.started_at)
         self.last_start = max(self.last_start, process.started_at)
         self.last_rank_added_at = process.heard_at

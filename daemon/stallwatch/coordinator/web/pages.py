@@ -10,15 +10,16 @@ from typing import Any
 from aiohttp import web
 from jinja2 import Environment, PackageLoader
 
-from stallwatch.coordinator.core import Coordinator
+from stallwatch.coordinator.core import Coordinator, find_job
 from stallwatch.coordinator.recovery.node_health import blamed_nodes
 from stallwatch.coordinator.web.views import job_view, job_view_with_ranks
+from stallwatch.coordinator.web.visible import may_see_incident, visible_incidents, visible_jobs, visible_warnings
 from stallwatch.incidents.files import ID, INCIDENTS, REPORT
-from stallwatch.incidents.record import WarningRecord
 from stallwatch.model.incident import timestamp
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, printable
 from stallwatch.runtime.worker import Worker, WorkerBusy
+from stallwatch.wire.callers import CALLER
 
 ROWS = 200
 READ_S = 5.0
@@ -43,19 +44,20 @@ class Pages:
         ]
 
     async def _jobs(self, request: web.Request) -> web.Response:
-        now = self._coordinator.now()
-        jobs = [job_view(monitor, now) for monitor in self._coordinator.current()]
+        coordinator, now = self._coordinator, self._coordinator.now()
+        jobs = [job_view(monitor, coordinator.warnings, now) for monitor in visible_jobs(coordinator)]
         jobs.sort(key=lambda job: (_URGENCY.get(job["state"], 2), job["name"], job["id"]))
-        return _render(request, "jobs", jobs, agents=len(self._coordinator.agents), warnings=self._warnings(None))
+        warnings = visible_warnings(coordinator)[::-1][:10]
+        return _render(request, "jobs", jobs, agents=len(coordinator.agents), warnings=warnings)
 
     async def _job(self, request: web.Request) -> web.Response:
-        wanted = request.match_info["job"]
-        found = self._coordinator.find(wanted)
-        past = [each for each in reversed(self._repository.records.values()) if each.job_id == wanted][:20]
+        coordinator, wanted = self._coordinator, request.match_info["job"]
+        found = find_job(visible_jobs(coordinator), wanted)
+        past = [each for each in reversed(visible_incidents(coordinator)) if each.job_id == wanted][:20]
         if len(found) != 1:
             return _render(request, "gone", status=404, what="No live job has this id.", incidents=past)
         incident = found[0].incident
-        job = await job_view_with_ranks(found[0], self._coordinator.now())
+        job = await job_view_with_ranks(found[0], coordinator.warnings, coordinator.now())
         states: dict[str, list[int]] = defaultdict(list)
         for rank in job["ranks"]:
             states[rank["state"]].append(rank["rank"])
@@ -65,17 +67,17 @@ class Pages:
         ranks = job["ranks"]
         if len(ranks) > ROWS:
             ranks.sort(key=lambda x: (x["rank"] not in culprits, x["state"] in _ORDINARY, len(states[x["state"]])))
-        warnings = self._warnings(job["id"])
+        warnings = job["warnings"][::-1]
         return _render(
             request, "job", ranks, job=job, states=states, culprits=culprits, incidents=past, warnings=warnings
         )
 
     async def _incident_list(self, request: web.Request) -> web.Response:
-        return _render(request, "incidents", list(reversed(self._repository.records.values())))
+        return _render(request, "incidents", visible_incidents(self._coordinator)[::-1])
 
     async def _incident(self, request: web.Request) -> web.Response:
         name = request.match_info["incident"]
-        if (record := self._repository.records.get(name)) is None:
+        if (record := self._repository.records.get(name)) is None or not may_see_incident(self._coordinator, name):
             return _render(
                 request, "gone", status=404, what="There is no such incident, or it was deleted to make room."
             )
@@ -89,7 +91,7 @@ class Pages:
     async def _report(self, request: web.Request) -> web.Response:
         name = request.match_info["incident"]
         try:
-            if ID.fullmatch(name):
+            if ID.fullmatch(name) and may_see_incident(self._coordinator, name):
                 page = await self._disk.run(
                     (self._repository.store.folder(INCIDENTS, name) / REPORT).read_bytes, READ_S
                 )
@@ -102,11 +104,8 @@ class Pages:
 
     async def _nodes(self, request: web.Request) -> web.Response:
         connected = {agent.name for agent in self._coordinator.agents}
-        blamed = await asyncio.to_thread(blamed_nodes, list(self._repository.records.values()))
+        blamed = await asyncio.to_thread(blamed_nodes, visible_incidents(self._coordinator))
         return _render(request, "nodes", blamed, connected=connected)
-
-    def _warnings(self, job_id: str | None) -> list[WarningRecord]:
-        return [each for each in reversed(self._coordinator.warnings.recent) if job_id in (None, each.job_id)][:10]
 
 
 def _render(
@@ -120,6 +119,7 @@ def _render(
         .render(
             root="../" * (request.rel_url.raw_path.count("/") - 1) or "./",
             rows=rows[(page - 1) * ROWS : page * ROWS],
+            caller=CALLER.get(),
             page=page,
             pages=pages,
             is_live=request.query.get("live") != "0",

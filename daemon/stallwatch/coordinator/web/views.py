@@ -9,20 +9,27 @@ from collections.abc import Mapping
 
 from stallwatch.coordinator.jobs.attempt import RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
+from stallwatch.coordinator.warnings import WarningLog
+from stallwatch.coordinator.web.job_state import shown_state
 from stallwatch.model.collectives import Group
+from stallwatch.model.frames import Frame
 from stallwatch.model.incident import Document
 from stallwatch.model.vocabulary import Phase, Presence
 
 
-def job_view(monitor: JobMonitor, now: float) -> Document:
+def job_view(monitor: JobMonitor, warnings: WarningLog, now: float) -> Document:
     job, incident = monitor.job, monitor.incident
     summary = job.recent_summary(now)
+    state = shown_state(monitor.machine.public_state, summary, monitor.policy.threshold_s(summary))
+    own_warnings = warnings.of_job(job.id, since=job.first_start)
     return {
         "name": job.name,
         "id": job.id,
         "namespace": job.namespace or None,
         "workload": job.workload.owner if job.workload else None,
-        "state": monitor.machine.public_state,
+        "owner_uid": job.owner_uid,
+        "state": state.word,
+        "state_detail": state.detail or None,
         "world_size": job.world_size,
         "watched_ranks": summary.reachable,
         "unwatched_ranks": job.world_size - len(job.ranks),
@@ -31,11 +38,17 @@ def job_view(monitor: JobMonitor, now: float) -> Document:
         "incidents": [record.id for record in monitor.open_incidents],
         "summary": incident.summary if incident else None,
         "explanation": monitor.explanation or None,
+        "warnings": [x.to_json() for x in own_warnings if job.owner_uid in (None, x.owner_uid)],
     }
 
 
-async def job_view_with_ranks(monitor: JobMonitor, now: float) -> Document:
-    return {**job_view(monitor, now), "ranks": await asyncio.to_thread(_rank_views, dict(monitor.job.ranks), now)}
+async def job_view_with_ranks(monitor: JobMonitor, warnings: WarningLog, now: float) -> Document:
+    view = job_view(monitor, warnings, now)
+    return {**view, "ranks": await asyncio.to_thread(_rank_views, dict(monitor.job.ranks), now)}
+
+
+def frame_view(frame: Frame) -> Document:
+    return {"file": frame.file, "line": frame.line, "function": frame.function}
 
 
 def sequence_lags(ranks: Mapping[int, RankProcess]) -> dict[int, int]:
@@ -74,9 +87,17 @@ def _rank_views(ranks: Mapping[int, RankProcess], now: float) -> list[Document]:
             "lag": lags[rank],
             "still_s": round(process.status.still_s, 1),
             "idle_s": round(process.status.idle_s, 1),
+            "place": _place_view(process, now),
         }
         for rank, process in sorted(ranks.items())
     ]
+
+
+def _place_view(process: RankProcess, now: float) -> Document | None:
+    if (place := process.status.place) is None:
+        return None
+    is_current = not process.status.place_is_old and process.presence(now) is Presence.WATCHED
+    return {**frame_view(place), "current": is_current}
 
 
 def _rank_state(process: RankProcess, now: float) -> str:

@@ -1,0 +1,137 @@
+"""Without a token, each local user sees only what is theirs. The users are real, and the nodes are simulated."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
+from stallwatch.coordinator.web import api
+from stallwatch.coordinator.web.pages import Pages
+from stallwatch.model.cluster import RankIdentity
+from stallwatch.model.incident import JobWarning
+from stallwatch.model.vocabulary import WarningKind
+from stallwatch.wire.callers import tcp_client_uid
+from tests.support.certificates import token
+from tests.support.coordinator import coordinator_in, in_loop
+from tests.support.simulated_nodes import Job, joined
+from tests.support.users import ALICE, BOB, as_user, ask_as
+
+
+def every_request(rig, job, incident):
+    """One for each route, so that a new route is tested without being listed here."""
+    routes = [*api.routes(rig.coordinator, None), *Pages(rig.coordinator, None).routes()]
+    return [(route.method, route.path.format(job=job.id, incident=incident)) for route in routes]
+
+
+def names_in(answer):
+    return [job["name"] for job in json.loads(answer[1])["jobs"]]
+
+
+@pytest.mark.slow
+@in_loop
+async def test_every_route_shows_a_job_to_its_owner_and_root_and_to_nobody_else(tmp_path):
+    job = Job("secret-plan", stall_after=0.5, owner_uid=ALICE)
+    async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
+        await rig.monitor_of(job)
+        rig.coordinator.warnings.add(JobWarning(WarningKind.NON_FINITE, "loss is NaN", job.name, job.id, 0, ALICE))
+        job.strike("stalled", 1)
+        incident = (await rig.incident_of(job))["id"]
+        requests = every_request(rig, job, incident)
+        claims = {"X-Forwarded-User": "root", "X-Forwarded-For": "127.0.0.1", "Authorization": "Basic cm9vdDo="}
+        for (_, path), (status, text) in zip(requests, await ask_as(BOB, rig.http, *requests, **claims), strict=True):
+            assert status == (404 if job.id in path or incident in path else 200), path
+            assert not [word for word in (job.name, "metrics.py", "NaN") if word in text], path
+        (by_last,) = await ask_as(BOB, rig.http, ("POST", "/api/incidents/last/fetch"))
+        assert (by_last[0], (tmp_path / "state/snapshots").exists()) == (404, False)
+        for uid in (ALICE, 0):
+            for (_, path), (status, text) in zip(requests, await ask_as(uid, rig.http, *requests), strict=True):
+                assert (status, job.name in text or path.endswith("/fetch")) == (200, True), path
+
+
+@in_loop
+async def test_others_jobs_make_no_name_ambiguous_and_a_forced_dump_is_logged(tmp_path, caplog):
+    jobs = [Job(name, nodes=1, owner_uid=uid) for name, uid in (("a", ALICE), ("b", BOB), ("of an old agent", None))]
+    async with coordinator_in(tmp_path) as rig, joined(*(rig.nodes(job)[0] for job in jobs)):
+        for job in jobs:
+            (await rig.monitor_of(job)).job.name = "train"
+        requests = ("POST", "/api/jobs/train/dump?force=1"), ("GET", "/api/jobs"), ("GET", "/metrics")
+        dumped, listed, metrics = await ask_as(BOB, rig.http, *requests)
+        assert (await rig.ask("/api/jobs/train"))[0] == 409
+    assert json.loads(dumped[1])["job_id"] == jobs[1].id
+    assert [job["id"] for job in json.loads(listed[1])["jobs"]] == [jobs[1].id]
+    assert all(job.id in metrics[1] for job in jobs)  # Prometheus runs as a user of its own
+    assert f"uid {BOB} forced a dump of job train ({jobs[1].id})" in caplog.text
+
+
+@in_loop
+async def test_a_token_shows_every_job_to_any_user(tmp_path):
+    secret = token(tmp_path)
+    async with coordinator_in(tmp_path, http_token_file=secret) as rig, joined(*rig.nodes(job := Job(owner_uid=ALICE))):
+        await rig.monitor_of(job)
+        (shown,) = await ask_as(
+            BOB, rig.http, ("GET", "/api/jobs"), Authorization=f"Bearer {secret.read_text().strip()}"
+        )
+        (without,) = await ask_as(ALICE, rig.http, ("GET", "/api/jobs"))
+    assert (names_in(shown), without[0]) == ([job.name], 401)
+
+
+@in_loop
+async def test_insecure_does_not_open_a_loopback_address_to_other_users(tmp_path):
+    async with coordinator_in(tmp_path, insecure=True) as rig, joined(*rig.nodes(job := Job(owner_uid=ALICE))):
+        await rig.monitor_of(job)
+        answers = [(await ask_as(uid, rig.http, ("GET", "/api/jobs")))[0] for uid in (ALICE, BOB)]
+    assert list(map(names_in, answers)) == [[job.name], []]
+
+
+@pytest.mark.parametrize(
+    ("listens", "connects"), [("127.0.0.1", "127.0.0.1"), ("::1", "::1"), ("127.0.0.1", "::ffff:127.0.0.1")]
+)
+def test_the_kernel_names_a_tcp_client_but_not_after_it_has_closed(listens, connects):
+    """The kernel lists a closed socket as root's, while its request can still be read."""
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close() if ":" in connects else None
+    except OSError:
+        pytest.skip("there is no IPv6")
+    with socket.create_server((listens, 0), family=socket.AF_INET6 if ":" in listens else socket.AF_INET) as server:
+        port = server.getsockname()[1]
+        code = f"import socket, sys; own = socket.create_connection(({connects!r}, {port})); sys.stdin.read()"
+        with subprocess.Popen([sys.executable, "-S", "-c", code], stdin=subprocess.PIPE, **as_user(BOB)) as client:
+            connection, address = server.accept()
+            assert tcp_client_uid(address[:2], port, listens) == tcp_client_uid(address[:2], port) == BOB
+            assert tcp_client_uid(address[:2], port, "127.0.0.2") is None
+        with connection:
+            assert (client.returncode, tcp_client_uid(address[:2], port, listens)) == (0, None)
+
+
+@in_loop
+async def test_a_client_that_the_kernel_does_not_name_gets_only_metrics_and_health(tmp_path, monkeypatch):
+    monkeypatch.setattr("stallwatch.wire.callers._TCP_TABLES", [tmp_path / "absent"])
+    async with coordinator_in(tmp_path) as rig:
+        assert [(await rig.ask(path))[0] for path in ("/api/jobs", "/", "/metrics", "/healthz")] == [403, 403, 200, 200]
+
+
+@in_loop
+async def test_a_request_that_is_too_large_is_refused(tmp_path):
+    async with coordinator_in(tmp_path) as rig:
+        reader, writer = await asyncio.open_connection(*rig.http.split(":"))
+        writer.write(
+            b"POST /api/jobs/x/dump HTTP/1.1\r\nHost: localhost\r\nContent-Length: 70000\r\n\r\n" + bytes(70_000)
+        )
+        assert b" 413 " in await reader.readline()
+        writer.close()
+
+
+def test_a_job_whose_ranks_name_different_owners_has_none():
+    def rank(number, uid):
+        identity = RankIdentity("id", "job", number, 3, number, owner_uid=uid)
+        return RankProcess(job, AgentConnection("node", None, 0), identity, None, 0, 0)
+
+    job, owners = JobAttempt(RankIdentity("id", "job", 0, 3, 0, owner_uid=BOB), 0), []
+    for number, uid in enumerate((BOB, ALICE, BOB)):
+        job.add(rank(number, uid))
+        owners.append(job.owner_uid)
+    assert owners == [BOB, None, None]
