@@ -2,9 +2,9 @@
 
 import asyncio
 import json
+import os
 import socket
 import subprocess
-import sys
 
 import pytest
 
@@ -14,11 +14,13 @@ from stallwatch.coordinator.web.pages import Pages
 from stallwatch.model.cluster import RankIdentity
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import WarningKind
+from stallwatch.service import sockets
 from stallwatch.wire.callers import tcp_client_uid
+from tests.scenarios.harness import Watcher, socket_path
 from tests.support.certificates import token
-from tests.support.coordinator import coordinator_in, in_loop
+from tests.support.coordinator import coordinator_in, in_loop, until
 from tests.support.simulated_nodes import Job, joined
-from tests.support.users import ALICE, BOB, as_user, ask_as
+from tests.support.users import ALICE, BOB, as_user, ask_as, python_for_others
 
 
 def every_request(rig, job, incident):
@@ -92,14 +94,15 @@ async def test_insecure_does_not_open_a_loopback_address_to_other_users(tmp_path
 )
 def test_the_kernel_names_a_tcp_client_but_not_after_it_has_closed(listens, connects):
     """The kernel lists a closed socket as root's, while its request can still be read."""
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close() if ":" in connects else None
-    except OSError:
-        pytest.skip("there is no IPv6")
+    if ":" in connects:
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("there is no IPv6")
     with socket.create_server((listens, 0), family=socket.AF_INET6 if ":" in listens else socket.AF_INET) as server:
         port = server.getsockname()[1]
         code = f"import socket, sys; own = socket.create_connection(({connects!r}, {port})); sys.stdin.read()"
-        with subprocess.Popen([sys.executable, "-S", "-c", code], stdin=subprocess.PIPE, **as_user(BOB)) as client:
+        with subprocess.Popen([python_for_others(), "-S", "-c", code], stdin=subprocess.PIPE, **as_user(BOB)) as client:
             connection, address = server.accept()
             assert tcp_client_uid(address[:2], port, listens) == tcp_client_uid(address[:2], port) == BOB
             assert tcp_client_uid(address[:2], port, "127.0.0.2") is None
@@ -135,3 +138,38 @@ def test_a_job_whose_ranks_name_different_owners_has_none():
         job.add(rank(number, uid))
         owners.append(job.owner_uid)
     assert owners == [BOB, None, None]
+
+
+@pytest.mark.slow
+@in_loop
+async def test_a_user_gains_nothing_by_running_an_agent_of_their_own(tmp_path):
+    """Without an agent token anybody on the machine can join, and their agent says that they see all."""
+    python, jobs = python_for_others(), [Job("a", nodes=1, owner_uid=ALICE), Job("b", nodes=1, owner_uid=BOB)]
+    async with coordinator_in(tmp_path) as rig, joined(*(rig.nodes(job)[0] for job in jobs)):
+        with socket_path() as path:
+            os.chown(path.parent, BOB, BOB)
+            options = {"state": path.parent / "state", "program": [python, "-m", "stallwatch"], **as_user(BOB)}
+            with Watcher(
+                "agent", ["--socket", path, "--coordinator", rig.address], tmp_path, "agent", **options
+            ) as agent:
+                await until(lambda: "joined the coordinator" in agent.stderr and "serving" in agent.stderr)
+                await asyncio.gather(*map(rig.monitor_of, jobs))
+                own, others = [(await ask_as(uid, agent.http, ("GET", "/api/jobs")))[0] for uid in (BOB, ALICE)]
+                agent.process.terminate()
+                await asyncio.to_thread(agent.wait)
+    assert (names_in(own), others[0]) == (["b"], 421)
+
+
+def test_root_asks_another_users_agent_in_private_and_everybody_else_in_public(tmp_path, monkeypatch):
+    python_for_others()
+    shared, private = sockets.shared_api_socket(tmp_path / "agent.sock"), tmp_path / "of-alice/api-1.sock"
+    private.parent.mkdir()
+    private.touch()
+    shared.touch()
+    os.chown(shared, ALICE, ALICE)
+    monkeypatch.setenv("STALLWATCH_SOCKET", str(tmp_path / "agent.sock"))
+    monkeypatch.setattr(sockets, "private_folder", lambda: None)
+    monkeypatch.setattr(sockets, "user_folder", {ALICE: private.parent}.get)
+    assert sockets.api_sockets() == [private]
+    monkeypatch.setattr(os, "geteuid", lambda: BOB)
+    assert sockets.api_sockets() == [shared]

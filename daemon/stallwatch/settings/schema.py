@@ -182,7 +182,8 @@ class Settings(BaseModel):
     http_token_file: Location | None = Field(
         default=None,
         description="A file with the token for the web pages and the API. Servers and commands both read it. Without "
-        "it, the pages and the API answer only on loopback. `/metrics` and `/healthz` never need a token.",
+        "it, the pages and the API answer only on loopback, where each user sees their own jobs. `/metrics` and "
+        "`/healthz` never need a token.",
     )
     insecure: bool = Field(
         default=False,

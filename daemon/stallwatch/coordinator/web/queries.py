@@ -73,10 +73,10 @@ def _one_job(visible: list[JobMonitor], query: Query) -> JobMonitor:
     """To a user, the jobs of others do not exist: they are not named, and make no name ambiguous."""
     found = find_job(visible, query.job)
     if not found:
-        names = ", ".join(sorted({x.job.name for x in visible})[:20]) or "none"
+        names = ", ".join(sorted({printable(x.job.name) for x in visible})[:20]) or "none"
         listed = "live jobs" if query.caller.sees_all else "your live jobs"
         raise _Refused(HTTPStatus.NOT_FOUND, f"no live job is called {query.job[:100]!r} ({listed}: {names})")
     if len(found) > 1:
-        ids = ", ".join(x.job.id for x in found)
+        ids = ", ".join(printable(x.job.id) for x in found)
         raise _Refused(HTTPStatus.CONFLICT, f"several jobs have that name; give an id: {ids}")
     return found[0]
