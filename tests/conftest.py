@@ -1,5 +1,10 @@
-"""Sorts the tests into the quick set and the rest, and keeps the tests on real dumps from being skipped unnoticed."""
+"""Sorts the tests into the quick set and the rest, and keeps the tests on real dumps from being skipped unnoticed.
 
+It also keeps the tests away from any stallwatch that they did not start.
+"""
+
+import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +21,16 @@ SLOW = (
     "release/test_mixed_versions.py",
     "report/test_html_browser.py",
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_sockets():
+    """A command without --http asks every socket that it finds, so this run has a folder of sockets to itself."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        os.chmod(folder, 0o1777)  # some tests start processes as other users
+        patch.setenv("STALLWATCH_TMPDIR", folder)
+        patch.setattr("stallwatch.service.sockets.SYSTEM_SOCKET", f"{folder}/no-agent.sock")
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

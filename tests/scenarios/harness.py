@@ -25,6 +25,7 @@ _PORTS = iter(random.SystemRandom().sample(range(10_500, 29_000), 18_500))
 
 def environment(**extra):
     clean = {name: value for name, value in os.environ.items() if not name.startswith("STALLWATCH")}
+    clean["STALLWATCH_TMPDIR"] = os.environ.get("STALLWATCH_TMPDIR", "")  # see conftest.py
     return {**clean, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in extra.items()}}
 
 

@@ -49,10 +49,11 @@ def test_a_user_looks_at_their_job_from_any_node_and_another_user_cannot(tmp_pat
     python, address, port = python_for_others(), f"127.0.0.1:{free_port()}", free_port()
     with contextlib.ExitStack() as stack:
         paths = [stack.enter_context(socket_path()) for _ in "ab"]
+        monkeypatch.setenv("STALLWATCH_TMPDIR", str(paths[1].parent))  # without the sockets that other tests left
         coordinator = stack.enter_context(Watcher("coordinator", ["--listen", address], tmp_path, "coordinator"))
         agents = []
         for number, path in enumerate(paths):
-            path.parent.chmod(0o755)
+            path.parent.chmod(0o1777)
             flags = "--coordinator", address, "--node", f"node-{number}"
             agents.append(stack.enter_context(start_agent(tmp_path, path, *flags, name=f"agent-{number}")))
         folder, ranks = paths[0].parent, []
@@ -75,10 +76,7 @@ def test_a_user_looks_at_their_job_from_any_node_and_another_user_cannot(tmp_pat
         assert f"uid {ALICE}, through the agent on node-1, forced a dump of job private" in coordinator.stderr
         assert f"uid {BOB}" not in agents[0].stderr + coordinator.stderr
         # Root reaches the coordinator through three sockets here.
-        names = [f"api-{each.process.pid}-*.sock" for each in (coordinator, *agents)]
-        ours = [path for path in api_sockets() if any(map(path.match, names))]
-        monkeypatch.setattr(client, "api_sockets", lambda: ours)
-        assert (len(ours), CliRunner().invoke(app, ["status"]).output.count(f"({job_id})")) == (3, 1)
+        assert (len(api_sockets()), CliRunner().invoke(app, ["status"]).output.count(f"({job_id})")) == (3, 1)
         assert CliRunner().invoke(app, ["dump", job_id]).output.count("Snapshot of job") == 1
         assert len(list((coordinator.state / "snapshots").iterdir())) == 2
         # Root in a container has only the shared socket.

@@ -10,6 +10,8 @@ JOB_VARIABLES = {
     "STALLWATCH_SOCKET": "The unix socket of the node's agent. If unset, a rank uses "
     "`/tmp/stallwatch-<uid>/agent.sock` if that exists, and otherwise `/run/stallwatch/agent.sock`. "
     "`stallwatch run` sets it for you.",
+    "STALLWATCH_TMPDIR": "The folder that holds `stallwatch-<uid>`, with a user's sockets, in place of `/tmp`. Give "
+    "the job, the agent and the commands the same short, absolute path.",
     "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or else the script's name. "
     "Give all ranks the same value: ranks with different values count as different jobs.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",

@@ -13,6 +13,7 @@ MAX_AGENT_MESSAGE_PARTS = 2_000_000
 
 ENABLE_VARIABLE = "STALLWATCH"
 SOCKET_VARIABLE = "STALLWATCH_SOCKET"
+TMPDIR_VARIABLE = "STALLWATCH_TMPDIR"
 SYSTEM_SOCKET = "/run/stallwatch/agent.sock"
 
 
@@ -22,7 +23,8 @@ class CannotListen(Exception):
 
 def user_folder(uid: int | None = None) -> str:
     """The folder of a user's own agent. It is not under TMPDIR, which varies between shells and can be too long."""
-    return f"/tmp/stallwatch-{os.geteuid() if uid is None else uid}"
+    parent = os.environ.get(TMPDIR_VARIABLE) or "/tmp"
+    return os.path.join(parent, f"stallwatch-{os.geteuid() if uid is None else uid}")
 
 
 def user_socket() -> str:
