@@ -71,6 +71,9 @@ class Commands:
             answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(order.processes), order))
         elif command.slurm and self.slurm:
             answer = await self.slurm(command.slurm)
+        elif command.read_stacks:
+            ranks = self._ranks.select(command.read_stacks.processes)
+            answer = Answer(stacks=tuple(await asyncio.gather(*map(self._inspector.stack, ranks))))
         elif notice := command.notice:
             answer = Answer(printed=await self._job_logs.write(self._ranks.select(notice.processes), notice.text))
         elif verdict := command.short_verdict:

@@ -42,6 +42,7 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         series=_hash((process.uid, workload is not None, namespace, hello.job, origin)),
         slurm_job=slurm_job,
         restarts_left=max(hello.restarts_left, 0),
+        owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,

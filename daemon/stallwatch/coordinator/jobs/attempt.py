@@ -62,6 +62,7 @@ class JobAttempt:
         self.id, self.name, self.world_size = identity.job_id, identity.job, identity.world_size
         self.namespace, self.workload = identity.namespace, identity.workload
         self.stall_after, self.on_incident = identity.stall_after, identity.on_incident
+        self.owner_uid = identity.owner_uid
         self.ranks: dict[int, RankProcess] = {}
         self.known_since = self.last_rank_added_at = now
         # When its processes started and ended.
@@ -87,6 +88,8 @@ class JobAttempt:
 
     def add(self, process: RankProcess) -> None:
         self.ranks[process.identity.rank] = process
+        if process.identity.owner_uid != self.owner_uid:
+            self.owner_uid = None  # so that nobody gains a job by reporting one of its ranks
         # Where the ranks' settings differ, the more careful one wins.
         self.stall_after = max(self.stall_after, process.identity.stall_after)
         if self.on_incident != OnIncident.REPORT:
@@ -128,7 +131,7 @@ class JobAttempt:
         return summary if now - made_at < min(len(self.ranks) / 1000, MAX_SUMMARY_AGE_S) else self.summary(now)
 
     def summary(self, now: float) -> JobSummary:
-        live = reachable = failed = stopped = progress = joined = 0
+        live = reachable = failed = stopped = silent = progress = joined = 0
         moved_at = worked_at = lost_at = -math.inf
         waiting = told = ever_told = False
         confirmed_still_s = waited_s = timeout_s = share = 0.0
@@ -150,6 +153,7 @@ class JobAttempt:
                 continue
             reachable += 1
             stopped += status.stopped
+            silent += status.silent
             told = told or status.told_to_end
             report_age_s = now - process.heard_at
             moved_at = max(moved_at, process.heard_at - status.still_s)
@@ -169,6 +173,7 @@ class JobAttempt:
             live=live,
             reachable=reachable,
             failed=failed,
+            silent=silent,
             progress=progress,
             progress_of=self._progress_of,
             still_s=still_s,
