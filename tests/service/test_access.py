@@ -173,3 +173,12 @@ def test_root_asks_another_users_agent_in_private_and_everybody_else_in_public(t
     assert sockets.api_sockets() == [private]
     monkeypatch.setattr(os, "geteuid", lambda: BOB)
     assert sockets.api_sockets() == [shared]
+
+
+def test_commands_find_only_the_sockets_under_their_own_tmpdir(tmp_path, monkeypatch):
+    monkeypatch.delenv("STALLWATCH_SOCKET", raising=False)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv("STALLWATCH_TMPDIR", str(tmp_path / name))
+        (sockets.private_folder() / "api-1.sock").touch()
+    assert sockets.api_sockets() == [tmp_path / f"b/stallwatch-{os.geteuid()}/api-1.sock"]
