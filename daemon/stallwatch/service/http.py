@@ -159,9 +159,8 @@ class HttpServer:
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if (request.content_length or 0) > MAX_REQUEST_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, request.content_length or 0)
             CALLER.set(Caller() if request.path in OPEN_PATHS else await identify(request))
+            await request.read()  # aiohttp enforces the size limit only on a body that is read
             return await handler(request)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
