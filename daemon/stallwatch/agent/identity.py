@@ -35,6 +35,7 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
     return RankIdentity(
         job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],
+        owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,
