@@ -30,7 +30,7 @@ def inherited_environment() -> dict[str, str]:
     with contextlib.suppress(OSError):
         given = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         environment.pop("LC_CTYPE", None)
-        environment.update(each.split("=", 1) for each in given if each.startswith("LC_CTYPE="))
+        environment.update(each.partition("=")[::2] for each in given if each.startswith("LC_CTYPE="))
     return environment
 
 
