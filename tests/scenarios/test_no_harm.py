@@ -209,18 +209,21 @@ def test_weights_are_the_same_with_an_agent_that_dies_and_freezes(tmp_path):
 
     with start("plain") as plain:
         assert plain.wait() == 0
-    with socket_path() as path, start_agent(tmp_path, path) as agent:
-        with start("upset", hooked(path), gates=(0, 2, 4)) as upset:
-            wait_until((tmp_path / "upset/epoch0").exists)
-            agent.until(lambda: is_watching(agent))
-            agent.kill()
-            pass_gate(0)
-            pass_gate(2)
-            with start_agent(tmp_path, path, name="second", state=agent.state) as second:
-                second.until(lambda: is_watching(second))
-                second.process.suspend()
-                pass_gate(4)
-                assert upset.wait() == 0
+    with (
+        socket_path() as path,
+        start_agent(tmp_path, path) as agent,
+        start("upset", hooked(path), gates=(0, 2, 4)) as upset,
+    ):
+        wait_until((tmp_path / "upset/epoch0").exists)
+        agent.until(lambda: is_watching(agent))
+        agent.kill()
+        pass_gate(0)
+        pass_gate(2)
+        with start_agent(tmp_path, path, name="second", state=agent.state) as second:
+            second.until(lambda: is_watching(second))
+            second.process.suspend()
+            pass_gate(4)
+            assert upset.wait() == 0
     assert len(plain.printed) == 65
     assert upset.printed == plain.printed
     assert foreign_lines(upset) == foreign_lines(plain), upset.stderr
