@@ -15,6 +15,7 @@ import stallwatch
 from stallwatch import bundle
 from stallwatch.bundle.path import _stallwatch_loader as loader
 from stallwatch.model.spelling import parse_switch
+from stallwatch.service.doctor.node import check_torch
 from tests.scenarios import harness
 
 ROOT = Path(__file__).parents[2]
@@ -86,6 +87,18 @@ def test_a_job_without_stallwatch_is_diagnosed_and_keeps_its_own_packages(tmp_pa
     assert [x["cause"] for x in run.incidents()] == ["mismatch"], run.stderr
     assert json.loads(run.printed) == ["job", "job", None, []]
     assert "hpack" not in run.stderr
+
+
+@pytest.mark.slow
+def test_doctor_tries_the_jobs_python_if_its_own_has_no_torch(python, monkeypatch):
+    for name in ("torch", "torchgen", "typing_extensions.py"):
+        (python.packages / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    monkeypatch.setattr("stallwatch.service.doctor.node.find_spec", lambda name: None)
+    monkeypatch.setenv("PATH", str(Path(python.program).parent))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    hook, recorder = check_torch()
+    assert (hook.ok, recorder.ok) == (True, True)
+    assert f"tried in {python.program}" in hook.detail
 
 
 @pytest.mark.parametrize("is_installed", [False, True])

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
 
+from stallwatch import bundle
 from stallwatch.agent.inspection.errors import Unavailable
 from stallwatch.agent.inspection.pyspy import read_stack
 from stallwatch.service.doctor.result import CheckResult
@@ -39,10 +42,13 @@ print(json.dumps(found))
 
 def check_torch() -> list[CheckResult]:
     environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: os.devnull, "GLOO_SOCKET_IFNAME": "lo"}
+    python, how = sys.executable, ""
+    if not find_spec("torch") and (of_job := shutil.which("python") or shutil.which("python3")):
+        # stallwatch has an environment of its own, as with pipx, and `run` brings the hook to the job's.
+        python, how = of_job, f" (tried in {of_job}, as under `stallwatch run`)"
+        environment |= bundle.variables(environment)
     try:
-        tried = subprocess.run(
-            [sys.executable, "-c", _TRY_TORCH], env=environment, capture_output=True, text=True, timeout=180
-        )
+        tried = subprocess.run([python, "-c", _TRY_TORCH], env=environment, capture_output=True, text=True, timeout=180)
         found = json.loads(tried.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return [
@@ -54,8 +60,8 @@ def check_torch() -> list[CheckResult]:
             CheckResult(
                 "hook",
                 False,
-                f"a test run of torch failed: {why}",
-                "install stallwatch in the Python environment that your job uses, and run this there",
+                f"a test run of torch in {python} failed: {why}",
+                "activate the Python environment that your job uses, and run this there",
             )
         ]
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
@@ -64,7 +70,7 @@ def check_torch() -> list[CheckResult]:
         complaint = next((line for line in tried.stderr.splitlines() if line.startswith("stallwatch:")), "")
         fix = f"use torch 2.5 or newer, and install stallwatch with pip in the same environment. {complaint}".strip()
     recorders, loads = found["recorders"], "loads" if found["hook"] else "does not load"
-    hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress"
+    hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress{how}"
     recorder = f"on for {' and '.join(recorders)}" if recorders else "off"
     return [
         CheckResult("hook", found["hook"], hook, fix),
