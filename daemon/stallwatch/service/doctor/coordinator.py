@@ -43,7 +43,8 @@ async def _try_to_join(address: str, credentials: Credentials) -> CheckResult:
 
     metadata, tls = read_secrets(credentials)
     async with open_channel(address, tls) as channel:
-        call = channel.stream_stream(JOIN)(iter(()), metadata=metadata, timeout=ANSWER_S)
+        join: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(JOIN)
+        call = join(iter(()), metadata=metadata, timeout=ANSWER_S)
         code, details, trailers = await call.code(), await call.details(), await call.trailing_metadata()
     if code is grpc.StatusCode.OK:
         about = {name: str(value) for name, value in trailers}
