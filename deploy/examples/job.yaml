@@ -6,6 +6,11 @@ metadata:
   name: train
 spec:
   backoffLimit: 0
+  # For `on_incident: recover`. stallwatch sets one of these conditions on the pods before it ends their ranks.
+  podFailurePolicy:
+    rules:
+      - {action: FailJob, onPodConditions: [{type: StallwatchStop, status: "True"}]}
+      - {action: Ignore, onPodConditions: [{type: StallwatchRetry, status: "True"}]}
   template:
     spec:
       restartPolicy: Never

@@ -4,6 +4,18 @@ kind: JobSet
 metadata:
   name: train
 spec:
+  # For `on_incident: recover`. The failed Job's message names the condition that stallwatch has set on its pods.
+  failurePolicy:
+    maxRestarts: 0
+    rules:
+      - name: stop
+        action: FailJobSet
+        onJobFailureReasons: [PodFailurePolicy]
+        onJobFailureMessagePatterns: [StallwatchStop]
+      - name: retry
+        action: RestartJobSetAndIgnoreMaxRestarts
+        onJobFailureReasons: [PodFailurePolicy]
+        onJobFailureMessagePatterns: [StallwatchRetry]
   replicatedJobs:
     - name: workers
       template:
@@ -12,6 +24,10 @@ spec:
           completions: 2
           completionMode: Indexed
           backoffLimit: 0
+          podFailurePolicy:
+            rules:
+              - {action: FailJob, onPodConditions: [{type: StallwatchStop, status: "True"}]}
+              - {action: FailJob, onPodConditions: [{type: StallwatchRetry, status: "True"}]}
           template:
             spec:
               restartPolicy: Never

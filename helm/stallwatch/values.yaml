@@ -23,7 +23,7 @@ agent:
   inspect: true
   # Lets the agent end the ranks of any user, for jobs that ask for `abort`. `on_incident: abort` implies it.
   allowAbort: false
-  # Shows a GPU fault as the Node condition StallwatchGpuFault.
+  # Shows a GPU that needs service as the Node condition StallwatchGpuFault.
   nodeCondition: false
   gpu:
     # Has the NVIDIA runtime supply NVML for all GPUs, without claiming one.
@@ -69,6 +69,14 @@ coordinator:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
   extraEnv: []
+
+# Rights for `recover`, which the coordinator gets only if you ask.
+recovery:
+  # Sets a condition on a job's pods, for its podFailurePolicy. `on_incident: recover` implies it, and it implies
+  # agent.allowAbort.
+  podConditions: false
+  # Puts the taint stallwatch.io/unfit on a node that a job must leave out, until the node is fit again.
+  taint: false
 
 # The chart makes these Secrets and keeps them across upgrades. Tools that only render it, such as Argo CD, would make
 # new ones at each sync, so give them your own.

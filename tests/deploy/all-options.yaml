@@ -35,6 +35,7 @@ coordinator:
   podAnnotations: {team: platform}
   resources: {limits: {memory: 4Gi}}
   extraEnv: [{name: TZ, value: UTC}]
+recovery: {podConditions: true, taint: true}
 tls: {existingSecret: own-tls}
 tokens: {existingSecret: own-tokens}
 podMonitor: {enabled: true, labels: {release: monitoring}, interval: 15s}

@@ -7,10 +7,9 @@ import json
 import pytest
 import yaml
 
-from stallwatch.agent.gpu import FaultyGpu
-from stallwatch.agent.gpu.problems import Symptom
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
+from stallwatch.model.fitness import Fitness, NodeFault, Service
 from stallwatch.schedulers.kubernetes.api import Api, ApiError
 from stallwatch.schedulers.kubernetes.condition import CONDITION, NodeCondition
 from stallwatch.schedulers.kubernetes.events import EventWriter
@@ -117,6 +116,7 @@ def test_a_bad_value_is_refused_by_name(value, complaint):
         ("agent.inspect=true", ["SYS_PTRACE", "DAC_OVERRIDE"]),
         ("agent.inspect=false", None),
         ("agent.inspect=false,coordinator.settings.on_incident=abort", ["KILL"]),
+        ("agent.inspect=false,coordinator.settings.on_incident=Recover", ["KILL"]),
     ],
 )
 def test_the_agent_gets_only_the_capabilities_that_it_needs_and_claims_no_gpu(values, granted):
@@ -198,17 +198,15 @@ def test_the_agent_learns_namespace_pod_and_workload_of_its_own_nodes_pods(clust
 
 @pytest.mark.parametrize(
     ("account", "verb", "resource"),
-    [("agent", "get", "secrets"), ("agent", "create", "events"), ("coordinator", "list", "pods")],
+    [
+        ("agent", "get", "secrets"),
+        ("agent", "create", "events"),
+        ("coordinator", "list", "pods"),
+        ("coordinator", "patch", "nodes"),
+    ],
 )
 def test_an_account_may_do_no_more(cluster, account, verb, resource):
     assert not cluster.may("watch", f"stallwatch-{account}", verb, resource)
-
-
-class Gpus:
-    is_faulty, driver_answers = True, False
-
-    def faulty_gpus(self):
-        return [FaultyGpu(3, "GPU-1", Symptom("fell off the bus", "reboot the node"))] * self.is_faulty
 
 
 def test_an_agent_sets_its_own_nodes_condition_and_can_change_nothing_else(cluster):
@@ -240,11 +238,11 @@ def test_an_agent_sets_its_own_nodes_condition_and_can_change_nothing_else(clust
     ):
         assert "only the condition" in refusal("node-e", change)
 
-    gpus = Gpus()
-    condition = NodeCondition(api, "node-e", gpus)
+    faults = [NodeFault("lost", Service.REBOOT, "GPU 3 GPU-1 fell off the bus; reboot the node.", 0.0)]
+    condition = NodeCondition(api, "node-e", lambda: Fitness(faults=tuple(faults)))
     asyncio.run(condition.update(0))
     assert (conditions()[CONDITION]["status"], conditions()["Ready"]["status"]) == ("True", "True")
     assert "GPU 3 GPU-1" in conditions()[CONDITION]["message"]
-    gpus.is_faulty = False
+    faults.clear()
     asyncio.run(condition.update(1))
     assert conditions()[CONDITION]["status"] == "Unknown"

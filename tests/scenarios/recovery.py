@@ -1,18 +1,18 @@
 """Runs resumable.py under `--on-incident recover`. The NCCL tests use the same checks."""
 
 from tests.scenarios import harness
+from tests.scenarios.backends import GLOO
 
 # On gloo, a restarted rank could otherwise read an address of the attempt before from torchrun's store.
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
 STEPS = 20
 
 
-def recover(folder, *faults, restarts=3, stall_after=3, **variables):
+def recover(folder, *faults, restarts=3, backend=GLOO, **variables):
     folder.mkdir(exist_ok=True)
-    options = (*harness.STANDALONE, "--max-restarts", str(restarts))
-    job = harness.torchrun("resumable.py", folder, STEPS, *faults, options=options)
-    env = harness.environment(**OWN_STORE, STALLWATCH_RECOVERY_COOL_DOWN=0, **variables)
-    return harness.run(folder, job, "--on-incident", "recover", "--stall-after", stall_after, env=env)
+    job = backend.command("resumable.py", folder, STEPS, *faults)
+    env = backend.environment(**OWN_STORE, PET_MAX_RESTARTS=restarts, STALLWATCH_RECOVERY_COOL_DOWN=0, **variables)
+    return harness.run(folder, job, "--on-incident", "recover", "--stall-after", backend.stall_after, env=env)
 
 
 def resumed_at(folder):

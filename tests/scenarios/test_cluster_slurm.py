@@ -2,19 +2,14 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from stallwatch.settings.load import load_settings
-from tests.scenarios.harness import JOBS, Started, environment, line_of, socket_path
-
-ROOT = Path(__file__).parents[2]
-EXAMPLE = ROOT / "deploy/slurm"
-ISOLATED = ["unshare", "--net", "--uts", "--pid", "--mount", "--fork", "--kill-child", "--mount-proc"]
+from tests.scenarios.harness import JOBS, environment, line_of
+from tests.support.slurm import EXAMPLE, run_under_slurm
 
 
 def test_the_shipped_settings_load():
@@ -24,18 +19,11 @@ def test_the_shipped_settings_load():
 
 @pytest.mark.timeout(600)
 def test_the_batch_script_catches_a_mismatch_across_nodes(tmp_path):
-    if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged", "openssl", "ip"))):
-        pytest.skip("needs Slurm and munge")
-    if os.geteuid() or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("needs root, and namespaces")
     (tmp_path / "mismatch").touch()
     submit = ["sbatch", "--wait", "--chdir", tmp_path, "--output", tmp_path / "job.out", EXAMPLE / "train.sbatch"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = environment(PATH=path, NPROC_PER_NODE=2, STALLWATCH_ON_INCIDENT="abort")
-    with socket_path() as short:
-        command = [*ISOLATED, "bash", ROOT / "tests/cluster/slurm.sh", *submit, JOBS / "cluster_steps.py", tmp_path]
-        with Started(command, tmp_path, "slurm", env, cwd=short.parent) as slurm:
-            status = slurm.wait(500)
+    status = run_under_slurm(tmp_path, [*submit, JOBS / "cluster_steps.py", tmp_path], env)
     output = (tmp_path / "job.out").read_text()
     assert status == 86, output
     (incident,) = [json.loads(x.read_text()) for x in tmp_path.glob(".stallwatch/incidents/*/incident.json")]

@@ -89,7 +89,7 @@ livenessProbe:
   "max_state_mb" 512
   "tls_ca" "/etc/stallwatch/ca.crt"
   "agent_token_file" "/etc/stallwatch/agent-token"
-  "gpu" (dict "enabled" $agent.gpu.enabled "kernel_log" (and $kernelLog (printf "/host-log/%s" (base $kernelLog))))
+  "gpu" (dict "enabled" $agent.gpu.enabled "faults_dir" "/run/stallwatch-faults" "kernel_log" (and $kernelLog (printf "/host-log/%s" (base $kernelLog))))
   "kubernetes" (dict "enabled" true "node_condition" $agent.nodeCondition)
 ) $agent.settings | toYaml }}
 {{- end -}}
@@ -101,7 +101,7 @@ livenessProbe:
   "tls_key" "/etc/stallwatch/tls.key"
   "agent_token_file" "/etc/stallwatch/agent-token"
   "http_token_file" "/etc/stallwatch/http-token"
-  "kubernetes" (dict "enabled" true)
+  "kubernetes" (dict "enabled" true "pod_conditions" .Values.recovery.podConditions "taint" .Values.recovery.taint)
 ) .Values.coordinator.settings | toYaml }}
 {{- end -}}
 

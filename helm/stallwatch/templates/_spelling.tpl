@@ -5,10 +5,12 @@ no order among them. It prints nothing.
 */}}
 {{- define "stallwatch.readValues" -}}
 {{- $v := .Values }}
+{{- /* `helm upgrade --reuse-values` from an earlier chart brings no such section. */}}
+{{- $_ := set $v "recovery" ($v.recovery | default dict) }}
 {{- range $path := list
   "ipv6" "agent.enabled" "agent.inspect" "agent.allowAbort" "agent.nodeCondition" "agent.gpu.enabled"
   "coordinator.persistence.enabled" "podMonitor.enabled" "prometheusRule.enabled" "grafana.dashboards.enabled"
-  "grafana.alerts.enabled" "networkPolicy.enabled"
+  "grafana.alerts.enabled" "networkPolicy.enabled" "recovery.podConditions" "recovery.taint"
 }}
   {{- $names := splitList "." $path }}
   {{- $section := $v }}
@@ -35,12 +37,13 @@ no order among them. It prints nothing.
   {{- range $name, $value := $settings }}
     {{- $path := printf "%s.settings.%s" $component $name }}
     {{- if kindIs "invalid" $value }}
-    {{- else if has $name (list "gpu" "checks" "kubernetes") }}
+    {{- else if has $name (list "gpu" "checks" "kubernetes" "recovery" "slurm") }}
       {{- if kindIs "map" $value }}{{ include "stallwatch.plainKeys" $value }}{{ end }}
     {{- else if has $name (list "stall_after" "sample_every" "max_state_days") }}
       {{- $_ := include "stallwatch.seconds" (list $path $value) }}
     {{- else if eq $name "on_incident" }}
-      {{- $_ := set $settings $name (include "stallwatch.word" (list $path $value (list "report" "abort"))) }}
+      {{- $_ := set $settings $name (include "stallwatch.word" (list $path $value (list "report" "abort" "recover"))) }}
+      {{- if eq (get $settings $name) "recover" }}{{ $_ := set $v.recovery "podConditions" true }}{{ end }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -4,7 +4,10 @@
 {{- $name := include "stallwatch.name" . }}
 {{- $all := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 {{- $settings := include "stallwatch.agentSettings" . }}
-{{- $aborts := has "abort" (list $agent.settings.on_incident .Values.coordinator.settings.on_incident) }}
+{{- $aborts := or .Values.recovery.podConditions (has "abort" (list $agent.settings.on_incident .Values.coordinator.settings.on_incident)) }}
+{{- /* Only the agent can tell that its node is fit again. */}}
+{{- $tolerated := ternary (list (dict "key" "stallwatch.io/unfit" "operator" "Exists")) list .Values.recovery.taint }}
+{{- $placement := set (deepCopy $agent) "tolerations" (concat ($agent.tolerations | default list) $tolerated) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -31,7 +34,7 @@ spec:
       annotations:
         {{- merge (dict "checksum/settings" (sha256sum $settings)) $agent.podAnnotations | toYaml | nindent 8 }}
     spec:
-      {{- include "stallwatch.pod" (list . $agent) | nindent 6 }}
+      {{- include "stallwatch.pod" (list . $placement) | nindent 6 }}
       serviceAccountName: {{ $name }}-agent
       # The kernel names the process at the other end of a socket only within the agent's own pid namespace.
       hostPID: true
@@ -83,6 +86,7 @@ spec:
             - {name: socket, mountPath: /run/stallwatch}
             - {name: settings, mountPath: /etc/stallwatch, readOnly: true}
             - {name: state, mountPath: /var/lib/stallwatch}
+            - {name: faults, mountPath: /run/stallwatch-faults}
             - {name: tmp, mountPath: /tmp}
             {{- if $agent.gpu.kernelLog }}
             - {name: kernel-log, mountPath: /host-log, readOnly: true}
@@ -106,6 +110,9 @@ spec:
                   name: {{ include "stallwatch.tokenSecret" . | quote }}
                   items: [{key: agent-token, path: agent-token}]
         - {name: state, emptyDir: {}}
+        # What makes the node unfit must outlast this pod. It is beside the socket's folder, which training pods mount.
+        - name: faults
+          hostPath: {path: {{ printf "%s-faults" (trimSuffix "/" $agent.socketDir) | quote }}, type: DirectoryOrCreate}
         - {name: tmp, emptyDir: {}}
         {{- with $agent.gpu.kernelLog }}
         # The folder rather than the file, which is replaced when logs rotate.

@@ -23,6 +23,12 @@ rules:
   {{- else }}
   # An Event lives in the namespace of its pod.
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- if $.Values.recovery.podConditions }}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  {{- end }}
+  {{- if $.Values.recovery.taint }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
