@@ -66,7 +66,7 @@ test-versions: $(VERSIONS:%=.venv-%/.ready) .venv-no-recorder/.ready
 
 bench: setup .venv-frameworks/.ready
 	for name in verdict_time overhead loaders worker_server analyze; do $(BIN)/python -m benchmarks.$$name || exit; done
-	.venv-frameworks/bin/python -m benchmarks.compare
+	for name in compare recovery; do .venv-frameworks/bin/python -m benchmarks.$$name || exit; done
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

@@ -295,7 +295,7 @@ def aborted(outcome):
         pytest.param({"unfinished": True}, False, [m.Recheck, m.SaveEvidence], id="killed before the dumps"),
         pytest.param({}, True, [m.Recheck, m.Abort], id="killed between the dumps and the abort"),
         pytest.param(aborted(Outcome.STARTED), True, [m.Abort], id="killed during the abort"),
-        pytest.param(aborted(Outcome.DONE), True, [], id="killed after the abort"),
+        pytest.param(aborted(Outcome.DONE), True, [m.Abort], id="killed before the ranks were gone"),
     ],
 )
 def test_a_new_coordinator_completes_what_the_last_one_left(changes, abort, effects):

@@ -28,7 +28,7 @@ def test_reports_of_one_event_count_once(gpu, reports, count):
     assert gpu.xid_counts == {48: count}
 
 
-@pytest.mark.parametrize("code", [13, 31, 43, 45, 63, 92, 109, 145, 154, 9999])
+@pytest.mark.parametrize("code", [13, 31, 43, 45, 63, 92, 145, 154, 9999])
 def test_xids_that_do_not_show_broken_hardware_are_no_fault(gpu, code):
     gpu.add_xid(code, "nvml", 0)
     assert faults(gpu, 1) == []

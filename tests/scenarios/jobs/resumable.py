@@ -1,7 +1,7 @@
 """Trains with checkpoints, and resumes from the latest: resumable.py FOLDER STEPS FAULT...
 
 A fault such as `stall@7` strikes the last rank once, at step 7. With `stall@7!` it strikes in every attempt. Rank 0
-adds a line to `attempts` when it starts, and writes a digest of its weights to `weights` when it is done.
+adds a line to `attempts` when it starts and one to `steps` for each step, and writes a digest to `weights` at the end.
 """
 
 import hashlib
@@ -61,12 +61,16 @@ def train():
     for step in range(start, steps):
         if rank == world - 1:
             strike(step)
+        began = time.monotonic()
         time.sleep(STEP_S)
         sample = torch.randn(8, generator=torch.Generator().manual_seed(step * world + rank))
         gradient = ((weights @ sample - 1) * sample).to(device)
         dist.all_reduce(gradient)
         weights -= 0.01 * gradient.cpu()
         beat()
+        if rank == 0:
+            with (folder / "steps").open("a") as times:
+                times.write(f"{step} {time.monotonic() - began}\n")
         if rank == 0 and (step + 1) % SAVE_EVERY == 0:
             torch.save((step + 1, weights), folder / "draft")
             (folder / "draft").replace(saved)
