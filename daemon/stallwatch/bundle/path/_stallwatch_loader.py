@@ -62,9 +62,10 @@ def import_package() -> None:
 def _find_jobs_own() -> ModuleSpec | None:
     # There can be two folders like this one: `stallwatch run` may be used in a pod that has the image's copy.
     path = [folder for folder in sys.path if not os.path.exists(os.path.join(folder, os.path.basename(__file__)))]
+    finder: Any
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec"):
-            spec = finder.find_spec("stallwatch", path if finder is PathFinder else None)  # type: ignore[comparison-overlap]
+            spec = finder.find_spec("stallwatch", path if finder is PathFinder else None)
             # A folder that is only named stallwatch, such as a clone, has no origin.
             if spec and spec.origin and not spec.origin.startswith(_HERE + os.sep):
                 return spec
