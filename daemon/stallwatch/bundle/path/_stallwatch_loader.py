@@ -65,7 +65,7 @@ def _find_jobs_own() -> ModuleSpec | None:
     finder: Any
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec"):
-            spec = finder.find_spec("stallwatch", path if finder is PathFinder else None)
+            spec: ModuleSpec | None = finder.find_spec("stallwatch", path if finder is PathFinder else None)
             # A folder that is only named stallwatch, such as a clone, has no origin.
             if spec and spec.origin and not spec.origin.startswith(_HERE + os.sep):
                 return spec
