@@ -68,12 +68,15 @@ def test_a_job_with_an_unreadable_setting_is_told_and_never_aborted(tmp_path):
 
 
 def test_the_verdict_is_printed_once_when_rank_zero_is_frozen(tmp_path):
-    with socket_path() as path, start_agent(tmp_path, path, "--stall-after", "3"):
-        with Started(torchrun("endless.py"), tmp_path, "job", hooked(path)) as job:
-            until_logged(job, "watching job endless")
-            first = next(x for x in job.process.children() if x.environ().get("RANK") == "0")
-            first.send_signal(signal.SIGSTOP)
-            until_logged(job, "Culprit: rank 0")
+    with (
+        socket_path() as path,
+        start_agent(tmp_path, path, "--stall-after", "3"),
+        Started(torchrun("endless.py"), tmp_path, "job", hooked(path)) as job,
+    ):
+        until_logged(job, "watching job endless")
+        first = next(x for x in job.process.children() if x.environ().get("RANK") == "0")
+        first.send_signal(signal.SIGSTOP)
+        until_logged(job, "Culprit: rank 0")
     assert job.stderr.count("stallwatch: job endless") == 1
 
 
