@@ -28,12 +28,21 @@ agent:
   gpu:
     # Has the NVIDIA runtime supply NVML for all GPUs, without claiming one.
     enabled: true
-    # A text file on the host with the kernel's messages, such as /var/log/kern.log. NVML reports Xids without it.
+    # The kernel's messages: a text file on the host, such as /var/log/kern.log, or /dev/kmsg, which needs
+    # securityContext.privileged. NVML reports Xids without them, but not NVSwitch errors, nor which NVLink errors are fatal.
     kernelLog: ""
-  # Often `nvidia`, where that is not the nodes' default runtime. Then also select the GPU nodes.
+    # A file on the host that appears once the driver is ready. The agent starts only then.
+    waitFor: ""
+  # Under the GPU Operator or on GKE, start from one of the values-*.yaml files beside this one.
   runtimeClassName: ""
   nodeSelector: {}
-  affinity: {}
+  # The GPU Operator and NVSentinel turn this label off to make the driver's clients leave a node.
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: In, values: ["true"]}]
+          - matchExpressions: [{key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}]
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
   priorityClassName: ""
@@ -41,7 +50,7 @@ agent:
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
-  # Replaces the container's security context, where the driver or SELinux needs more.
+  # Merged into the container's security context, where the driver or SELinux needs more.
   securityContext: {}
   extraEnv: []
   extraVolumes: []
@@ -69,6 +78,32 @@ coordinator:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
   extraEnv: []
+
+# Watches each pod that has the label stallwatch.io/watch: "true", or whose namespace has it.
+injection:
+  # Needs MutatingAdmissionPolicy: Kubernetes 1.36, or 1.34 with its feature gate.
+  enabled: false
+  # Namespaces that forbid host folders. Each gets a read-only claim. One that has our label and a Pod Security level
+  # when Helm runs gets it without being listed.
+  namespaces: []
+  # The Pod Security level of a namespace that names none. Set it to `baseline` if your cluster, or a policy of its
+  # own, forbids host folders by default: injected pods would be refused.
+  defaultPodSecurity: privileged
+  # The hook reaches these Pythons, and their virtual environments, without PYTHONPATH. Any other Python, as from uv,
+  # pyenv or `conda create`, needs its folder here, or a PYTHONPATH in the pod's spec.
+  pythonLibFolders: [/usr/lib, /usr/local/lib, /opt/conda/lib, /home/ray/anaconda3/lib]
+  pythonVersions: ["3.10", "3.11", "3.12", "3.13", "3.14"]
+  # Reaches every Python, but REPLACES A PYTHONPATH THAT THE IMAGE SETS. Teams must then repeat that in their pods.
+  setPythonPath: false
+
+# The pages and the API, over TLS. They still ask for the token. Links in posts then point here.
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  # The controller's default certificate if empty.
+  tlsSecret: ""
+  annotations: {}
 
 # Rights for `recover`, which the coordinator gets only if you ask.
 recovery:

@@ -8,7 +8,7 @@ agent:
   inspect: true
   allowAbort: true
   nodeCondition: true
-  gpu: {enabled: true, kernelLog: /var/log/kern.log}
+  gpu: {enabled: true, kernelLog: /var/log/kern.log, waitFor: /run/driver/ready}
   runtimeClassName: nvidia
   nodeSelector: {nvidia.com/gpu.present: "true"}
   affinity: &affinity
@@ -36,6 +36,14 @@ coordinator:
   resources: {limits: {memory: 4Gi}}
   extraEnv: [{name: TZ, value: UTC}]
 recovery: {podConditions: true, taint: true}
+injection:
+  enabled: true
+  namespaces: [dry]
+  defaultPodSecurity: Baseline
+  pythonLibFolders: [/opt/python/lib/]
+  pythonVersions: ["3.12"]
+  setPythonPath: true
+ingress: {enabled: true, host: stallwatch.test, className: nginx, tlsSecret: pages, annotations: {team: platform}}
 tls: {existingSecret: own-tls}
 tokens: {existingSecret: own-tokens}
 podMonitor: {enabled: true, labels: {release: monitoring}, interval: 15s}

@@ -11,7 +11,8 @@ from stallwatch.model.cluster import Workload
 from stallwatch.model.heartbeat import Hello
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
 from stallwatch.schedulers.kubernetes.api import ApiError
-from stallwatch.schedulers.kubernetes.pods import PodDirectory, pod_uid, workload_of
+from stallwatch.schedulers.kubernetes.owners import workload_of
+from stallwatch.schedulers.kubernetes.pods import PodDirectory, pod_uid
 from stallwatch.settings.kubernetes import KubernetesSettings
 from tests.support.kubernetes import UID, ScriptedApi
 

@@ -37,19 +37,21 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     slurm_job, owner = find_slurm_job(process), workload.owner if workload else ""
     # A scheduler names the job. Without one, a restart is the same user running the same command.
     origin = slurm_job or owner or command_line(process.pid)
+    name = owner.rpartition("/")[2] if owner and hello.job_is_script_name else hello.job
     return RankIdentity(
         job_id=_hash(facts),
         series=_hash((process.uid, workload is not None, namespace, hello.job, origin)),
         slurm_job=slurm_job,
         restarts_left=max(hello.restarts_left, 0),
         owner_uid=process.uid,
-        job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
+        job=printable(name, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,
         pid=process.pid,
         workload=workload,
         namespace=printable(namespace, MAX_NAME)[:MAX_NAME],
         confirmed=hello.confirmed,
+        nccl_ras=hello.nccl_ras,
         stall_after=max(hello.stall_after, 0.0),
         # A job whose wish cannot be read is never ended.
         on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,

@@ -2,11 +2,14 @@
 
 The folder `path/` goes on the job's PYTHONPATH. It holds only a loader, and the metadata that makes torch call it, so
 it hides none of the job's packages and leaves `sitecustomize` alone. `stallwatch run` uses the folder where it is
-installed. The image has a copy of it, with the package and its libraries inside.
+installed. The image has a copy of it, with the package and its libraries inside. An agent can put such a copy beside
+its socket, so that a container gets both with one mount.
 """
 
+import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,6 +35,32 @@ def copy_to(target: Path) -> None:
     shutil.copytree(LOADER_FOLDER, target, ignore=compiled, dirs_exist_ok=True)
     for name, folder in {"stallwatch": _PACKAGE, **_library_folders()}.items():
         shutil.copytree(folder, target.joinpath(COPIES, *name.split(".")), ignore=compiled)
+
+
+def share_in(folder: Path) -> None:
+    """Puts a copy into a folder from which running jobs may be importing an earlier one.
+
+    Each version of the package gets a folder of its own, which stays. A link names the latest, and a job follows it
+    only once.
+    """
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as temporary:
+        copy_to(draft := Path(temporary, "hook"))
+        digest = hashlib.sha256()
+        for path in sorted(draft.rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+            digest.update(bytes(path.relative_to(draft)) + (path.read_bytes() if path.is_file() else b""))
+        version = f"{COPIES}-{digest.hexdigest()[:12]}"
+        (draft / COPIES).rename(Path(temporary, version) if (folder / version).exists() else folder / version)
+        Path(temporary, COPIES).symlink_to(version)
+        Path(temporary, COPIES).replace(folder / COPIES)
+        # In order of name, so that the metadata, which makes torch call the loader, comes last.
+        for path in sorted(draft.rglob("*")):
+            target = folder / path.relative_to(draft)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+                target.chmod(0o755)
+            else:
+                path.replace(target)
 
 
 def _library_folders() -> dict[str, Path]:

@@ -269,6 +269,8 @@ def _record(incident: Incident, job: JobAttempt) -> IncidentRecord:
 
     record = IncidentRecord.of(incident)
     record = record.with_changes(culprits=tuple(map(with_pod, record.culprits)), owner_uid=job.owner_uid)
+    if slurm_job := next((x.identity.slurm_job for x in job.ranks.values()), ""):
+        record = record.with_changes(slurm_job=slurm_job)
     return record.with_changes(workload=job.workload.owner or None) if job.workload else record
 
 

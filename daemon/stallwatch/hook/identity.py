@@ -92,7 +92,9 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         pid=os.getpid(),
         rank=rank,
         world_size=world_size,
-        job=_job_name(),
+        job=(given_name := _given_name()) or _script_name(),
+        job_is_script_name=not given_name,
+        nccl_ras=settings.nccl_ras,
         master_host=host,
         rendezvous="|".join(parts),
         namespace=_namespace(),
@@ -103,11 +105,15 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
     )
 
 
-def _job_name() -> str:
+def _given_name() -> str:
     if name := os.environ.get(JOB_VARIABLE):
         return name
     if "SLURM_JOB_ID" in os.environ:
         return f"{os.environ.get('SLURM_JOB_NAME', 'slurm')}-{os.environ['SLURM_JOB_ID']}"
+    return ""
+
+
+def _script_name() -> str:
     if sys.argv[:1] == ["-m"] and "-m" in sys.orig_argv[:-1]:
         return sys.orig_argv[sys.orig_argv.index("-m") + 1]
     script = Path(sys.argv[0] if sys.argv else "")

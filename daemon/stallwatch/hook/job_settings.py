@@ -22,6 +22,7 @@ class JobSettings(NamedTuple):
     stall_after: float = 0.0
     on_incident: str = ""
     worker_server: bool | None = None  # None leaves it to the hook
+    nccl_ras: bool = False
     complaints: tuple[str, ...] = ()  # for the job's log
 
 
@@ -45,6 +46,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_after": _stall_after,
     "on_incident": _on_incident,
     "worker_server": _worker_server,
+    "nccl_ras": parse_switch,
 }
 _DECIDE_ON_ABORT = ("stall_after", "on_incident")
 

@@ -215,6 +215,7 @@ class IncidentRecord(Part):
     job_id: str | None = None
     namespace: str | None = None
     workload: str | None = None
+    slurm_job: str | None = None  # Slurm's id, whatever the job calls itself
     owner_uid: Number | None = None  # of the job; older records have none
     world_size: Number
     status: Annotated[Status | str, _word(Status)]

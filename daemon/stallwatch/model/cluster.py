@@ -15,6 +15,16 @@ STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
 
 
 @dataclass(frozen=True, slots=True)
+class ObjectReference:
+    """An object in the same Kubernetes namespace."""
+
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True, slots=True)
 class Workload:
     """Where a rank runs in Kubernetes, as the agent has verified it."""
 
@@ -22,6 +32,7 @@ class Workload:
     pod: str
     pod_uid: str = ""
     owner: str = ""  # such as 'Job/train'
+    owner_reference: ObjectReference | None = field(default=None, compare=False)  # if the owner's UID is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,7 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    nccl_ras: bool = False  # the job allows its NCCL to be asked after a verdict
     series: str = ""  # stays the same when the job is restarted, requeued or given new pods
     slurm_job: str = ""  # as the kernel told the agent
     restarts_left: int = 0  # how often its launcher would start it again

@@ -28,6 +28,8 @@ class Hello:
     on_incident: str = ""
     protocol: int = 0
     error_file: str = ""  # where its launcher looks for the cause of its failure
+    job_is_script_name: bool = False  # nobody has named the job
+    nccl_ras: bool = False  # the job allows its NCCL to be asked after a verdict
     restarts_left: int = 0  # how often its launcher would start it again
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from stallwatch import bundle
 from stallwatch.agent import metrics as agent_metrics
 from stallwatch.agent.commands import always_answer
 from stallwatch.agent.core import Agent
@@ -151,8 +152,18 @@ def socket_path(settings: Settings) -> Path:
     return Path(user_socket())
 
 
+def _share_hook(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        bundle.share_in(folder)
+    except OSError as error:
+        log.error("cannot put the hook into %s, so jobs that do not have their own are not watched: %s", folder, error)
+
+
 async def serve_agent(settings: Settings) -> None:
     path = socket_path(settings)
+    if settings.share_hook:
+        _share_hook(path.parent)
     # In Kubernetes a uid is no person: the pods of different teams run under the same one.
     shared_socket = None if settings.kubernetes.enabled else shared_api_socket(path)
     async with open_agent(settings, path, AGENT_HTTP, shared_socket=shared_socket):

@@ -96,6 +96,11 @@ class Settings(BaseModel):
         description="The unix socket on which the agent listens for ranks. If unset, `/run/stallwatch/agent.sock` for "
         "root and `/tmp/stallwatch-<uid>/agent.sock` for other users.",
     )
+    share_hook: bool = Field(
+        default=False,
+        description="Have `stallwatch agent` put a copy of the hook into the folder of its socket. A container that "
+        "mounts that folder, and has it on Python's path, then needs no stallwatch in its image.",
+    )
     http: Annotated[Name, AfterValidator(_check_address_or_url)] | None = Field(
         default=None,
         description="The HOST:PORT on which to serve `/metrics`, the web pages and the API. If unset, an agent uses "

@@ -12,7 +12,8 @@ JOB_VARIABLES = {
     "`stallwatch run` sets it for you.",
     "STALLWATCH_TMPDIR": "The folder that holds `stallwatch-<uid>`, with a user's sockets, in place of `/tmp`. Give "
     "the job, the agent and the commands the same short, absolute path.",
-    "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or else the script's name. "
+    "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or the name of the "
+    "Kubernetes workload, or else the script's name. "
     "Give all ranks the same value: ranks with different values count as different jobs.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",
     "STALLWATCH_ON_INCIDENT": "The job's own value of `on_incident`.",
@@ -20,6 +21,8 @@ JOB_VARIABLES = {
     "`_WorkerServer`. That server lets the agent read the Flight Recorder of a rank whose Python interpreter is "
     "frozen. It starts one thread for each CPU, so `auto` leaves it off if the node's ranks would use more than a "
     "tenth of the free process ids, or of the free address space.",
+    "STALLWATCH_NCCL_RAS": "Set it to `1` to have one rank ask NCCL's own RAS subsystem about the job's communicators, "
+    "once for each incident and only after its verdict. It needs NCCL 2.28.7 or later.",
     "STALLWATCH_CLAIM": "Do not set it. The hook sets it in each rank, so that the rank's child processes, such as "
     "DataLoader workers, are not mistaken for that rank.",
 }

@@ -59,10 +59,14 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* With ?liveness, a hung disk does not fail a probe. Probes allow a long time, since training may take every core. */}}
-{{- define "stallwatch.container" -}}
+{{- define "stallwatch.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* With ?liveness, a hung disk does not fail a probe. Probes allow a long time, since training may take every core. */}}
+{{- define "stallwatch.container" -}}
+{{ include "stallwatch.image" . }}
 terminationMessagePolicy: FallbackToLogsOnError
 startupProbe:
   httpGet: {path: "/healthz?liveness", port: http}
@@ -82,6 +86,7 @@ livenessProbe:
 {{- define "stallwatch.agentSettings" -}}
 {{- $agent := .Values.agent }}
 {{- $kernelLog := $agent.gpu.kernelLog }}
+{{- if and $kernelLog (not (hasPrefix "/dev/" $kernelLog)) }}{{ $kernelLog = printf "/host-log/%s" (base $kernelLog) }}{{ end }}
 {{- mergeOverwrite (dict
   "coordinator" (printf "%s:9474" (include "stallwatch.host" .))
   "socket" "/run/stallwatch/agent.sock"
@@ -89,13 +94,29 @@ livenessProbe:
   "max_state_mb" 512
   "tls_ca" "/etc/stallwatch/ca.crt"
   "agent_token_file" "/etc/stallwatch/agent-token"
-  "gpu" (dict "enabled" $agent.gpu.enabled "faults_dir" "/run/stallwatch-faults" "kernel_log" (and $kernelLog (printf "/host-log/%s" (base $kernelLog))))
+  "gpu" (dict "enabled" $agent.gpu.enabled "faults_dir" "/run/stallwatch-faults" "kernel_log" $kernelLog "exit_for_late_driver" true)
+  "share_hook" .Values.injection.enabled
   "kubernetes" (dict "enabled" true "node_condition" $agent.nodeCondition)
 ) $agent.settings | toYaml }}
 {{- end -}}
 
+{{/* Our own, with the user's merged into it. Kubernetes refuses `privileged` together with a ban on escalation. */}}
+{{- define "stallwatch.agentSecurity" -}}
+{{- $agent := first . }}
+{{- $own := deepCopy ($agent.securityContext | default dict) }}
+{{- /* SYS_PTRACE reads a rank's memory and /proc files. Those belong to its user, hence DAC_OVERRIDE. KILL ends it. */}}
+{{- $added := concat (ternary (list "SYS_PTRACE" "DAC_OVERRIDE") list $agent.inspect) (ternary (list "KILL") list (last .)) }}
+{{- $context := dict "readOnlyRootFilesystem" true }}
+{{- if not $own.privileged }}{{ $_ := set $context "allowPrivilegeEscalation" false }}{{ end }}
+{{- range $key, $value := $own }}{{ $_ := set $context $key $value }}{{ end }}
+{{- $capabilities := merge ($own.capabilities | default dict) (dict "drop" (list "ALL")) }}
+{{- with concat $added ($capabilities.add | default list) | uniq }}{{ $_ := set $capabilities "add" . }}{{ end }}
+{{- set $context "capabilities" $capabilities | toYaml }}
+{{- end -}}
+
 {{- define "stallwatch.coordinatorSettings" -}}
-{{- mergeOverwrite (dict
+{{- $links := ternary (dict "external_url" (printf "https://%s" .Values.ingress.host)) dict .Values.ingress.enabled }}
+{{- mergeOverwrite $links (dict
   "state_dir" "/var/lib/stallwatch"
   "tls_cert" "/etc/stallwatch/tls.crt"
   "tls_key" "/etc/stallwatch/tls.key"

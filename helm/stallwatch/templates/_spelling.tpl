@@ -5,12 +5,22 @@ no order among them. It prints nothing.
 */}}
 {{- define "stallwatch.readValues" -}}
 {{- $v := .Values }}
-{{- /* `helm upgrade --reuse-values` from an earlier chart brings no such section. */}}
-{{- $_ := set $v "recovery" ($v.recovery | default dict) }}
+{{- /* `helm upgrade --reuse-values` from an earlier chart lacks these. */}}
+{{- range list "recovery" "injection" "ingress" }}{{ $_ := set $v . (get $v . | default dict) }}{{ end }}
+{{- range $key, $default := dict
+  "defaultPodSecurity" "privileged"
+  "pythonLibFolders" (list "/usr/lib" "/usr/local/lib" "/opt/conda/lib" "/home/ray/anaconda3/lib")
+  "pythonVersions" (list "3.10" "3.11" "3.12" "3.13" "3.14")
+}}
+  {{- if not (hasKey $v.injection $key) }}{{ $_ := set $v.injection $key $default }}{{ end }}
+{{- end }}
+{{- $levels := list "privileged" "baseline" "restricted" }}
+{{- $_ := set $v.injection "defaultPodSecurity" (include "stallwatch.word" (list "injection.defaultPodSecurity" $v.injection.defaultPodSecurity $levels)) }}
 {{- range $path := list
   "ipv6" "agent.enabled" "agent.inspect" "agent.allowAbort" "agent.nodeCondition" "agent.gpu.enabled"
   "coordinator.persistence.enabled" "podMonitor.enabled" "prometheusRule.enabled" "grafana.dashboards.enabled"
   "grafana.alerts.enabled" "networkPolicy.enabled" "recovery.podConditions" "recovery.taint"
+  "injection.enabled" "injection.setPythonPath" "ingress.enabled"
 }}
   {{- $names := splitList "." $path }}
   {{- $section := $v }}

@@ -5,6 +5,24 @@
 {{- $all := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 {{- $settings := include "stallwatch.agentSettings" . }}
 {{- $aborts := or .Values.recovery.podConditions (has "abort" (list $agent.settings.on_incident .Values.coordinator.settings.on_incident)) }}
+{{- $mayKill := or $agent.allowAbort $aborts }}
+{{- /* AppArmor's default profile forbids ptrace and signals towards other profiles, such as a privileged pod's. */}}
+{{- $isUnconfined := and (or $agent.inspect $mayKill) (not ($agent.securityContext).appArmorProfile) }}
+{{- $appArmorKey := "container.apparmor.security.beta.kubernetes.io/agent" }}
+{{- $annotations := merge (dict "checksum/settings" (sha256sum $settings)) $agent.podAnnotations }}
+{{- if hasKey $annotations $appArmorKey }}
+  {{- $isUnconfined = false }}
+{{- else if and $isUnconfined (semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version) }}
+  {{- $_ := set $annotations $appArmorKey "unconfined" }}
+  {{- $isUnconfined = false }}
+{{- end }}
+{{- $kernelLog := $agent.gpu.kernelLog }}
+{{- if hasPrefix "/dev/" ($kernelLog | default "") }}
+  {{- if not ($agent.securityContext).privileged }}
+    {{- fail "agent.gpu.kernelLog: only a privileged container may open a device; set agent.securityContext.privileged" }}
+  {{- end }}
+  {{- $kernelLog = "" }}
+{{- end }}
 {{- /* Only the agent can tell that its node is fit again. */}}
 {{- $tolerated := ternary (list (dict "key" "stallwatch.io/unfit" "operator" "Exists")) list .Values.recovery.taint }}
 {{- $placement := set (deepCopy $agent) "tolerations" (concat ($agent.tolerations | default list) $tolerated) }}
@@ -32,7 +50,7 @@ spec:
       labels:
         {{- include "stallwatch.labels" (list . "agent") | nindent 8 }}
       annotations:
-        {{- merge (dict "checksum/settings" (sha256sum $settings)) $agent.podAnnotations | toYaml | nindent 8 }}
+        {{- toYaml $annotations | nindent 8 }}
     spec:
       {{- include "stallwatch.pod" (list . $placement) | nindent 6 }}
       serviceAccountName: {{ $name }}-agent
@@ -45,6 +63,22 @@ spec:
         runAsUser: 0
         runAsGroup: 0
         seccompProfile: {type: RuntimeDefault}
+        {{- if $isUnconfined }}
+        appArmorProfile: {type: Unconfined}
+        {{- end }}
+      {{- with $agent.gpu.waitFor }}
+      # A container gets the driver's library and devices only if they exist when it is made.
+      initContainers:
+        - name: wait-for-driver
+          {{- include "stallwatch.image" $ | nindent 10 }}
+          command: [sh, -c, 'echo "waiting for $1"; trap "exit 1" TERM; until [ -e "$0" ]; do sleep 1; done']
+          args: [{{ printf "/host/%s" (base .) | quote }}, {{ quote . }}]
+          resources:
+            {{- toYaml $agent.resources | nindent 12 }}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: driver-ready, mountPath: /host, readOnly: true}
+      {{- end }}
       containers:
         - name: agent
           {{- include "stallwatch.container" . | nindent 10 }}
@@ -64,31 +98,14 @@ spec:
           resources:
             {{- toYaml $agent.resources | nindent 12 }}
           securityContext:
-            {{- with $agent.securityContext }}
-            {{- toYaml . | nindent 12 }}
-            {{- else }}
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-              {{- if or $agent.inspect $agent.allowAbort $aborts }}
-              add:
-                {{- if $agent.inspect }}
-                - SYS_PTRACE  # to read a rank's memory for its stack, its I/O counts and its exit status
-                - DAC_OVERRIDE  # those files in /proc, and the rank's dump socket, belong to the rank's user
-                {{- end }}
-                {{- if or $agent.allowAbort $aborts }}
-                - KILL  # to end another user's ranks
-                {{- end }}
-              {{- end }}
-            {{- end }}
+            {{- include "stallwatch.agentSecurity" (list $agent $mayKill) | nindent 12 }}
           volumeMounts:
             - {name: socket, mountPath: /run/stallwatch}
             - {name: settings, mountPath: /etc/stallwatch, readOnly: true}
             - {name: state, mountPath: /var/lib/stallwatch}
             - {name: faults, mountPath: /run/stallwatch-faults}
             - {name: tmp, mountPath: /tmp}
-            {{- if $agent.gpu.kernelLog }}
+            {{- if $kernelLog }}
             - {name: kernel-log, mountPath: /host-log, readOnly: true}
             {{- end }}
             {{- with $agent.extraVolumeMounts }}
@@ -114,7 +131,11 @@ spec:
         - name: faults
           hostPath: {path: {{ printf "%s-faults" (trimSuffix "/" $agent.socketDir) | quote }}, type: DirectoryOrCreate}
         - {name: tmp, emptyDir: {}}
-        {{- with $agent.gpu.kernelLog }}
+        {{- with $agent.gpu.waitFor }}
+        - name: driver-ready
+          hostPath: {path: {{ dir . | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with $kernelLog }}
         # The folder rather than the file, which is replaced when logs rotate.
         - name: kernel-log
           hostPath: {path: {{ dir . | quote }}, type: Directory}

@@ -17,6 +17,9 @@ rules:
   {{- if eq $component "agent" }}
   # A cgroup gives only a pod's UID, and pods cannot be fetched by that. RBAC cannot narrow this to one node.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
+  # A JobSet may belong to a TrainJob, and a RayCluster to a RayJob. Jobs are named after those.
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
   {{- if $.Values.agent.nodeCondition }}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}

@@ -75,7 +75,7 @@ def _find_jobs_own() -> ModuleSpec | None:
 def _prepare_ours() -> ModuleSpec:
     if sys.version_info < _OLDEST_PYTHON:
         raise ImportError(f"stallwatch needs Python 3.10 or newer, and this is {sys.version.split()[0]}")
-    home = os.path.join(_HERE, COPIES)
+    home = os.path.realpath(os.path.join(_HERE, COPIES))  # an agent that is upgraded moves the link
     folders = [home]
     if not os.path.isdir(home):
         home = os.path.normpath(os.path.join(_HERE, "../../.."))

@@ -1,4 +1,4 @@
-"""Writes an incident as an Event on each culprit's pod, where `kubectl describe` shows it."""
+"""Writes an incident as an Event on each culprit's pod, and on the workload, which outlives its pods."""
 
 import asyncio
 import hashlib
@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from stallwatch.coordinator.notify.listener import Listener
 from stallwatch.incidents.record import CulpritRecord, IncidentRecord
-from stallwatch.model.cluster import Workload
+from stallwatch.model.cluster import ObjectReference, Workload
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import printable
 from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object, now
@@ -36,14 +36,20 @@ class EventWriter(Listener):
     def on_incident(self, record: IncidentRecord) -> None:
         head = f"Job {record.job}, incident {record.id} ({record.cause}{', new verdict' if record.revisions else ''})."
         for pod, culprits in self._pods(record):
-            self._send(
-                record, pod, "Warning", "TrainingIncident", f"{head} {_blame(record, culprits)} {record.summary}"
-            )
+            message = f"{head} {_blame(record, culprits)} {record.summary}"
+            self._send(record, pod.namespace, _reference(pod), "Warning", "TrainingIncident", message)
+        message = " ".join(filter(None, [head, _blame_of_all(record), record.summary]))
+        self._send_to_owner(record, "Warning", "TrainingIncident", message)
 
     def on_resolved(self, record: IncidentRecord) -> None:
+        message = f"Job {record.job} is moving again; incident {record.id} is resolved."
         for pod, _ in self._pods(record):
-            message = f"Job {record.job} is moving again; incident {record.id} is resolved."
-            self._send(record, pod, "Normal", "TrainingResumed", message)
+            self._send(record, pod.namespace, _reference(pod), "Normal", "TrainingResumed", message)
+        self._send_to_owner(record, "Normal", "TrainingResumed", message)
+
+    def _send_to_owner(self, record: IncidentRecord, kind: str, reason: str, message: str) -> None:
+        if (pod := self._first_pod(record.job_id or "")) and pod.owner_reference:
+            self._send(record, pod.namespace, pod.owner_reference, kind, reason, message)
 
     def _pods(self, record: IncidentRecord) -> list[tuple[Workload, list[CulpritRecord]]]:
         pods: dict[Workload, list[CulpritRecord]] = {}
@@ -54,20 +60,20 @@ class EventWriter(Listener):
             pods[any_pod] = []
         return list(pods.items())[:MAX_PODS]
 
-    def _send(self, record: IncidentRecord, pod: Workload, kind: str, reason: str, message: str) -> None:
+    def _send(self, record: IncidentRecord, namespace: str, target: ObjectReference, kind: str, reason: str, message: str) -> None:
         if len(self.pending) >= MAX_PENDING:
             log.warning("no Event for incident %s: %d are waiting for the API server", record.id, MAX_PENDING)
             return
         # The same name on every try, so that a lost reply makes no second Event.
-        mark = hashlib.sha256(ascii((record.id, len(record.revisions), pod.pod, reason)).encode()).hexdigest()[:16]
+        mark = hashlib.sha256(ascii((record.id, len(record.revisions), target, reason)).encode()).hexdigest()[:16]
         event = {
-            "metadata": {"name": f"{pod.pod[:200].rstrip('.-')}.{mark}"},
+            "metadata": {"name": f"{target.name[:200].rstrip('.-')}.{mark}"},
             "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Pod",
-                "namespace": pod.namespace,
-                "name": pod.pod,
-                "uid": pod.pod_uid,
+                "apiVersion": target.api_version,
+                "kind": target.kind,
+                "namespace": namespace,
+                "name": target.name,
+                "uid": target.uid,
             },
             "type": kind,
             "reason": reason,
@@ -77,7 +83,7 @@ class EventWriter(Listener):
             "lastTimestamp": now(),
             "count": 1,
         }
-        task = asyncio.create_task(self._deliver(record.id, pod.namespace, event))
+        task = asyncio.create_task(self._deliver(record.id, namespace, event))
         self.pending.add(task)
         task.add_done_callback(self.pending.discard)
 
@@ -95,7 +101,17 @@ class EventWriter(Listener):
             await asyncio.sleep(delay_s)
 
 
-def _blame(record: IncidentRecord, culprits: list[CulpritRecord]) -> str:
+def _reference(pod: Workload) -> ObjectReference:
+    return ObjectReference("v1", "Pod", pod.pod, pod.pod_uid)
+
+
+def _blame_of_all(record: IncidentRecord) -> str:
+    pods = list(dict.fromkeys(culprit.pod for culprit in record.culprits if culprit.pod))
+    where = f"pod {pods[0]}" if len(pods) == 1 else f"{len(pods)} pods"
+    return _blame(record, list(record.culprits), printable(where, 200)) if pods else ""
+
+
+def _blame(record: IncidentRecord, culprits: list[CulpritRecord], where: str = "this pod") -> str:
     if not culprits:
         return "This pod is part of the job, and is not known to be at fault."
     places: dict[str, list[int]] = {}
@@ -104,4 +120,4 @@ def _blame(record: IncidentRecord, culprits: list[CulpritRecord]) -> str:
         place = f", {nearness} {each.file}:{each.line} in {each.function}" if each.file else ""
         places.setdefault(printable(place, 200), []).append(each.rank)
     named = "; ".join(name_ranks(ranks) + place for place, ranks in places.items())
-    return f"{'Suspect' if record.undecided else 'Culprit'} in this pod: {printable(named, 500)}."
+    return f"{'Suspect' if record.undecided else 'Culprit'} in {where}: {printable(named, 500)}."

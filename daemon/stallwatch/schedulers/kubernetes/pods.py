@@ -11,43 +11,20 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from stallwatch.agent.extension import Extension
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
-from stallwatch.model.text import printable
-from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object
+from stallwatch.schedulers.kubernetes.api import Api, ApiError
+from stallwatch.schedulers.kubernetes.owners import OuterOwners, workload_of
 
 FIRST_GAP_S, MAX_GAP_S = 1.0, 30.0  # the pause between two pod lists, which doubles while they lack the pod
 REFUSAL_SHOWS_S = 10.0  # how long the metric shows a refusal; a refused hook tries again every second
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"}
 # 'pod<uid>' from the cgroupfs driver, 'kubepods-burstable-pod<uid with underscores>.slice' from systemd's.
 _POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?=[/.:]|$)", re.MULTILINE)
-_OUTER_OWNERS = {"jobset.sigs.k8s.io/jobset-name": "JobSet", "leaderworkerset.sigs.k8s.io/name": "LeaderWorkerSet"}
 
 
 def pod_uid(cgroup: str) -> str | None:
     """The pod UID in a process's cgroup paths. It takes the outermost, because a container can forge names below it."""
     found = _POD.search(cgroup)
     return found[1].replace("_", "-") if found else None
-
-
-def workload_of(metadata: Object) -> Workload:
-    return Workload(metadata["namespace"], metadata["name"], metadata["uid"], printable(_owner(metadata), 320))
-
-
-def _owner(metadata: Object) -> str:
-    """The workload that the user created, such as `JobSet/sft`.
-
-    It is taken from the pod's own labels and owner. Reading the owner's owner would need more permissions.
-    """
-    labels = metadata.get("labels") or {}
-    for label, kind in _OUTER_OWNERS.items():
-        if labels.get(label):
-            return f"{kind}/{labels[label]}"
-    for owner in metadata.get("ownerReferences") or ():
-        if owner.get("controller"):
-            suffix = f"-{labels.get('pod-template-hash')}"
-            if owner["kind"] == "ReplicaSet" and owner["name"].endswith(suffix):
-                return f"Deployment/{owner['name'].removesuffix(suffix)}"
-            return f"{owner['kind']}/{owner['name']}"
-    return ""
 
 
 class PodDirectory(Extension):
@@ -62,6 +39,7 @@ class PodDirectory(Extension):
     def __init__(self, api: Api, node: str, clock: Callable[[], float]) -> None:
         self._api, self._node, self._clock = api, node, clock
         self._pods: dict[str, Workload] = {}
+        self._outer_owners = OuterOwners(api)
         self._listing = asyncio.Lock()
         self._listed_at = self._refused_at = -math.inf
         self._gap_s = FIRST_GAP_S
@@ -79,7 +57,7 @@ class PodDirectory(Extension):
                 if uid not in self._pods and self._clock() - self._listed_at >= gap_s:
                     await self._list(uid)
         if uid in self._pods:
-            return self._pods[uid]
+            return await self._outer_owners.completed(self._pods[uid])
         self._refused_at = self._clock()
         why = self._problem or f"the API server lists no such pod on node {self._node}"
         raise Refused(f"its pod is not known yet, so it is unwatched for now: {why}")
