@@ -39,9 +39,6 @@ spec:
                     - name: PET_NODE_RANK
                       valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
                     - {name: STALLWATCH, value: "1"}
-                    # The name in alerts, which must be the same in every pod. The script's name if unset.
-                    - name: STALLWATCH_JOB
-                      valueFrom: {fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}}
                   resources:
                     limits: {nvidia.com/gpu: 8}
                   volumeMounts:

@@ -17,9 +17,6 @@ spec:
               command: [torchrun, train.py]
               env:
                 - {name: STALLWATCH, value: "1"}
-                # The name in alerts, which must be the same in every pod. The script's name if unset.
-                - name: STALLWATCH_JOB
-                  valueFrom: {fieldRef: {fieldPath: "metadata.labels['training.kubeflow.org/job-name']"}}
               resources:
                 limits: {nvidia.com/gpu: 8}
               volumeMounts:

@@ -1,5 +1,6 @@
 # Prometheus alert rules, and the source of Grafana's and the chart's: run scripts/generate-monitoring after an edit.
 # The scrape jobs must be named stallwatch-agent and stallwatch-coordinator.
+# Every alert keeps `cluster`. Its `namespace` is the job's if it is about a job, and otherwise stallwatch's own.
 # Templates say .Labels, since some Grafana versions take a dollar sign for an environment variable.
 groups:
   - name: stallwatch
@@ -7,8 +8,11 @@ groups:
     rules:
       - alert: StallwatchJobCannotContinue
         expr: |-
-          max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (
-            stallwatch_incident_open{proven="true"} or stallwatch_incident_recent{proven="true"}
+          label_replace(
+            max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (
+              stallwatch_incident_open{proven="true"} or stallwatch_incident_recent{proven="true"}
+            ),
+            "namespace", "$1", "job_namespace", "(.+)"
           )
         labels: {severity: critical}
         annotations:
@@ -23,8 +27,11 @@ groups:
 
       - alert: StallwatchJobStalled
         expr: |-
-          max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (
-            stallwatch_incident_open{proven="false"} or stallwatch_incident_recent{proven="false"}
+          label_replace(
+            max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (
+              stallwatch_incident_open{proven="false"} or stallwatch_incident_recent{proven="false"}
+            ),
+            "namespace", "$1", "job_namespace", "(.+)"
           )
         labels: {severity: critical}
         annotations:
@@ -39,7 +46,10 @@ groups:
 
       - alert: StallwatchJobNearTimeout
         expr: |-
-          max by (job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout)
+          label_replace(
+            max by (cluster, namespace, job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout),
+            "namespace", "$1", "job_namespace", "(.+)"
+          )
         for: 20s
         labels: {severity: warning}
         annotations:
@@ -52,7 +62,10 @@ groups:
 
       - alert: StallwatchStraggler
         expr: |-
-          max by (job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0
+          label_replace(
+            max by (cluster, namespace, job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0,
+            "namespace", "$1", "job_namespace", "(.+)"
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -65,11 +78,20 @@ groups:
       - alert: StallwatchHealthCheckFailing
         # One alert for each rank whose probe failed of late; where there is none, one for the job on that node.
         expr: |-
-          (
-            sum by (job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~"passed|unjudged"}[15m])) > 0
-            and on (job_id, instance) stallwatch_checks_healthy == 0
+          label_replace(
+            (
+              (
+                sum by (cluster, namespace, job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~"passed|unjudged"}[15m])) > 0
+                and on (cluster, job_id, instance) stallwatch_checks_healthy == 0
+              )
+              or on (cluster, job_id, instance) max by (cluster, namespace, job_name, job_id, instance) (stallwatch_checks_healthy) == 0
+            )
+            * on (cluster, job_id, instance) group_left (job_namespace) (
+              group by (cluster, job_id, instance, job_namespace) (stallwatch_rank_info)
+              or on (cluster, job_id, instance) group by (cluster, job_id, instance) (stallwatch_checks_healthy)
+            ),
+            "namespace", "$1", "job_namespace", "(.+)"
           )
-          or on (job_id, instance) max by (job_name, job_id, instance) (stallwatch_checks_healthy) == 0
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -82,10 +104,10 @@ groups:
       - alert: StallwatchGpuFault
         expr: |-
           (
-            max by (instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)
-            and on (instance, UUID, gpu) stallwatch_gpu_fault == 1
+            max by (cluster, namespace, instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)
+            and on (cluster, instance, UUID, gpu) stallwatch_gpu_fault == 1
           )
-          or on (instance, UUID, gpu) max by (instance, UUID, gpu) (stallwatch_gpu_fault) == 1
+          or on (cluster, instance, UUID, gpu) max by (cluster, namespace, instance, UUID, gpu) (stallwatch_gpu_fault) == 1
         labels: {severity: critical}
         annotations:
           summary: >-
@@ -94,9 +116,54 @@ groups:
           description: A fault of this kind can stop a job.
           runbook_url: docs/alerts.md#stallwatchgpufault
 
+      - alert: StallwatchGpusUnseen
+        expr: |-
+          max by (cluster, namespace, instance) (stallwatch_gpu_unseen_ranks) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Ranks on {{ .Labels.instance }} use GPUs that the stallwatch agent cannot see
+          description: Hangs are still diagnosed, but a fault of those GPUs goes unnoticed.
+          runbook_url: docs/alerts.md#stallwatchgpusunseen
+
+      - alert: StallwatchGpuDriverHung
+        expr: |-
+          max by (cluster, namespace, instance) (stallwatch_gpu_driver_hung) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The NVIDIA driver on {{ .Labels.instance }} does not answer
+          description: Jobs on that node may hang, and new ones may not start.
+          runbook_url: docs/alerts.md#stallwatchgpudriverhung
+
+      - alert: StallwatchAgentMissing
+        # Needs kube-state-metrics. The last line gives the alert the namespace of the other agents.
+        expr: |-
+          (
+            label_replace(group by (cluster, node) (kube_node_status_allocatable{resource="nvidia_com_gpu"} > 0), "instance", "$1", "node", "(.+)")
+            unless on (cluster, instance) up{job="stallwatch-agent"}
+          )
+          * on (cluster) group_left (namespace) topk by (cluster) (1, group by (cluster, namespace) (up{job="stallwatch-agent"}))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The GPU node {{ .Labels.instance }} has no stallwatch agent
+          description: The ranks on that node are unwatched. Their jobs are not affected.
+          runbook_url: docs/alerts.md#stallwatchagentmissing
+
+      - alert: StallwatchWebhookFailing
+        expr: |-
+          min by (cluster, namespace, instance) (stallwatch_webhook_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook of stallwatch on {{ .Labels.instance }} does not accept its posts
+          description: Incidents reach nobody that way. The log of that process has the receiver's reason.
+          runbook_url: docs/alerts.md#stallwatchwebhookfailing
+
       - alert: StallwatchAgentDown
         expr: |-
-          max by (instance) (up{job="stallwatch-agent"}) == 0
+          max by (cluster, namespace, instance) (up{job="stallwatch-agent"}) == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -107,9 +174,9 @@ groups:
       - alert: StallwatchAgentCutOff
         # While the coordinator itself is down, its own alert says enough.
         expr: |-
-          max by (instance) (
+          max by (cluster, namespace, instance) (
             stallwatch_agent_pod_lookup_success == 0
-            or (stallwatch_agent_connected == 0 and on () up{job="stallwatch-coordinator"} == 1)
+            or (stallwatch_agent_connected == 0 and on (cluster) up{job="stallwatch-coordinator"} == 1)
           )
         for: 5m
         labels: {severity: warning}
@@ -120,7 +187,7 @@ groups:
 
       - alert: StallwatchTaskDown
         expr: |-
-          min by (instance, task) (stallwatch_task_up) == 0
+          min by (cluster, namespace, instance, task) (stallwatch_task_up) == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -131,8 +198,8 @@ groups:
       - alert: StallwatchCoordinatorDown
         # A coordinator that is not even scheduled is no target, but its agents miss it.
         expr: |-
-          max(up{job="stallwatch-coordinator"}) == 0
-          or (count(stallwatch_agent_connected == 0) unless count(up{job="stallwatch-coordinator"}))
+          max by (cluster, namespace) (up{job="stallwatch-coordinator"}) == 0
+          or (count by (cluster, namespace) (stallwatch_agent_connected == 0) unless on (cluster) up{job="stallwatch-coordinator"})
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -2,12 +2,16 @@
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
 # Watches a multi-node torchrun job with nothing installed on the nodes and no root:
 #
 #     sbatch --nodes=4 --gpus-per-node=8 train.sbatch train.py --your-flags
+#
+# It takes whole nodes, as Slurm would otherwise give all ranks of a node one CPU. To share nodes, replace
+# --exclusive above with --cpus-per-task.
 #
 # The job gets a coordinator of its own on its first node, and `stallwatch run` is each node's agent.
 # Verdicts appear in the job's output, and incidents in .stallwatch/ under the folder that you submit from.
@@ -45,7 +49,8 @@ export -f train
 status=0
 export STALLWATCH_SLURM_REQUEUE=${STALLWATCH_SLURM_REQUEUE:-true}
 STALLWATCH_COORDINATOR=$host:$port STALLWATCH_TLS_CA=$secrets/tls.crt \
-    srun bash -c 'train "$@"' train --rdzv-endpoint "$host:$((port + 1))" "$@" || status=$?
+    srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+    bash -c 'train "$@"' train --rdzv-endpoint "$host:$((port + 1))" "$@" || status=$?
 
 kill "$coordinator" 2>/dev/null && wait "$coordinator" || true
 exit "$status"

@@ -9,10 +9,12 @@ checks:
       openai:
         model: policy
         prompt: 'Answer in JSON, with "sentiment" and "confidence": The film was great.'
+        structured_output: true  # the server gets the schema; turn it off to test what the model writes by itself
       body:
         temperature: 0
       schema:
         type: object
         required: [sentiment, confidence]
         properties:
+          sentiment: {enum: [positive, negative, neutral]}
           confidence: {type: number, minimum: 0, maximum: 1}

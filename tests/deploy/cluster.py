@@ -26,7 +26,9 @@ class Cluster(contextlib.ExitStack):
         command = [program(name), *arguments, *(f"--{key.replace('_', '-')}={x}" for key, x in flags.items())]
         return self.enter_context(harness.Started(command, self.folder, name, self.env))
 
-    def start_api_server(self):
+    def start_api_server(self, mutating_policies=True):
+        """Kubernetes 1.34 serves MutatingAdmissionPolicy only if asked."""
+        switch = str(mutating_policies).lower()
         folder, token = self.folder, secrets.token_hex(16)
         (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
         output("openssl", "genrsa", "-out", folder / "accounts.key", 2048)
@@ -70,6 +72,8 @@ class Cluster(contextlib.ExitStack):
             service_account_key_file=folder / "accounts.key",
             service_account_signing_key_file=folder / "accounts.key",
             kubelet_preferred_address_types="InternalIP",
+            feature_gates=f"MutatingAdmissionPolicy={switch}",
+            runtime_config=f"admissionregistration.k8s.io/v1beta1={switch}",
         )
         harness.wait_until(
             lambda: self.try_kubectl("get", "--raw", "/readyz").returncode == 0, lambda: self.api_server.stderr[-3000:]

@@ -4,6 +4,8 @@ import json
 
 from cloudcoil.models.prometheus_operator.v1 import PodMonitorSpec, PrometheusRuleSpec
 from kubeflow_trainer_api.models.jobset_v1alpha2_job_set_spec import JobsetV1alpha2JobSetSpec
+from kubeflow_trainer_api.models.trainer_v1alpha1_train_job_spec import TrainerV1alpha1TrainJobSpec
+from kubeflow_trainer_api.models.trainer_v1alpha1_training_runtime_spec import TrainerV1alpha1TrainingRuntimeSpec
 
 KEPT = ("type", "enum", "pattern", "required", "minLength", "minimum", "maximum")
 
@@ -29,7 +31,7 @@ def structural(schema, definitions):
     return result
 
 
-def definition(group, version, kind, model):
+def definition(group, version, kind, model, scope="Namespaced"):
     schema, plural = model.model_json_schema(), f"{kind.lower()}s"
     whole = {"type": "object", "properties": {"spec": structural(schema, schema["$defs"])}}
     return {
@@ -38,7 +40,7 @@ def definition(group, version, kind, model):
         "metadata": {"name": f"{plural}.{group}"},
         "spec": {
             "group": group,
-            "scope": "Namespaced",
+            "scope": scope,
             "names": {"kind": kind, "plural": plural},
             "versions": [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": whole}}],
         },
@@ -49,5 +51,9 @@ items = [
     definition("monitoring.coreos.com", "v1", "PodMonitor", PodMonitorSpec),
     definition("monitoring.coreos.com", "v1", "PrometheusRule", PrometheusRuleSpec),
     definition("jobset.x-k8s.io", "v1alpha2", "JobSet", JobsetV1alpha2JobSetSpec),
+    definition("trainer.kubeflow.org", "v1alpha1", "TrainJob", TrainerV1alpha1TrainJobSpec),
+    definition(
+        "trainer.kubeflow.org", "v1alpha1", "ClusterTrainingRuntime", TrainerV1alpha1TrainingRuntimeSpec, "Cluster"
+    ),
 ]
 print(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))

@@ -2,11 +2,15 @@
 
 import asyncio
 import base64
+import contextlib
 import json
+import re
+import shlex
 
 import pytest
 import yaml
 
+from stallwatch.agent.health.worker import MAX_MEMORY_BYTES
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
 from stallwatch.model.fitness import Fitness, NodeFault, Service
@@ -24,7 +28,8 @@ ALL_OPTIONS = ("-f", ROOT / "tests/deploy/all-options.yaml")
 BARE = "agent.inspect=false,agent.gpu.enabled=false,coordinator.persistence.enabled=false,networkPolicy.enabled=true"
 VARIANTS = {
     "default": (),
-    "all": ALL_OPTIONS,
+    "all": (*ALL_OPTIONS, "--kube-version=1.34.0"),
+    **{name: ("-f", CHART / f"values-{name}.yaml") for name in ("gpu-operator", "gpu-operator-nri", "gke")},
     "bare": ("--set", BARE, "--set-json", "networkPolicy.httpFrom=[]", "--set-json", "agent.tolerations=[]"),
 }
 
@@ -125,6 +130,44 @@ def test_the_agent_gets_only_the_capabilities_that_it_needs_and_claims_no_gpu(va
     assert "nvidia.com/gpu" not in str(agent["resources"])
 
 
+def agent_pod(*flags):
+    return pick(render(*flags), "DaemonSet")["spec"]["template"]
+
+
+def test_a_security_context_is_added_to_the_charts_own():
+    extra = '{"seLinuxOptions":{"type":"spc_t"},"readOnlyRootFilesystem":false,"capabilities":{"add":["SYSLOG"]}}'
+    (agent,) = agent_pod("--set-json", f"agent.securityContext={extra}")["spec"]["containers"]
+    capabilities = {"drop": ["ALL"], "add": ["SYS_PTRACE", "DAC_OVERRIDE", "SYSLOG"]}
+    expected = {**json.loads(extra), "allowPrivilegeEscalation": False, "capabilities": capabilities}
+    assert agent["securityContext"] == expected
+
+
+def test_apparmor_is_lifted_only_for_an_agent_that_inspects_or_ends_ranks():
+    assert agent_pod()["spec"]["securityContext"]["appArmorProfile"] == {"type": "Unconfined"}
+    old = agent_pod("--kube-version=1.29.0")
+    assert "appArmorProfile" not in old["spec"]["securityContext"]
+    assert old["metadata"]["annotations"]["container.apparmor.security.beta.kubernetes.io/agent"] == "unconfined"
+    assert "apparmor" not in str(agent_pod("--set", "agent.inspect=false")).lower()
+
+
+def test_the_validation_worker_cannot_use_up_the_agents_memory():
+    limit = agent_pod()["spec"]["containers"][0]["resources"]["limits"]["memory"]
+    assert int(limit.removesuffix("Mi")) << 20 >= 2 * MAX_MEMORY_BYTES
+
+
+def test_the_operators_values_wait_for_the_driver_and_fit_an_older_operator_as_their_comment_says(tmp_path):
+    file = CHART / "values-gpu-operator.yaml"
+    flags = shlex.split(re.search(r"--set-json .*", file.read_text())[0])
+    assert agent_pod("-f", file, *flags)["spec"]["nodeSelector"] == {"nvidia.com/gpu.present": "true"}
+    (waiter,) = agent_pod("-f", file)["spec"]["initContainers"]
+    command = [*waiter["command"], *(each.replace("/host", str(tmp_path)) for each in waiter["args"])]
+    with harness.Started(command, tmp_path, "waiter") as waiting:
+        harness.wait_until(lambda: "waiting for /run/nvidia/validations/toolkit-ready" in waiting.stdout)
+        assert waiting.process.poll() is None
+        (tmp_path / "toolkit-ready").touch()
+        assert waiting.wait() == 0
+
+
 def test_the_charts_alerts_and_dashboards_are_those_of_deploy():
     manifests = render(*ALL_OPTIONS)
     source = (DEPLOY / "prometheus/alerts.yaml").read_text().replace("docs/alerts.md", "https://wiki.test/alerts")
@@ -142,6 +185,11 @@ def test_the_examples_are_valid_and_the_sidecar_way_passes_the_restricted_level(
     for replica in example("pytorchjob")["spec"]["pytorchReplicaSpecs"].values():
         template = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "a"}}
         assert_valid(cluster, "dry", {**template, "template": replica["template"]})
+    assert_valid(cluster, "strict", example("labelled-job"))
+    assert_valid(cluster, "dry", *objects((DEPLOY / "examples/trainjob.yaml").read_text()))
+    ray = example("rayjob")["spec"]["rayClusterSpec"]  # as for PyTorchJob
+    for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"]):
+        assert_valid(cluster, "dry", {**template, "template": group["template"]})
     without_agents = render("--set", "agent.enabled=false", namespace="strict")
     assert_valid(cluster, "strict", example("sidecar"), *without_agents)
     assert "hostPath" in cluster.validate("strict", example("job")).stderr
@@ -194,6 +242,29 @@ def test_the_agent_learns_namespace_pod_and_workload_of_its_own_nodes_pods(clust
 
     harness.wait_until(lambda: find(here) == Workload("research", "sft-0", here, "Job/sft"), lambda: find(here))
     assert "no such pod on node node-c" in str(find(elsewhere))
+
+
+def test_a_trainjobs_pod_is_named_after_it_and_its_event_outlives_the_pod(cluster):
+    _, train_job = objects((DEPLOY / "examples/trainjob.yaml").read_text())
+    cluster.create("research", train_job)
+    uid = cluster.get("trainjob", "-n", "research", "train")["metadata"]["uid"]
+    owner = {"apiVersion": train_job["apiVersion"], "kind": "TrainJob", "name": "train", "uid": uid, "controller": True}
+    cluster.create("research", {**example("jobset"), "metadata": {"name": "train", "ownerReferences": [owner]}})
+    pod_uid = add_pod(cluster, "train-node-0", "node-g", labels={"jobset.sigs.k8s.io/jobset-name": "train"})
+    agent, coordinator = (Api(cluster.settings_of("watch", f"stallwatch-{x}")) for x in ("agent", "coordinator"))
+
+    async def announce():
+        with contextlib.suppress(Refused):  # the API server's cache may lag
+            pod = await PodDirectory(agent, "node-g", lambda: 0.0).find(f"0::/kubepods/pod{pod_uid}/main\n")
+            writer = EventWriter(coordinator, lambda _: pod)
+            writer.on_incident(incident(pod=pod.pod, pod_uid=pod_uid))
+            await asyncio.gather(*writer.pending)
+            return pod.owner
+
+    assert harness.wait_until(lambda: asyncio.run(announce())) == "TrainJob/train"
+    cluster.kubectl("delete", "pod", "-n", "research", "train-node-0", "--force")
+    described = cluster.kubectl("describe", "trainjob", "-n", "research", "train")
+    assert "Culprit in pod train-node-0: rank 1, at /srv/train.py:25 in step." in described
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ NODE = {"instance": "node-b"}
 GPU = {**NODE, "UUID": "GPU-1", "gpu": "2"}
 PROBE = {**JOB, **NODE, "rank": "3", "probe": "answer"}
 AGENT, COORDINATOR = {**NODE, "job": "stallwatch-agent"}, {"job": "stallwatch-coordinator"}
+GPU_NODE = "kube_node_status_allocatable", {"node": "node-b", "resource": "nvidia_com_gpu"}
 WHERE = "rank 3 in pod sft-1 on node-b"
 # A value a minute: the trouble lasts for ten, and is over at the eleventh.
 PRESENT, HIGH, LOW, FINE, BRIEFLY_LOW = "1x10 stale", "1x10 0x9", "0x10 1x9", "1x20", "1x8 0 0 1x9"
@@ -114,6 +115,43 @@ CASES = [
     ),
     Case("GpuFault", [("stallwatch_gpu_fault", GPU, HIGH)], GPU, "GPU 2 of node-b has a fault"),
     Case("GpuFault", [("stallwatch_gpu_fault", GPU, "0x20"), ("stallwatch_gpu_rank_info", {**GPU, **JOB}, FINE)]),
+    Case(
+        "HealthCheckFailing",
+        [("stallwatch_checks_healthy", {**JOB, **NODE}, LOW), ("stallwatch_rank_info", {**IN_POD, **NODE}, FINE)],
+        {**JOB, **NODE, "job_namespace": "research"},
+        "Job sft fails a health check on node-b",
+    ),
+    Case(
+        "GpusUnseen",
+        [("stallwatch_gpu_unseen_ranks", AGENT, "8x10 0x9")],
+        NODE,
+        "Ranks on node-b use GPUs that the stallwatch agent cannot see",
+    ),
+    Case(
+        "GpusUnseen", [("stallwatch_gpu_unseen_ranks", AGENT, "0x8 8 8 0x9"), ("stallwatch_gpu_source_up", AGENT, LOW)]
+    ),
+    Case(
+        "GpuDriverHung",
+        [("stallwatch_gpu_driver_hung", AGENT, HIGH)],
+        NODE,
+        "The NVIDIA driver on node-b does not answer",
+    ),
+    Case("GpuDriverHung", [("stallwatch_gpu_driver_hung", AGENT, "0x8 1 1 0x9")]),
+    Case(
+        "AgentMissing",
+        [(*GPU_NODE, "8x20"), ("up", {**AGENT, "instance": "node-a"}, FINE), ("up", AGENT, "_x11 1x9")],
+        {**NODE, "node": "node-b"},
+        "The GPU node node-b has no stallwatch agent",
+    ),
+    Case("AgentMissing", [(*GPU_NODE, "0x20"), ("up", {**AGENT, "instance": "node-a"}, FINE)]),
+    Case("AgentMissing", [(*GPU_NODE, "8x20"), ("up", COORDINATOR, FINE)]),  # only sidecars
+    Case(
+        "WebhookFailing",
+        [("stallwatch_webhook_up", NODE, LOW)],
+        NODE,
+        "The webhook of stallwatch on node-b does not accept its posts",
+    ),
+    Case("WebhookFailing", [("stallwatch_webhook_up", NODE, BRIEFLY_LOW)]),
     Case("AgentDown", [("up", AGENT, LOW)], NODE, "The stallwatch agent on node-b is down"),
     Case("AgentDown", [("up", AGENT, BRIEFLY_LOW), ("up", {"job": "other"}, LOW)]),
     *(
@@ -141,7 +179,9 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{'fires' if case.summary else 'silent'}")
-def test_rule(case, tmp_path):
+@pytest.mark.parametrize("target", [{}, {"cluster": "east", "namespace": "watch"}], ids=["bare", "kubernetes"])
+def test_rule(case, target, tmp_path):
+    """`target` is what the scrape adds to every series. An alert keeps it, but a job's alert gets the job's namespace."""
     rule = RULES[f"Stallwatch{case.alert}"]
     alerts = []
     if case.summary:
@@ -149,11 +189,15 @@ def test_rule(case, tmp_path):
             "{{ .Labels.incident }}", case.labels.get("incident", "")
         )
         words = {**rule["annotations"], "summary": case.summary, "description": description}
-        alerts.append({"exp_labels": {**case.labels, **rule["labels"]}, "exp_annotations": words})
+        team = {"namespace": case.labels["job_namespace"]} if "job_namespace" in case.labels else {}
+        alerts.append({"exp_labels": {**target, **team, **case.labels, **rule["labels"]}, "exp_annotations": words})
     test = {
         "interval": "1m",
         "input_series": [
-            {"series": name + "{" + ",".join(f'{k}="{v}"' for k, v in labels.items()) + "}", "values": values}
+            {
+                "series": name + "{" + ",".join(f'{k}="{v}"' for k, v in (labels | target).items()) + "}",
+                "values": values,
+            }
             for name, labels, values in case.series
         ],
         "alert_rule_test": [

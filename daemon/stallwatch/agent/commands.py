@@ -8,6 +8,7 @@ from stallwatch.agent.abort import RankEnder
 from stallwatch.agent.extension import ExtensionRunner
 from stallwatch.agent.inspection.evidence import with_exit_as_of
 from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.inspection.ras import RasQueries
 from stallwatch.agent.job_log.core import JobLogs
 from stallwatch.agent.job_log.root_cause import RootCauses
 from stallwatch.agent.ranks.state import Rank
@@ -47,6 +48,7 @@ class Commands:
         self._ranks, self._inspector, self._reporter, self._extensions = ranks, inspector, reporter, extensions
         self._ender, self._job_logs, self._root_causes = ender, job_logs, root_causes
         self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
+        self.ras = RasQueries()
         self.slurm: Callable[[SlurmRequest], Awaitable[Answer]] | None = None
 
     def exit_status(self, status: int) -> int:
@@ -78,6 +80,8 @@ class Commands:
             answer = Answer(printed=await self._job_logs.write(self._ranks.select(notice.processes), notice.text))
         elif verdict := command.short_verdict:
             self._root_causes.keep(verdict, self._ranks.select(verdict.processes))
+        elif command.ask_ras:
+            answer = Answer(ras=await self.ras.ask(self._ranks.select((command.ask_ras,))))
         elif command.resend:
             self._reporter.resend()
         return replace(answer, id=command.id)

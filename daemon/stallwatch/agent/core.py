@@ -125,6 +125,8 @@ class Agent:
             self._log_problems(rank)
         if message.printed:
             self.job_logs.on_printed(rank, message.printed)
+        if message.ras:
+            self.commands.ras.on_answer(rank, message.ras)
         for each in message.notes:
             self.extension_runner.deliver(rank.info, each)
         self.reporter.report_soon_if_changed(rank)

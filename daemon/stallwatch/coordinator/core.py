@@ -19,6 +19,7 @@ from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.recovery.node_health import NodeFitness
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.files import Store
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.cluster import Command, NodeReport, RankIdentity
 from stallwatch.model.text import printable
 from stallwatch.runtime.supervisor import Supervisor
@@ -96,6 +97,10 @@ class Coordinator:
     def current(self) -> list[JobMonitor]:
         """The monitor of the latest attempt of each job."""
         return [monitor for job, monitor in self.monitors.items() if self.registry.newest(job.id) is job]
+
+    def open_incidents(self) -> list[IncidentRecord]:
+        """Of live jobs."""
+        return [record for monitor in self.monitors.values() for record in monitor.open_incidents]
 
     def find(self, wanted: str) -> list[JobMonitor]:
         """Live jobs by id, or else by name."""

@@ -172,6 +172,10 @@ class IncidentManager:
             await self.repository.written(name)
             self._notifier.notify(lambda listener: listener.on_action(changed, action))
 
+    def add_notes(self, name: str, notes: list[str]) -> None:
+        record = self.repository.records[name]
+        self.repository.update(record.with_changes(notes=tuple(dict.fromkeys((*record.notes, *notes)))))
+
     def note_recovery(self, name: str, resolves: bool) -> None:
         record = self.repository.records[name]
         if not resolves:

@@ -1,11 +1,16 @@
-"""The facts beside a verdict that decide whether a restart can help."""
+"""The facts beside a verdict: those that decide whether a restart can help, and the clues from its GPUs."""
 
 from dataclasses import replace
+from itertools import islice
 
 from stallwatch.diagnosis.activity import faults_of
 from stallwatch.model.evidence import MAX_LOOP_COUNTERS, Evidence
+from stallwatch.model.ranks import name_ranks
+from stallwatch.model.text import printable
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Reason
+
+MAX_CLUES = 4
 
 
 def with_circumstances(verdict: Verdict, evidence: Evidence) -> Verdict:
@@ -15,7 +20,18 @@ def with_circumstances(verdict: Verdict, evidence: Evidence) -> Verdict:
     nodes = tuple(sorted(set(filter(None, _faulty_nodes(verdict, evidence)))))
     highest = {x.name: x for x in sorted((x for rank in ranks for x in rank.loop_counters), key=lambda x: x.value)}
     counters = tuple(highest[name] for name in sorted(highest)[:MAX_LOOP_COUNTERS])
-    return replace(verdict, during_shutdown=is_told, faulty_nodes=nodes, loop_counters=counters)
+    notes = (*verdict.notes, *_gpu_clues(verdict, evidence))
+    return replace(verdict, during_shutdown=is_told, faulty_nodes=nodes, loop_counters=counters, notes=notes)
+
+
+def _gpu_clues(verdict: Verdict, evidence: Evidence) -> list[str]:
+    """A note for each kind of error, those of the culprits first. Another process on the GPU may have caused it."""
+    culprits = set(verdict.culprit_ranks)
+    clues: dict[str, list[int]] = {}
+    for rank in sorted(evidence.ranks.values(), key=lambda x: (x.rank not in culprits, x.rank)):
+        for clue in rank.hardware.clues if rank.hardware else ():
+            clues.setdefault(printable(clue.what, 200), []).append(rank.rank)
+    return [f"The GPU of {name_ranks(ranks)} {what}." for what, ranks in islice(clues.items(), MAX_CLUES)]
 
 
 def _faulty_nodes(verdict: Verdict, evidence: Evidence) -> list[str]:

@@ -17,10 +17,11 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality
 from grpclib.exceptions import GRPCError
 
-from stallwatch.hook import mailbox, problems, stderr
+from stallwatch.hook import mailbox, problems, ras, stderr
 from stallwatch.hook.descriptors import OwnEventLoop
 from stallwatch.hook.observer import Observer
 from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, Say, ToHook
+from stallwatch.model.ras import RasStatus
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, versions
 from stallwatch.wire.endpoints import ATTACH, find_socket
@@ -53,6 +54,7 @@ class Link:
         self._stopping = False
         self._printed: list[int] = []  # ids of messages that are in the log, of which the agent has not heard yet
         self._unwatched_since: float | None = time.monotonic()
+        self._ras_query: asyncio.Task[RasStatus] | None = None
         self._was_watched = self._has_said_unwatched = False
         self._why_unwatched = ""
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
@@ -148,6 +150,9 @@ class Link:
             while hello == self.hello and not listener.done():
                 while self._printed:
                     await stream.send_message(self._encode(FromHook(printed=self._printed.pop(0))))
+                if (query := self._ras_query) and query.done():
+                    self._ras_query = None
+                    await stream.send_message(self._encode(FromHook(ras=query.result())))
                 # Only heartbeats look for signs of work, so requests must not delay them.
                 request = self._requests.pop(0) if self._requests and now() < beat_at else None
                 message, sent = self._build_message_or_report_failure(request, sent)
@@ -210,6 +215,8 @@ class Link:
                 mailbox.deliver(message.note)
         if message.say:
             self._print(message.say)
+        if message.ask_ras and self.hello.nccl_ras and not self._ras_query:
+            self._ras_query = asyncio.ensure_future(ras.ask())
         if message.heard_last_words:
             self._acknowledged.set()
 

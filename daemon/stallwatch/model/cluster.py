@@ -9,6 +9,7 @@ from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.queries import Query, QueryReply
+from stallwatch.model.ras import RasStatus
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -238,6 +239,7 @@ class Command:
     notice: Notice | None = None
     short_verdict: ShortVerdict | None = None
     read_stacks: ReadStacks | None = None
+    ask_ras: str = ""  # the process that should ask NCCL's RAS
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,6 +259,7 @@ class Answer:
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
     stacks: tuple[RankStack, ...] = ()
+    ras: RasStatus | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,3 +37,4 @@ class Hardware:
     slowdown: str = ""  # why it is throttled, if it is
     history: tuple[Series, ...] = ()
     busy: bool = False  # it is reading or writing its memory, which a kernel that only waits for a peer hardly does
+    clues: tuple[Fault, ...] = ()  # errors of a process on the GPU, such as a page fault; they blame nobody

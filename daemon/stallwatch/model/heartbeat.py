@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stallwatch.model.collectives import Group, Root, TransferCount
 from stallwatch.model.evidence import Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
+from stallwatch.model.ras import RasStatus
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
 HEARTBEAT_S = 0.5
@@ -160,6 +161,7 @@ class FromHook:
     inspection: Inspection | None = None
     notes: tuple[ExtensionMessage, ...] = ()
     printed: int = 0  # the id of a `Say` whose text is now in the log
+    ras: RasStatus | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,3 +182,4 @@ class ToHook:
     heard_last_words: bool = False  # acknowledges an exit report; the proto fixes the name
     protocol: int = 0
     say: Say | None = None
+    ask_ras: bool = False

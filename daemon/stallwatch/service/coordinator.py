@@ -85,6 +85,9 @@ async def open_coordinator(
         if webhook := _build_webhook(settings, store, http):
             listeners.append(webhook)
             stack.push_async_callback(webhook.close, LAST_POST_S)
+            if settings.webhook_format == "alertmanager":
+                repeating = webhook.keep_alerts_firing(coordinator.open_incidents, coordinator.nodes.by_node)
+                stack.callback(asyncio.create_task(repeating).cancel)
 
         async def load() -> None:
             if webhook:

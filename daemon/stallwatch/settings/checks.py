@@ -15,6 +15,17 @@ class Chat(BaseModel):
     model: str = Field(description="The model's name on the server.")
     prompt: str = Field(description="The user message to send.")
     max_tokens: int = Field(default=256, gt=0, description="The maximum length of the answer, in tokens.")
+    max_completion_tokens: int | None = Field(
+        default=None,
+        gt=0,
+        description="If set, it is sent in place of `max_tokens`, which some servers refuse for a reasoning model. It "
+        "includes the tokens of the reasoning.",
+    )
+    structured_output: bool = Field(
+        default=False,
+        description="Send the schema as `response_format`, so that the server constrains the answer to it. Leave it "
+        "off to test what the model writes by itself.",
+    )
 
 
 class Endpoint(BaseModel):

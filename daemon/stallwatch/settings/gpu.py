@@ -32,6 +32,23 @@ class GpuSettings(BaseModel):
         description="Seconds for which a one-time error, such as an Xid (an error code of the NVIDIA driver), still "
         "counts as evidence in a verdict.",
     )
+    release_after: Seconds = Field(
+        default=10.0,
+        ge=0,
+        description="Seconds without a rank or any other process on the GPUs, after which the agent lets go of the "
+        "driver, so that it blocks no reset or driver upgrade. It then takes one reading a minute. 0 means never.",
+    )
+    exit_for_late_driver: bool = Field(
+        default=False,
+        description="Have the agent exit if the driver is loaded after its start and it still finds no NVML. A "
+        "container gets that library only when it is made, so this suits an agent that is restarted in a new one. The "
+        "Helm chart turns it on.",
+    )
+    pci_devices: str = Field(
+        default="",
+        description="The sysfs folder of the PCI devices, `/sys/bus/pci/devices`. A GPU that is there and that NVML "
+        "does not list then makes the node unfit. Set it only for an agent that may see all GPUs of its node.",
+    )
     faults_dir: Location | None = Field(
         default=None,
         description="The folder in which the agent keeps the faults that make its node unfit. If unset, `nodes` in the "

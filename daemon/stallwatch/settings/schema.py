@@ -191,9 +191,10 @@ class Settings(BaseModel):
         description="The URL to which each incident is posted, when it opens, is acted on, and is resolved. A "
         "failed post is retried for a day. The URL is never logged.",
     )
-    webhook_format: Annotated[Literal["json", "slack"], ANY_CASE] = Field(
+    webhook_format: Annotated[Literal["json", "slack", "alertmanager"], ANY_CASE] = Field(
         default="json",
-        description="The format of those posts: `json` for your own receiver, or `slack` for a Slack incoming webhook.",
+        description="The format of those posts: `json` for your own receiver, `slack` for a Slack incoming webhook, "
+        "or `alertmanager` for Alertmanager's `/api/v2/alerts`.",
     )
     external_url: Url | None = Field(
         default=None,

@@ -15,7 +15,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: "max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n  stallwatch_incident_open{proven=\"true\"} or stallwatch_incident_recent{proven=\"true\"}\n)"
+        expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n    stallwatch_incident_open{proven=\"true\"} or stallwatch_incident_recent{proven=\"true\"}\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
         instant: true
         range: false
     - refId: B
@@ -47,7 +47,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: "max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n  stallwatch_incident_open{proven=\"false\"} or stallwatch_incident_recent{proven=\"false\"}\n)"
+        expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n    stallwatch_incident_open{proven=\"false\"} or stallwatch_incident_recent{proven=\"false\"}\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
         instant: true
         range: false
     - refId: B
@@ -79,7 +79,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: max by (job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout)
+        expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
         instant: true
         range: false
     - refId: B
@@ -111,7 +111,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: max by (job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0
+        expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0,\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
         instant: true
         range: false
     - refId: B
@@ -143,7 +143,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: "(\n  sum by (job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~\"passed|unjudged\"}[15m])) > 0\n  and on (job_id, instance) stallwatch_checks_healthy == 0\n)\nor on (job_id, instance) max by (job_name, job_id, instance) (stallwatch_checks_healthy) == 0"
+        expr: "label_replace(\n  (\n    (\n      sum by (cluster, namespace, job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~\"passed|unjudged\"}[15m])) > 0\n      and on (cluster, job_id, instance) stallwatch_checks_healthy == 0\n    )\n    or on (cluster, job_id, instance) max by (cluster, namespace, job_name, job_id, instance) (stallwatch_checks_healthy) == 0\n  )\n  * on (cluster, job_id, instance) group_left (job_namespace) (\n    group by (cluster, job_id, instance, job_namespace) (stallwatch_rank_info)\n    or on (cluster, job_id, instance) group by (cluster, job_id, instance) (stallwatch_checks_healthy)\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
         instant: true
         range: false
     - refId: B
@@ -175,7 +175,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: "(\n  max by (instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)\n  and on (instance, UUID, gpu) stallwatch_gpu_fault == 1\n)\nor on (instance, UUID, gpu) max by (instance, UUID, gpu) (stallwatch_gpu_fault) == 1"
+        expr: "(\n  max by (cluster, namespace, instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)\n  and on (cluster, instance, UUID, gpu) stallwatch_gpu_fault == 1\n)\nor on (cluster, instance, UUID, gpu) max by (cluster, namespace, instance, UUID, gpu) (stallwatch_gpu_fault) == 1"
         instant: true
         range: false
     - refId: B
@@ -196,6 +196,134 @@ groups:
       summary: '{{ with .Labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} of {{ .Labels.instance }} has a fault {{- if .Labels.job_name }}, under rank {{ .Labels.rank }} of job {{ .Labels.job_name }}{{ end }}'
       description: A fault of this kind can stop a job.
       runbook_url: docs/alerts.md#stallwatchgpufault
+  - uid: stallwatchgpusunseen
+    title: StallwatchGpusUnseen
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (cluster, namespace, instance) (stallwatch_gpu_unseen_ranks) > 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: Ranks on {{ .Labels.instance }} use GPUs that the stallwatch agent cannot see
+      description: Hangs are still diagnosed, but a fault of those GPUs goes unnoticed.
+      runbook_url: docs/alerts.md#stallwatchgpusunseen
+  - uid: stallwatchgpudriverhung
+    title: StallwatchGpuDriverHung
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (cluster, namespace, instance) (stallwatch_gpu_driver_hung) == 1
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: The NVIDIA driver on {{ .Labels.instance }} does not answer
+      description: Jobs on that node may hang, and new ones may not start.
+      runbook_url: docs/alerts.md#stallwatchgpudriverhung
+  - uid: stallwatchagentmissing
+    title: StallwatchAgentMissing
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: "(\n  label_replace(group by (cluster, node) (kube_node_status_allocatable{resource=\"nvidia_com_gpu\"} > 0), \"instance\", \"$1\", \"node\", \"(.+)\")\n  unless on (cluster, instance) up{job=\"stallwatch-agent\"}\n)\n* on (cluster) group_left (namespace) topk by (cluster) (1, group by (cluster, namespace) (up{job=\"stallwatch-agent\"}))"
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 10m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: The GPU node {{ .Labels.instance }} has no stallwatch agent
+      description: The ranks on that node are unwatched. Their jobs are not affected.
+      runbook_url: docs/alerts.md#stallwatchagentmissing
+  - uid: stallwatchwebhookfailing
+    title: StallwatchWebhookFailing
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: min by (cluster, namespace, instance) (stallwatch_webhook_up) == 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: The webhook of stallwatch on {{ .Labels.instance }} does not accept its posts
+      description: Incidents reach nobody that way. The log of that process has the receiver's reason.
+      runbook_url: docs/alerts.md#stallwatchwebhookfailing
   - uid: stallwatchagentdown
     title: StallwatchAgentDown
     condition: B
@@ -207,7 +335,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: max by (instance) (up{job="stallwatch-agent"}) == 0
+        expr: max by (cluster, namespace, instance) (up{job="stallwatch-agent"}) == 0
         instant: true
         range: false
     - refId: B
@@ -239,7 +367,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: "max by (instance) (\n  stallwatch_agent_pod_lookup_success == 0\n  or (stallwatch_agent_connected == 0 and on () up{job=\"stallwatch-coordinator\"} == 1)\n)"
+        expr: "max by (cluster, namespace, instance) (\n  stallwatch_agent_pod_lookup_success == 0\n  or (stallwatch_agent_connected == 0 and on (cluster) up{job=\"stallwatch-coordinator\"} == 1)\n)"
         instant: true
         range: false
     - refId: B
@@ -271,7 +399,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: min by (instance, task) (stallwatch_task_up) == 0
+        expr: min by (cluster, namespace, instance, task) (stallwatch_task_up) == 0
         instant: true
         range: false
     - refId: B
@@ -303,9 +431,9 @@ groups:
         to: 0
       model:
         refId: A
-        expr: 'max(up{job="stallwatch-coordinator"}) == 0
+        expr: 'max by (cluster, namespace) (up{job="stallwatch-coordinator"}) == 0
 
-          or (count(stallwatch_agent_connected == 0) unless count(up{job="stallwatch-coordinator"}))'
+          or (count by (cluster, namespace) (stallwatch_agent_connected == 0) unless on (cluster) up{job="stallwatch-coordinator"})'
         instant: true
         range: false
     - refId: B

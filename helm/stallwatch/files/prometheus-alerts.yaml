@@ -4,7 +4,7 @@ groups:
   interval: 10s
   rules:
   - alert: StallwatchJobCannotContinue
-    expr: "max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n  stallwatch_incident_open{proven=\"true\"} or stallwatch_incident_recent{proven=\"true\"}\n)"
+    expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n    stallwatch_incident_open{proven=\"true\"} or stallwatch_incident_recent{proven=\"true\"}\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
     labels:
       severity: critical
     annotations:
@@ -12,7 +12,7 @@ groups:
       description: This is proven, so waiting will not help. The evidence is in incident {{ .Labels.incident }}.
       runbook_url: docs/alerts.md#stallwatchjobcannotcontinue
   - alert: StallwatchJobStalled
-    expr: "max by (job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n  stallwatch_incident_open{proven=\"false\"} or stallwatch_incident_recent{proven=\"false\"}\n)"
+    expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, incident, cause, reason, undecided, culprits, culprit_node, culprit_pod, place) (\n    stallwatch_incident_open{proven=\"false\"} or stallwatch_incident_recent{proven=\"false\"}\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
     labels:
       severity: critical
     annotations:
@@ -20,7 +20,7 @@ groups:
       description: It may yet move again. The evidence is in incident {{ .Labels.incident }}.
       runbook_url: docs/alerts.md#stallwatchjobstalled
   - alert: StallwatchJobNearTimeout
-    expr: max by (job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout)
+    expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, culprits, culprit_node, culprit_pod) (stallwatch_job_near_timeout),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
     for: 20s
     labels:
       severity: warning
@@ -29,7 +29,7 @@ groups:
       description: PyTorch ends the job when the timeout is up.
       runbook_url: docs/alerts.md#stallwatchjobneartimeout
   - alert: StallwatchStraggler
-    expr: max by (job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0
+    expr: "label_replace(\n  max by (cluster, namespace, job_name, job_id, job_namespace, workload, rank, culprit_node, culprit_pod) (stallwatch_rank_straggler_cost_ratio) > 0,\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
     for: 5m
     labels:
       severity: warning
@@ -38,7 +38,7 @@ groups:
       description: The job moves, at the pace of this rank.
       runbook_url: docs/alerts.md#stallwatchstraggler
   - alert: StallwatchHealthCheckFailing
-    expr: "(\n  sum by (job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~\"passed|unjudged\"}[15m])) > 0\n  and on (job_id, instance) stallwatch_checks_healthy == 0\n)\nor on (job_id, instance) max by (job_name, job_id, instance) (stallwatch_checks_healthy) == 0"
+    expr: "label_replace(\n  (\n    (\n      sum by (cluster, namespace, job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~\"passed|unjudged\"}[15m])) > 0\n      and on (cluster, job_id, instance) stallwatch_checks_healthy == 0\n    )\n    or on (cluster, job_id, instance) max by (cluster, namespace, job_name, job_id, instance) (stallwatch_checks_healthy) == 0\n  )\n  * on (cluster, job_id, instance) group_left (job_namespace) (\n    group by (cluster, job_id, instance, job_namespace) (stallwatch_rank_info)\n    or on (cluster, job_id, instance) group by (cluster, job_id, instance) (stallwatch_checks_healthy)\n  ),\n  \"namespace\", \"$1\", \"job_namespace\", \"(.+)\"\n)"
     for: 1m
     labels:
       severity: warning
@@ -47,15 +47,51 @@ groups:
       description: The job runs, but a probe, its numbers or its data are wrong.
       runbook_url: docs/alerts.md#stallwatchhealthcheckfailing
   - alert: StallwatchGpuFault
-    expr: "(\n  max by (instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)\n  and on (instance, UUID, gpu) stallwatch_gpu_fault == 1\n)\nor on (instance, UUID, gpu) max by (instance, UUID, gpu) (stallwatch_gpu_fault) == 1"
+    expr: "(\n  max by (cluster, namespace, instance, UUID, gpu, job_name, job_id, rank) (stallwatch_gpu_rank_info)\n  and on (cluster, instance, UUID, gpu) stallwatch_gpu_fault == 1\n)\nor on (cluster, instance, UUID, gpu) max by (cluster, namespace, instance, UUID, gpu) (stallwatch_gpu_fault) == 1"
     labels:
       severity: critical
     annotations:
       summary: '{{ with .Labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} of {{ .Labels.instance }} has a fault {{- if .Labels.job_name }}, under rank {{ .Labels.rank }} of job {{ .Labels.job_name }}{{ end }}'
       description: A fault of this kind can stop a job.
       runbook_url: docs/alerts.md#stallwatchgpufault
+  - alert: StallwatchGpusUnseen
+    expr: max by (cluster, namespace, instance) (stallwatch_gpu_unseen_ranks) > 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Ranks on {{ .Labels.instance }} use GPUs that the stallwatch agent cannot see
+      description: Hangs are still diagnosed, but a fault of those GPUs goes unnoticed.
+      runbook_url: docs/alerts.md#stallwatchgpusunseen
+  - alert: StallwatchGpuDriverHung
+    expr: max by (cluster, namespace, instance) (stallwatch_gpu_driver_hung) == 1
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: The NVIDIA driver on {{ .Labels.instance }} does not answer
+      description: Jobs on that node may hang, and new ones may not start.
+      runbook_url: docs/alerts.md#stallwatchgpudriverhung
+  - alert: StallwatchAgentMissing
+    expr: "(\n  label_replace(group by (cluster, node) (kube_node_status_allocatable{resource=\"nvidia_com_gpu\"} > 0), \"instance\", \"$1\", \"node\", \"(.+)\")\n  unless on (cluster, instance) up{job=\"stallwatch-agent\"}\n)\n* on (cluster) group_left (namespace) topk by (cluster) (1, group by (cluster, namespace) (up{job=\"stallwatch-agent\"}))"
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: The GPU node {{ .Labels.instance }} has no stallwatch agent
+      description: The ranks on that node are unwatched. Their jobs are not affected.
+      runbook_url: docs/alerts.md#stallwatchagentmissing
+  - alert: StallwatchWebhookFailing
+    expr: min by (cluster, namespace, instance) (stallwatch_webhook_up) == 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: The webhook of stallwatch on {{ .Labels.instance }} does not accept its posts
+      description: Incidents reach nobody that way. The log of that process has the receiver's reason.
+      runbook_url: docs/alerts.md#stallwatchwebhookfailing
   - alert: StallwatchAgentDown
-    expr: max by (instance) (up{job="stallwatch-agent"}) == 0
+    expr: max by (cluster, namespace, instance) (up{job="stallwatch-agent"}) == 0
     for: 5m
     labels:
       severity: warning
@@ -64,7 +100,7 @@ groups:
       description: The ranks on that node are unwatched. Their jobs are not affected.
       runbook_url: docs/alerts.md#stallwatchagentdown
   - alert: StallwatchAgentCutOff
-    expr: "max by (instance) (\n  stallwatch_agent_pod_lookup_success == 0\n  or (stallwatch_agent_connected == 0 and on () up{job=\"stallwatch-coordinator\"} == 1)\n)"
+    expr: "max by (cluster, namespace, instance) (\n  stallwatch_agent_pod_lookup_success == 0\n  or (stallwatch_agent_connected == 0 and on (cluster) up{job=\"stallwatch-coordinator\"} == 1)\n)"
     for: 5m
     labels:
       severity: warning
@@ -73,7 +109,7 @@ groups:
       description: Ranks on that node are unwatched. Their jobs are not affected.
       runbook_url: docs/alerts.md#stallwatchagentcutoff
   - alert: StallwatchTaskDown
-    expr: min by (instance, task) (stallwatch_task_up) == 0
+    expr: min by (cluster, namespace, instance, task) (stallwatch_task_up) == 0
     for: 5m
     labels:
       severity: warning
@@ -82,9 +118,9 @@ groups:
       description: A task keeps failing, or the disk hangs. /healthz says which. Jobs are not affected.
       runbook_url: docs/alerts.md#stallwatchtaskdown
   - alert: StallwatchCoordinatorDown
-    expr: 'max(up{job="stallwatch-coordinator"}) == 0
+    expr: 'max by (cluster, namespace) (up{job="stallwatch-coordinator"}) == 0
 
-      or (count(stallwatch_agent_connected == 0) unless count(up{job="stallwatch-coordinator"}))'
+      or (count by (cluster, namespace) (stallwatch_agent_connected == 0) unless on (cluster) up{job="stallwatch-coordinator"})'
     for: 2m
     labels:
       severity: critical

@@ -53,6 +53,7 @@ imagePullSecrets:
   {{- end }}
 {{- end }}
 {{- range $key, $value := pick (last .) "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" }}
+{{- if eq $key "nodeSelector" }}{{ range $label, $wanted := $value }}{{ if kindIs "invalid" $wanted }}{{ $_ := unset $value $label }}{{ end }}{{ end }}{{ end }}
 {{- if $value }}
 {{ dict $key $value | toYaml }}
 {{- end }}

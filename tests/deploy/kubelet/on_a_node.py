@@ -102,7 +102,9 @@ class Node(Cluster):
     def install(self):
         self.add_namespace("stallwatch")
         values = "coordinator.persistence.enabled=false,coordinator.settings.stall_after=5,agent.nodeCondition=true"
-        self.helm("install", "stallwatch", CHART, "-n", "stallwatch", "--set", values)
+        self.add_namespace("labelled", pod_security="restricted")
+        self.kubectl("label", "namespace", "labelled", "stallwatch.io/watch=true")
+        self.helm("install", "stallwatch", CHART, "-n", "stallwatch", "--set", f"{values},injection.enabled=true")
         # There is no DNS and no kube-proxy, so a line in /etc/hosts stands in for the Service.
         address = self.until(lambda: self.ready_pod("coordinator"))["status"]["podIP"]
         self.aliases = [{"ip": address, "hostnames": ["stallwatch-coordinator.stallwatch.svc"]}]
@@ -117,15 +119,17 @@ class Node(Cluster):
         (trainer,) = pod["containers"]
         del trainer["resources"]
         pod["hostAliases"] = self.aliases
-        trainer["env"].append({"name": "FAULT", "value": fault})
-        packages, mounts = Path(sysconfig.get_path("purelib")), trainer["volumeMounts"]
+        job["spec"]["template"].pop("metadata", None)  # the label, which the namespace has
+        pod.setdefault("volumes", [])
+        trainer.setdefault("env", []).append({"name": "FAULT", "value": fault})
+        packages, mounts = Path(sysconfig.get_path("purelib")), trainer.setdefault("volumeMounts", [])
         for number, part in enumerate(TORCH):
             # Through a claim, since `restricted` allows no host folder.
             claim = self.lend(namespace, f"torch-{number}", packages / part)
             pod["volumes"].append({"name": claim, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
             mounts.append({"name": claim, "mountPath": f"/opt/site-packages/{part}", "readOnly": True})
         self.create(namespace, job)
-        selector = ("--field-selector", "reason=TrainingIncident")
+        selector = ("--field-selector", "reason=TrainingIncident,involvedObject.kind=Pod")
         (event,) = self.until(lambda: self.get("events", "-n", namespace, *selector)["items"])
         path = f"/var/lib/stallwatch/incidents/{event['message'].partition('incident ')[2].split()[0]}/incident.json"
         return event, json.loads(self.until(lambda: self.ask("sh", "-c", f"cat {path} || true")))
@@ -151,10 +155,10 @@ def node():
         yield node
 
 
-def assert_names_the_culprit(node, namespace, event, incident, marker):
+def assert_names_the_culprit(node, namespace, event, incident, marker, workload="Job/train"):
     (pod,) = (each["metadata"] for each in node.get("pods", "-n", namespace)["items"])
     line = harness.line_of(SCRIPT, marker)
-    assert (incident["namespace"], incident["workload"]) == (namespace, "Job/train")
+    assert (incident["namespace"], incident["workload"]) == (namespace, workload)
     expected = {"rank": 1, "host": "node-a", "pod": pod["name"], "pod_uid": pod["uid"], "line": line}
     assert expected.items() <= incident["culprits"][-1].items(), json.dumps(incident)
     assert incident["dumps"] == 2, incident
@@ -188,6 +192,35 @@ def test_a_sidecar_does_it_under_the_restricted_level(node):
     event, incident = node.train("tenant", "sidecar", "mismatch")
     assert (incident["cause"], incident["proven"]) == ("mismatch", True)
     assert_names_the_culprit(node, "tenant", event, incident, "# mismatch")
+
+
+def test_the_namespaces_label_is_enough_under_the_restricted_level_and_the_images_pythonpath_stays(node):
+    event, incident = node.train("labelled", "labelled-job", "mismatch")
+    assert (incident["job"], incident["cause"], incident["proven"]) == ("sft", "mismatch", True)
+    assert_names_the_culprit(node, "labelled", event, incident, "# mismatch", "Job/sft")
+    node.until(lambda: incident["summary"] in node.kubectl("logs", "-n", "labelled", "job/sft"))
+    node.until(lambda: incident["id"] in node.kubectl("describe", "job", "-n", "labelled", "sft"))
+    inside = ("exec", "-n", "labelled", "job/sft", "--")
+    assert node.kubectl(*inside, "printenv", "PYTHONPATH").strip() == "/srv/library"
+    assert "Read-only file system" in node.try_kubectl(*inside, "touch", "/run/stallwatch/file").stderr
+    assert not node.get("secrets", "-n", "labelled")["items"]
+    node.kubectl("delete", "job", "-n", "labelled", "sft")
+
+
+def test_a_labelled_pod_starts_while_there_is_no_agent(node):
+    def select(nodes):
+        patch = json.dumps({"spec": {"template": {"spec": {"nodeSelector": nodes}}}})
+        node.kubectl("patch", "-n", "stallwatch", "daemonset/stallwatch-agent", "-p", patch)
+
+    select({"no": "node"})
+    node.until(lambda: not node.get("pods", "-n", "stallwatch", "-l", "app.kubernetes.io/component=agent")["items"])
+    job = example("labelled-job")
+    job["metadata"]["name"] = "alone"
+    job["spec"]["template"]["spec"]["containers"][0] |= {"command": ["printenv", "STALLWATCH"], "resources": {}}
+    node.create("labelled", job)
+    node.until(lambda: node.get("job", "-n", "labelled", "alone")["status"].get("succeeded"))
+    select(None)
+    node.until(lambda: "stallwatch_agent_connected 1.0" in node.metrics("agent"))
 
 
 def test_the_agent_sets_its_condition_beside_the_kubelets(node):

@@ -50,7 +50,10 @@ _SILENT = _unusable("does not answer the driver, while the node's other GPUs do"
 _FLAGS = {
     "remap_pending": Symptom("has a memory row waiting to be remapped", "reset the GPU when it is next idle"),
     "remap_failed": Symptom("has failed to remap a memory row", xids.REPLACE, service=Service.REPAIR),
+    "fabric_failed": Symptom("could not join the NVLink fabric", "check the log of the fabric manager"),
 }
+_MISSING = _unusable("is on the PCI bus, but the driver does not list it", xids.REBOOT, service=Service.REBOOT)
+_INIT_FAILED = Symptom("could not be started by the driver (RmInitAdapter failed)", f"if it repeats, {xids.REBOOT}")
 # The Xid that comes with it says whether the GPU needs a reset.
 _UNCORRECTED = Symptom("had an uncorrectable memory error", xids.RESET, stops_work=True)
 
@@ -95,6 +98,7 @@ class Gpu:
         self.xid_counts: Counter[int] = Counter()
         self._stale_after = stale_after
         self._problems = Problems(window_s)
+        self.clues = Problems(window_s)  # errors of a process, which say nothing against the GPU
         self._values: Mapping[str, float] = {}
         self._read_at: float | None = None
         self._answering_since = 0.0
@@ -165,13 +169,26 @@ class Gpu:
         if self._read_at is None:
             self._read_at = self._answering_since = now
 
+    def keep_readings(self, now: float) -> None:
+        """Keeps the last reading valid, while the agent has let go of the driver on purpose."""
+        if self._read_at is not None and not self.stale(now):
+            self._read_at = now
+
+    def set_missing(self, missing: bool, now: float) -> None:
+        self._problems.set_condition("missing", _MISSING if missing else None, now)
+
+    def add_init_failure(self, now: float) -> None:
+        self._problems.add_event("init_failed", _INIT_FAILED, now)
+
     def forget_events(self) -> None:
         self._problems.drop_events()
 
     def set_silent(self, silent: bool, now: float) -> None:
         self._problems.set_condition("silent", _SILENT if silent else None, now - self.silent_s(now))
 
-    def add_xid(self, code: int, source: str, now: float, fatal: bool = False) -> None:
+    def add_xid(
+        self, code: int, source: str, now: float, fatal: bool = False, pid: int = 0, in_slice: bool = False
+    ) -> None:
         """Records an Xid.
 
         NVML and the kernel log report the same events, so for reports that are close in time, the count is that of the
@@ -187,7 +204,14 @@ class Gpu:
         self.xid_counts[code] += max(reports.values()) - before
         self._recent_xids[code] = now, reports, fatal or was_fatal
         xid = xids.meaning(code, fatal or was_fatal)
-        if xid.origin is not xids.Origin.APPLICATION:
+        # We do not know a rank's MIG slice, so an error that stays within one must not be blamed on any rank.
+        is_contained = xid.stops_work and not xid.service and (in_slice or self._last_values.get("mig"))
+        if xid.origin is xids.Origin.APPLICATION or is_contained:
+            # NVML's report of the same event names no process, and must not replace the kernel's.
+            if code != xids.CLEANUP and (pid or max(reports.values()) > before):
+                where = " in one MIG slice" * bool(is_contained) + f" in process {pid}" * bool(pid)
+                self.clues.add_event(f"xid_{code}", Symptom(f"{xid.what}{where}, Xid {code}", xid.action), now)
+        else:
             lasting = code == xids.FELL_OFF_THE_BUS
             symptom = Symptom(
                 f"{xid.what}, Xid {code}", xid.action, xid.stops_work, lasting, xid.is_nvlink, xid.service
@@ -208,6 +232,7 @@ class Gpu:
             self._answering_since = now
         self._values, self._read_at = values, now
         self._problems.set_condition("silent", None, now)
+        self.set_missing(False, now)
         self._problems.set_condition("lost", _LOST if lost else None, now)
         self._problems.set_condition("needs_recovery", advice, now)
         for name, symptom in _FLAGS.items():

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections import deque
 from typing import NamedTuple
 
 from stallwatch.agent.gpu.xids import FELL_OFF_THE_BUS
@@ -18,8 +19,15 @@ _ADDRESS = r"(?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})(?:\.[
 # name that a user chose.
 _PREFIX = re.compile(r"(?:[0-9]+,[0-9]+,[0-9]+,[^;]*;|[^\[\]]{0,100}? kernel: )?(?:\[[^\]]{1,40}\] )?")
 _XID = re.compile(rf"NVRM: Xid \({_ADDRESS}(?: GPU-I:[0-9]+)?(?: GPU-CI:[0-9]+)?\): ([0-9]{{1,4}})\b")
+_PID = re.compile(r", pid=([0-9]{1,10})\b")
 _SXID = re.compile(rf"nvidia-nvswitch[0-9]+: SXid \({_ADDRESS}\): ([0-9]{{1,6}})\b")
 _OFF_THE_BUS = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
+# One message of three lines. /dev/kmsg and rsyslog escape the line ends, and other logs have three entries.
+_LINE_END = re.compile(r"(?:\\x0a|#012| )\s*NVRM: ")
+_NOT_RESPONDING = re.compile(
+    rf"NVRM: The NVIDIA GPU {_ADDRESS} \(PCI ID: \S+\) installed in this system has fallen off"
+)
+_INIT_FAILED = re.compile(rf"NVRM: GPU {_ADDRESS}: RmInitAdapter failed")
 _IDENTITY = re.compile(rf"NVRM: GPU at {_ADDRESS}: (GPU-[0-9a-fA-F-]{{36}})")
 _FATAL = re.compile(r" Fatal(?:,| XC)")
 
@@ -30,6 +38,7 @@ class LineKind(Word):
     XID = "xid"  # an error of a GPU
     SWITCH_XID = "sxid"  # an error of an NVSwitch
     OFF_THE_BUS = "off_the_bus"  # printed beside Xid 79, or instead of it
+    INIT_FAILED = "init_failed"  # the driver could not start the GPU
     IDENTITY = "identity"  # gives the UUID of the GPU at a PCI address
 
 
@@ -41,21 +50,31 @@ class DriverLine(NamedTuple):
     code: int = 0
     fatal: bool = False
     uuid: str = ""
+    pid: int = 0  # of the process that caused an Xid, in the host's namespace
+    in_slice: bool = False  # the Xid is of one MIG slice
 
 
 def parse(line: str) -> DriverLine | None:
     """Parses a line of /dev/kmsg, dmesg or syslog. Returns None unless it is one of the driver's lines that we use."""
-    line = line[:MAX_LINE_BYTES].lstrip("\ufeff")
-    prefix = _PREFIX.match(line)
-    message = line[prefix.end() if prefix else 0 :]
+    message = _message(line)
     for kind, pattern in ((LineKind.XID, _XID), (LineKind.SWITCH_XID, _SXID)):
         if match := pattern.match(message):
-            return DriverLine(kind, _address(match), int(match[4]), bool(_FATAL.search(message)))
-    if match := _OFF_THE_BUS.match(message):
+            found = DriverLine(kind, _address(match), int(match[4]), bool(_FATAL.search(message)))
+            pid = _PID.match(message, match.end())
+            return found._replace(pid=int(pid[1]) if pid else 0, in_slice=" GPU-I:" in match[0])
+    if match := _INIT_FAILED.match(message):
+        return DriverLine(LineKind.INIT_FAILED, _address(match))
+    if match := _OFF_THE_BUS.match(message) or _NOT_RESPONDING.match(_LINE_END.sub(" ", message)):
         return DriverLine(LineKind.OFF_THE_BUS, _address(match), FELL_OFF_THE_BUS)
     if match := _IDENTITY.match(message):
         return DriverLine(LineKind.IDENTITY, _address(match), uuid=match[4])
     return None
+
+
+def _message(line: str) -> str:
+    line = line[:MAX_LINE_BYTES].lstrip("\ufeff")
+    prefix = _PREFIX.match(line)
+    return line[prefix.end() if prefix else 0 :].strip()
 
 
 def _address(match: re.Match[str]) -> Address:
@@ -71,6 +90,7 @@ class KernelLog:
     def __init__(self, path: str) -> None:
         self._path = path
         self._partial = b""
+        self._latest: deque[str] = deque(maxlen=3)
         self._fd = self._open()
         if not stat.S_ISFIFO(os.fstat(self._fd).st_mode):
             try:
@@ -95,11 +115,18 @@ class KernelLog:
             *lines, partial = (self._partial + chunk).split(b"\n")
             self._partial = partial[:MAX_LINE_BYTES]
             ours = (line for line in lines if b"NVRM: " in line or b"SXid" in line)
-            found += [parsed for line in ours if (parsed := parse(line.decode(errors="replace")))]
+            found += [parsed for line in ours if (parsed := self._parse(line.decode(errors="replace")))]
         return found
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _parse(self, line: str) -> DriverLine | None:
+        """Also tries the line as the end of a message of three lines."""
+        self._latest.append(_message(line))
+        if parsed := parse(line) or (self._latest[0].startswith("NVRM: The") and parse(" ".join(self._latest))):
+            self._latest.clear()
+        return parsed or None
 
     def _open(self) -> int:
         fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)

@@ -59,7 +59,7 @@ _READINGS = (
 )
 
 
-def source_metrics(sources: Mapping[str, bool], driver_hung: bool) -> Iterator[Metric]:
+def source_metrics(sources: Mapping[str, bool], driver_hung: bool, unseen_ranks: int) -> Iterator[Metric]:
     """The metrics that say whether each source of hardware data works."""
     yield from _family(
         "gpu_source_up",
@@ -68,6 +68,9 @@ def source_metrics(sources: Mapping[str, bool], driver_hung: bool) -> Iterator[M
         (([source], up) for source, up in sources.items()),
     )
     yield from _family("gpu_driver_hung", "1 if calls to the NVIDIA driver do not return.", [], [([], driver_hung)])
+    yield from _family(
+        "gpu_unseen_ranks", "Ranks on this node that use a GPU which the agent cannot read.", [], [([], unseen_ranks)]
+    )
 
 
 def gpu_metrics(gpus: Sequence[Gpu], ranks: Iterable[tuple[RankInfo, Gpu]], now: float) -> Iterator[Metric]:

@@ -10,7 +10,7 @@ from aiohttp import web
 from prometheus_client.metrics_core import Metric
 
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
-from stallwatch.agent.gpu import metrics, xids
+from stallwatch.agent.gpu import metrics, sysfs, xids
 from stallwatch.agent.gpu.device import Gpu
 from stallwatch.agent.gpu.fitness import FaultMemory, is_of
 from stallwatch.agent.gpu.infiniband import PortTracker, follow_ports
@@ -46,7 +46,10 @@ class GpuMonitor(Extension):
         self._settings = settings
         self._memory = FaultMemory(faults_file)
         self._inventory = Inventory(lambda: Gpu(settings.fault_window, settings.stale_after))
-        self._nvml = NvmlSource(settings.interval, settings.stale_after, node.now, self._on_nvml)
+        self._nvml = NvmlSource(
+            settings.interval, settings.stale_after, node.now, self._on_nvml, is_unneeded=self._is_idle
+        )
+        self._used_at = node.now()
         self._node_problems = Problems(settings.fault_window)  # of the driver, the ports and the NVSwitches
         self._ports = PortTracker(self._node_problems)
         self._kernel_log_reader = Worker("kernel_log")
@@ -64,6 +67,10 @@ class GpuMonitor(Extension):
         work = [self._nvml.run(), self._keep_reviewing(), self._keep_faults_on_disk()]
         if settings.kernel_log:
             work.append(self._follow_kernel_log())
+        if settings.pci_devices:
+            work.append(self._keep_comparing_with_bus())
+        if settings.exit_for_late_driver:
+            work.append(sysfs.exit_for_late_driver(lambda: self._nvml.absent))
         if settings.infiniband and Path(settings.infiniband).is_dir():
             root = Path(settings.infiniband)
             work.append(
@@ -101,7 +108,8 @@ class GpuMonitor(Extension):
         if gpu is None:
             return Hardware(faults=tuple(faults)) if faults else None
         series = gpu.history(now) if history else ()
-        return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), series, gpu.is_busy(now))
+        clues = tuple(_fault(Reason.UNKNOWN, x, now) for x in gpu.clues.current(now) if self._affects(x, rank))
+        return Hardware(gpu.uuid, gpu.index, tuple(faults), gpu.slowdown(now), series, gpu.is_busy(now), clues)
 
     def fitness(self) -> Fitness:
         """The node's own answer to whether it is fit. Every other part of stallwatch takes it from here."""
@@ -127,12 +135,44 @@ class GpuMonitor(Extension):
         ports_fresh = read_at is not None and now - read_at <= self._settings.stale_after
         log_fresh = self._kernel_log_open and self._kernel_log_reader.blocked_s <= self._settings.stale_after
         sources = {"nvml": self._nvml.up, "kernel_log": log_fresh, "infiniband": ports_fresh}
-        yield from metrics.source_metrics(sources, driver_hung=self._nvml.stale)
+        yield from metrics.source_metrics(sources, self._nvml.stale, len(self._unseen_ranks()))
         yield from metrics.gpu_metrics(self._inventory.gpus, self._ranks_with_gpu(self._node.live_ranks()), now)
         fitness = self.fitness()
         faulty = [gpu for gpu in self._inventory.gpus if any(is_of(fault, gpu) for fault in fitness.faults)]
         yield from metrics.fitness_metrics(fitness.is_fit, self._inventory.gpus, faulty)
         yield from metrics.port_metrics(list(self._ports.ports.values()) if ports_fresh else [])
+
+    def _unseen_ranks(self) -> list[RankInfo]:
+        """An index that names no GPU is only ambiguous. A driver that hangs has its own metric."""
+        return [
+            rank
+            for rank in self._node.live_ranks()
+            if rank.gpu
+            and not self._nvml.stale
+            and (not self._nvml.up or (rank.gpu.startswith("GPU-") and not self._inventory.named(rank.gpu)))
+        ]
+
+    def _is_idle(self) -> bool:
+        """Whether nobody has used the GPUs for a while. A job that we do not watch blocks a reset by itself."""
+        now = self._node.now()
+        if self._node.live_ranks() or any(gpu.values(now).get("processes") for gpu in self._inventory.gpus):
+            self._used_at = now
+        return 0 < self._settings.release_after <= now - self._used_at
+
+    async def _keep_comparing_with_bus(self) -> None:
+        """Finds GPUs that were gone before the agent started. NVML lists each GPU separately, so that gets time."""
+        reader, complete_since = Worker("pci_devices"), math.inf
+        while True:
+            await asyncio.sleep(self._settings.interval)
+            now = self._node.now()
+            is_complete = self._nvml.up and self._has_readings(now)
+            complete_since = min(complete_since, now) if is_complete else math.inf
+            if now - complete_since > self._settings.stale_after:
+                on_bus = await reader.run(lambda: sysfs.gpus_on_bus(Path(self._settings.pci_devices)))
+                complete_since, listed = now, [gpu for gpu in self._inventory.gpus if gpu.index >= 0]
+                if len(listed) < len(on_bus) and all(gpu.address for gpu in listed):
+                    for gpu in filter(None, map(self._inventory.at_address, on_bus)):
+                        gpu.set_missing(gpu.index < 0, now)
 
     def _has_readings(self, now: float) -> bool:
         listed = [gpu for gpu in self._inventory.gpus if gpu.index >= 0]
@@ -205,8 +245,10 @@ class GpuMonitor(Extension):
         elif gpu := self._inventory.at_address(line.address):
             if line.kind is LineKind.IDENTITY:
                 gpu.uuid = gpu.uuid or line.uuid
+            elif line.kind is LineKind.INIT_FAILED:
+                gpu.add_init_failure(now)
             else:
-                gpu.add_xid(line.code, line.kind.value, now, line.fatal)
+                gpu.add_xid(line.code, line.kind.value, now, line.fatal, line.pid, line.in_slice)
 
     async def _keep_reviewing(self) -> None:
         while True:
@@ -224,6 +266,9 @@ class GpuMonitor(Extension):
         self._seen = {name: seen for name, seen in self._seen.items() if now - seen[1] <= self._settings.fault_window}
         self._warned = {key: at for key, at in self._warned.items() if now - at < REPEAT_AFTER_S}
 
+        if self._nvml.resting:
+            for gpu in self._inventory.gpus:
+                gpu.keep_readings(now)
         hung = self._nvml.silent_s > HUNG_AFTER * self._settings.stale_after and not was_suspended
         self._node_problems.set_condition("driver", _DRIVER_HUNG if hung else None, now)
         for problem in self._node_problems.current(now):
@@ -233,7 +278,8 @@ class GpuMonitor(Extension):
             gpu.set_silent(gpu in listed and self._is_only_silent_gpu(gpu, listed, now), now)
             users = [rank for rank, used in ranks_with_gpu if used is gpu]
             # Skip GPUs that only the kernel log names: they belong to other containers.
-            for problem in gpu.problems(now) if users or gpu in listed or not listed else ():
+            is_ours = users or gpu in listed or not listed or self._settings.pci_devices
+            for problem in gpu.problems(now) if is_ours else ():
                 label = gpu.index if gpu in listed else gpu.bus_id
                 self._warn(gpu, f"GPU {label} of {self._node.name}", problem, users)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import subprocess
 import sys
 from collections.abc import Callable
@@ -20,7 +21,8 @@ MIN_REPLACE_AFTER_S = 5.0
 ABSENT_RETRY_S = 60.0  # on Kubernetes the driver may be installed after the agent starts
 MAX_RETRY_S = 600.0
 EXIT_POLL_S, MAX_EXIT_POLL_S = 0.05, 5.0
-LISTEN_S = 5.0
+LISTEN_S = 1.0
+REST_S = 60.0  # between two readings of GPUs that nobody uses
 
 Message = dict[str, Any]
 
@@ -35,6 +37,7 @@ class NvmlSource:
         now: Callable[[], float],
         deliver: Callable[[Message], None],
         quiet: bool = False,
+        is_unneeded: Callable[[], bool] = lambda: False,
     ) -> None:
         self._interval = interval
         self._stale_after = stale_after
@@ -46,6 +49,10 @@ class NvmlSource:
         self.absent = False
         self.problem = ""  # why the worker last failed
         self._quiet = quiet
+        self._is_unneeded = is_unneeded
+        self.resting = False  # there is no worker, because any client of the driver blocks a reset of the GPUs
+        self._unread: set[int] = set()  # the GPUs that the present worker has listed and not read yet
+        self._first_reading_at = math.inf
 
     @property
     def silent_s(self) -> float:
@@ -79,10 +86,25 @@ class NvmlSource:
             # A worker that is blocked inside the kernel survives SIGKILL. Wait for it: a new one would block too.
             while self._worker and self._worker.poll() is None:
                 await asyncio.sleep(max(EXIT_POLL_S, min(self.silent_s / 100, MAX_EXIT_POLL_S)))
+            if self.resting:
+                await self._rest()
+                continue
             failures = 0 if self._now() - began > MAX_RETRY_S else min(failures + 1, 16)
             await asyncio.sleep(min(MAX_RETRY_S, (ABSENT_RETRY_S if self.absent else self._interval) * 2**failures / 2))
 
+    async def _rest(self) -> None:
+        until = self._now() + REST_S
+        while self._now() < until and self._is_unneeded():
+            await asyncio.sleep(min(self._interval, LISTEN_S))
+        self.resting = False
+
+    def _may_rest(self) -> bool:
+        """Only after a full round of readings, unless some GPU does not answer."""
+        enough_s = self._stale_after * 2 if self._unread else self._interval / 2
+        return self.up and self._now() - self._first_reading_at >= enough_s and self._is_unneeded()
+
     async def _run_worker(self) -> None:
+        self._unread, self._first_reading_at = set(), math.inf
         if self._expected_since is None:
             self._expected_since = self._now()
         self._worker = worker = subprocess.Popen(
@@ -103,7 +125,7 @@ class NvmlSource:
             finally:
                 pipe.close()
         finally:
-            self._answered = False
+            self._answered = self.resting
             worker.stdin.close()
             worker.kill()
 
@@ -116,9 +138,12 @@ class NvmlSource:
         reading = asyncio.create_task(self._read(reader))
         try:
             while min(self.silent_s, self._now() - began) < limit_s:
-                await asyncio.wait([reading], timeout=LISTEN_S)
+                await asyncio.wait([reading], timeout=min(self._interval, LISTEN_S))
                 if reading.done():
                     reading.result()
+                    break
+                if self._may_rest():
+                    self.resting, self._expected_since = True, None
                     break
         finally:
             reading.cancel()
@@ -133,7 +158,11 @@ class NvmlSource:
             if kind == "failed":
                 self._fail(message["problem"], message["absent"])
                 return
+            if kind == "gpu":
+                self._unread.add(message["index"])
             if kind == "reading":
+                self._unread.discard(message["index"])
+                self._first_reading_at = min(self._first_reading_at, self._now())
                 self._expected_since, self._answered, self.absent = self._now(), True, False
             if kind:
                 self._deliver(message)

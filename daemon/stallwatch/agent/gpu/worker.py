@@ -5,6 +5,7 @@ hung GPU does not stop the readings of the others. To stay small, this file is r
 stallwatch.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ import pynvml
 LINKS_EVERY = 10  # readings; the links take far more calls than all the rest
 EVENT_WAIT_MS = 1000
 RECOVERY_ACTION_FIELD = 230  # fields are given by number, because older versions of pynvml lack their names
+FABRIC_COMPLETED = 3
 NVLINK_FIELDS = {161: "replay", 162: "recovery", 163: "crc", 208: "receive", 215: "recovery"}
 NVLINK_COUNTERS = {0: "replay", 1: "recovery", 2: "crc", 3: "crc"}
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
@@ -103,9 +105,20 @@ class Device:
             "ecc_uncorrected": self.ask("nvmlDeviceGetTotalEccErrors", 1, pynvml.NVML_VOLATILE_ECC),
             **dict(zip(("rows_corrected", "rows_uncorrected", "remap_pending", "remap_failed"), rows, strict=False)),
             "pcie_replays": self.ask("nvmlDeviceGetPcieReplayCounter"),
+            "fabric_failed": self._has_fabric_failed(),
+            "mig": (self.ask("nvmlDeviceGetMigMode") or (None,))[0],
+            "processes": len(self.ask("nvmlDeviceGetComputeRunningProcesses") or ()) or None,
             "recovery_action": next((value for _, value in self._fields([(RECOVERY_ACTION_FIELD, 0)])), None),
         }
         return {name: value for name, value in values.items() if value is not None}
+
+    def _has_fabric_failed(self) -> bool | None:
+        """Whether the GPU's registration with the NVLink fabric has ended in an error. None if it has not."""
+        if not hasattr(pynvml, "c_nvmlGpuFabricInfo_t"):
+            return None
+        fabric = pynvml.c_nvmlGpuFabricInfo_t()
+        self.ask("nvmlDeviceGetGpuFabricInfo", ctypes.byref(fabric))
+        return (fabric.state == FABRIC_COMPLETED and fabric.status != pynvml.NVML_SUCCESS) or None
 
     def _either(self, newer: str, older: str, *arguments: object) -> Any:
         answer = self.ask(newer, *arguments)

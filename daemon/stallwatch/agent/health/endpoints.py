@@ -9,6 +9,7 @@ from typing import Any
 
 import aiohttp
 
+from stallwatch.agent.health import chat
 from stallwatch.agent.health.syntax import EXCERPT_CHARS
 from stallwatch.checks.schemas import schema_text
 from stallwatch.model.checks import MAX_OUTPUT_BYTES, Outcome, ProbeRun, Result
@@ -22,6 +23,10 @@ class _Failed(Exception):
     def __init__(self, result: Result, detail: str, excerpt: str = "", starting: bool = False) -> None:
         self.outcome = Outcome(result, "", detail, excerpt)
         self.starting = starting  # a server also fails this way while it loads its model
+
+
+class ServerBusy(Exception):
+    """The server has answered with status 429. That says nothing about its output."""
 
 
 class EndpointProbe:
@@ -38,13 +43,14 @@ class EndpointProbe:
         self._first_try, self._has_answered = None, False
 
     async def run(self, now: float) -> ProbeRun | None:
-        """Makes one request. Returns None if it failed while the server may still be starting."""
+        """Makes one request. Returns None if it failed while the server may still be starting. Raises ServerBusy."""
         if self._first_try is None:
             self._first_try = now
         began = time.monotonic()
         run = ProbeRun(self.endpoint.name, 0, 0.0)
         try:
-            run = replace(run, schema=await self._schema(), output=await self._output())
+            schema = await self._schema()
+            run = replace(run, schema=schema, output=await self._output(schema))
         except _Failed as failed:
             if failed.starting and not self._has_answered and now - self._first_try < self.endpoint.startup_seconds:
                 return None
@@ -63,10 +69,10 @@ class EndpointProbe:
         except (OSError, TypeError, ValueError) as error:
             raise _Failed(Result.PROBE_ERROR, f"its schema cannot be read: {error}") from None
 
-    async def _output(self) -> str:
+    async def _output(self, schema: str) -> str:
         # Messages leave out the address and the library's own text, either of which may hold a secret.
         try:
-            status, body = await self._request()
+            status, body = await self._request(self._payload(schema))
         except asyncio.TimeoutError:
             raise _Failed(Result.TIMEOUT, f"no answer in {self.endpoint.timeout_seconds:g} s", starting=True) from None
         except aiohttp.ClientPayloadError:
@@ -74,14 +80,19 @@ class EndpointProbe:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _Failed(Result.PROBE_ERROR, f"the request failed ({type(error).__name__})", starting=True) from None
         text = body.decode("utf-8-sig", errors="replace")
+        if status == 429:
+            self._has_answered = True
+            raise ServerBusy
         if not 200 <= status < 300:
             raise _Failed(Result.PROBE_ERROR, f"HTTP status {status}", text[:EXCERPT_CHARS], status in (502, 503))
         if len(body) > MAX_OUTPUT_BYTES:
             raise _Failed(Result.TOO_LARGE, f"the answer is larger than {MAX_OUTPUT_BYTES:,} bytes")
-        return _chat_content(text) if self.endpoint.openai else text
+        output = chat.output_of(text) if self.endpoint.openai else text
+        if isinstance(output, Outcome):
+            raise _Failed(output.result, output.detail, output.excerpt)
+        return output
 
-    async def _request(self) -> tuple[int, bytes]:
-        payload = self._payload()
+    async def _request(self, payload: dict[str, Any] | None) -> tuple[int, bytes]:
         timeout = aiohttp.ClientTimeout(total=self.endpoint.timeout_seconds)
         async with (
             aiohttp.ClientSession(timeout=timeout, headers=self._headers(), auto_decompress=False) as session,
@@ -105,23 +116,11 @@ class EndpointProbe:
             headers["Authorization"] = f"Bearer {token}"
         return headers
 
-    def _payload(self) -> dict[str, Any] | None:
-        chat = self.endpoint.openai
-        if chat is None:
+    def _payload(self, schema: str) -> dict[str, Any] | None:
+        if self.endpoint.openai is None:
             return self.endpoint.body
-        messages = [{"role": "user", "content": chat.prompt}]
-        return {"model": chat.model, "messages": messages, "max_tokens": chat.max_tokens, **(self.endpoint.body or {})}
+        return {**chat.request(self.endpoint.openai, schema), **(self.endpoint.body or {})}
 
 
 def _dumps(payload: Any) -> str:
     return json.dumps(payload, default=str)  # a body from YAML can hold dates
-
-
-def _chat_content(text: str) -> str:
-    try:
-        content = json.loads(text)["choices"][0]["message"]["content"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        content = None
-    if not isinstance(content, str):
-        raise _Failed(Result.PROBE_ERROR, "the answer has no choices[0].message.content", text[:EXCERPT_CHARS])
-    return content

@@ -137,7 +137,7 @@ class HealthChecks(Extension):
             self._on_demand.answer(request, rank, reply)
 
     async def _probe_endpoint(self, endpoint: Endpoint) -> None:
-        from stallwatch.agent.health.endpoints import EndpointProbe
+        from stallwatch.agent.health.endpoints import EndpointProbe, ServerBusy
 
         probe = EndpointProbe(endpoint)
         while True:
@@ -147,9 +147,13 @@ class HealthChecks(Extension):
                 await asyncio.sleep(min(TICK_S, endpoint.every_seconds))
                 continue
             self._job(owner).probe(endpoint.name)
-            run = await probe.run(self._node.now())
-            if run and owner.job_id in self._present_job_ids():  # ignore a server that ended with its job
-                self._validate(owner, run)
+            try:
+                run = await probe.run(self._node.now())
+            except ServerBusy:
+                self._record_outcome(owner, ProbeRun(endpoint.name, 0, 0.0), None)
+            else:
+                if run and owner.job_id in self._present_job_ids():  # ignore a server that ended with its job
+                    self._validate(owner, run)
             await asyncio.sleep(endpoint.every_seconds)
 
     def _owner(self, endpoint: Endpoint) -> RankInfo | None:

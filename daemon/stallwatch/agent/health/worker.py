@@ -22,7 +22,7 @@ from referencing.exceptions import Unresolvable
 from stallwatch.agent.health.syntax import EXCERPT_CHARS, json_path, syntax_fault
 from stallwatch.model.checks import Outcome, Result
 
-MAX_MEMORY_BYTES = 1 << 30
+MAX_MEMORY_BYTES = 256 << 20  # well below the limit of the agent's pod, at which the whole container is killed
 
 
 def validate(schema_text: str, output: str) -> Outcome:

@@ -63,6 +63,9 @@ class EvidenceWriter:
     async def write_dump(self, kind: str, name: str, rank: int, data: bytes) -> str:
         return await self.attempt(partial(self._store.write_dump, kind, name, rank, data))
 
+    async def write_file(self, incident: str, file: str, data: bytes, deadline_s: float) -> None:
+        await self.attempt(partial(self._store.write, files.INCIDENTS, incident, file, data), deadline_s)
+
     async def dump_sizes(self, name: str) -> dict[int, int]:
         """The bytes of each dump in an incident's folder, by rank. Empty if the disk does not answer."""
         try:
@@ -70,12 +73,12 @@ class EvidenceWriter:
         except OSError:
             return {}
 
-    async def attempt(self, write: Callable[[], object]) -> str:
+    async def attempt(self, write: Callable[[], object], deadline_s: float | None = None) -> str:
         """Returns what went wrong, or the empty string."""
         try:
             if self._disk.blocked_s >= WRITE_S:
                 raise WorkerBusy("an earlier write has not returned")
-            await self._disk.run(write, WRITE_S)
+            await self._disk.run(write, deadline_s or WRITE_S)
         except Exception as error:
             return self._repository.note_write_failure(error)
         return ""

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stallwatch.coordinator.detectors.core import Detectors
+from stallwatch.coordinator.evidence import ras
 from stallwatch.coordinator.evidence.collector import EvidenceCollector
 from stallwatch.coordinator.incidents import IncidentManager, Snapshot
 from stallwatch.coordinator.jobs.attempt import JobAttempt
@@ -60,6 +61,7 @@ class JobMonitor:
         self._services, self._clock, self._incidents = services, services.clock, services.incidents
         self.machine = JobMachine(self.policy, self._clock(), services.started_at)
         self._collector = EvidenceCollector(job, services.registry, self._clock)
+        self._ras_notes: dict[str, list[str]] = {}  # by incident
         self._inspections = Inspections(job, self._collector, services.diagnosis, self._clock)
 
     @property
@@ -137,7 +139,10 @@ class JobMonitor:
                 verdict, evidence = effect.diagnosis.verdict, effect.diagnosis.evidence
                 wanted = self.policy.wanted_dumps(job.world_size, verdict)
                 dumps = await self._collector.dumps(effect.incident, wanted, force=True)
-                await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
+                # After the dumps, in case the query harms the job.
+                notes = await self._add_ras(effect.incident)
+                noted = verdict and replace(verdict, notes=(*verdict.notes, *notes))
+                await incidents.save(effect.incident, noted, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():
                 await self._services.recovery.end_job(job, effect.incident, self.policy)
@@ -154,6 +159,17 @@ class JobMonitor:
                 self.explanation = effect.text
                 self._debug(effect.text)
         return None
+
+    async def _add_ras(self, incident: str) -> list[str]:
+        """Returns the notes. NCCL is asked only for an incident's first verdict."""
+        if incident not in self._ras_notes and (found := await ras.ask_ras(self.job, self._clock())):
+            self._ras_notes[incident] = found.notes
+            self._services.job_log.tell(self.job.id, "\n".join(f"stallwatch: {note}" for note in found.notes))
+            if found.data:
+                await self._incidents.writer.write_file(incident, ras.FILE, found.data, SAVING_S)
+        if notes := self._ras_notes.get(incident, []):
+            self._incidents.add_notes(incident, notes)
+        return notes
 
     async def _warn(self, effect: m.Warn) -> None:
         is_urgent, verdict = effect.kind is WarningKind.NEAR_TIMEOUT, effect.diagnosis.verdict

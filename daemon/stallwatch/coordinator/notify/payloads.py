@@ -1,8 +1,10 @@
 """The bodies that the webhook posts. They hold no source code, which can be read only through the link."""
 
+from collections.abc import Callable
 from html import escape
 from urllib.parse import quote
 
+from stallwatch.coordinator.notify import alertmanager
 from stallwatch.coordinator.notify.delivery_log import ACTION, RESOLVED, WebhookEvent
 from stallwatch.incidents.record import CulpritRecord, IncidentRecord, Status
 from stallwatch.model.fitness import Fitness
@@ -85,8 +87,18 @@ def _slack_message(title: str, lines: list[str], link: str | None, label: str) -
     return {"text": fallback, "mrkdwn": False, "unfurl_links": False, "blocks": blocks}
 
 
-FORMATS = {"json": generic, "slack": for_slack}  # by the setting webhook_format
-NODE_FORMATS = {"json": generic_node, "slack": node_for_slack}
+Body = Document | list[Document]
+# Both by the setting webhook_format.
+FORMATS: dict[str, Callable[[WebhookEvent, IncidentRecord, str | None, str], Body]] = {
+    "json": generic,
+    "slack": for_slack,
+    "alertmanager": alertmanager.for_incident,
+}
+NODE_FORMATS: dict[str, Callable[[str, Fitness, str, str | None], Body]] = {
+    "json": generic_node,
+    "slack": node_for_slack,
+    "alertmanager": alertmanager.for_node,
+}
 
 
 def _culprit(culprit: CulpritRecord) -> str:

@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import logging
 import random
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from stallwatch.coordinator.notify import payloads
+from stallwatch.coordinator.notify import alertmanager, payloads
 from stallwatch.coordinator.notify.delivery_log import (
+    OPENED,
     RESOLVED,
     DeliveryLog,
     WebhookEvent,
@@ -25,7 +28,6 @@ from stallwatch.incidents.files import INCIDENTS, Store
 from stallwatch.incidents.record import ActionRecord, IncidentRecord
 from stallwatch.incidents.repository import BRIEF_S
 from stallwatch.model.fitness import Fitness
-from stallwatch.model.incident import Document
 from stallwatch.model.text import printable
 from stallwatch.runtime.worker import Worker
 
@@ -35,8 +37,19 @@ FIRST_RETRY_S, LAST_RETRY_S = 1.0, 300.0
 GIVE_UP_S = 86400.0
 REQUEST_S = 10.0
 MAX_PENDING = 512  # incidents; further ones are posted after the next start
+MAX_REASON_BYTES = 1024
+# Statuses after which the same post cannot succeed. Other receivers' 403 and 404 may come from a proxy, for a while.
+_FINAL, _FINAL_FOR_SLACK = (400, 410), (400, 403, 404, 410)
 
 T = TypeVar("T")
+
+
+class _Failure(NamedTuple):
+    """Why a post was not accepted."""
+
+    problem: str
+    is_final: bool = False
+    wait_s: float = 0.0  # that the receiver asks for
 
 
 class Webhook(Listener):
@@ -64,6 +77,7 @@ class Webhook(Listener):
         self._node_posts: dict[str, asyncio.Task[None]] = {}
         self._may_start = asyncio.Event()
         self._failures = 0
+        self._is_up = True
 
     async def load(self, owns_folder: bool) -> None:
         """Queues what an earlier process did not deliver.
@@ -105,6 +119,21 @@ class Webhook(Listener):
     def on_resolved(self, record: IncidentRecord) -> None:
         self.on_incident(record)
 
+    async def keep_alerts_firing(
+        self, incidents: Callable[[], Iterable[IncidentRecord]], nodes: Mapping[str, Fitness]
+    ) -> None:
+        """Posts the open incidents and the unfit nodes again and again, as Alertmanager expects.
+
+        With none it posts an empty list, so that a receiver that is gone is noticed before it is needed.
+        """
+        await self._may_start.wait()
+        while True:
+            await asyncio.sleep(alertmanager.REPEAT_S)
+            opened, link = WebhookEvent(OPENED), self._nodes_link()
+            lists = [alertmanager.for_incident(opened, x, *self._places(x.id)) for x in incidents()]
+            lists += [alertmanager.for_node(node, x, "", link) for node, x in nodes.items() if x.faults]
+            await self._post([alert for alerts in lists for alert in alerts], f"repeat-{time.time():.0f}")
+
     async def close(self, deadline_s: float) -> None:
         """Waits for the pending posts. Those of earlier processes get a tenth of the time, as they can wait longer."""
         try:
@@ -124,6 +153,19 @@ class Webhook(Listener):
         pending, failures = "Incidents that the webhook has yet to deliver.", "Posts that the receiver did not accept."
         yield GaugeMetricFamily("stallwatch_webhook_pending", pending, len(self._pending))
         yield CounterMetricFamily("stallwatch_webhook_failures", failures, self._failures)
+        yield GaugeMetricFamily(
+            "stallwatch_webhook_up", "0 if the webhook's latest post failed, otherwise 1.", self._is_up
+        )
+
+    def _places(self, incident: str) -> tuple[str | None, str]:
+        """The link to an incident, if there are pages, and its folder."""
+        pages = self._pages()
+        return f"{pages}/incidents/{incident}" if pages else None, str(
+            self._store.folder(INCIDENTS, incident).absolute()
+        )
+
+    def _nodes_link(self) -> str | None:
+        return f"{pages}/nodes" if (pages := self._pages()) else None
 
     async def _deliver_all(self, name: str) -> None:
         delivery_log = DeliveryLog(self._store, name)
@@ -145,44 +187,47 @@ class Webhook(Listener):
                 del self._delivered[name]
 
     async def _deliver_next(self, name: str, delivered: set[str]) -> WebhookEvent | None:
-        """Returns the event that was accepted, or None after a day of tries."""
+        """Returns the event that was accepted, or None if the receiver never will."""
         tried: list[WebhookEvent] = []
 
-        def compose() -> tuple[Document, str]:
+        def compose() -> tuple[payloads.Body, str]:
             record = self._records[name]  # it may have changed since the last try
             tried[:] = [event := undelivered(record, delivered)[0]]
-            pages, folder = self._pages(), str(self._store.folder(INCIDENTS, name).absolute())
-            body = payloads.FORMATS[self._style](event, record, f"{pages}/incidents/{name}" if pages else None, folder)
-            return body, payloads.key(event, record)
+            return payloads.FORMATS[self._style](event, record, *self._places(name)), payloads.key(event, record)
 
         return tried[0] if await self._keep_trying(f"incident {name}", compose) else None
 
     async def _deliver_node(self, node: str, fitness: Fitness) -> None:
         key = payloads.node_key(node, fitness, time.time())
         await self._may_start.wait()
-        pages = self._pages()
-        body = payloads.NODE_FORMATS[self._style](node, fitness, key, f"{pages}/nodes" if pages else None)
-        await self._keep_trying(f"the state of node {printable(node)}", lambda: (body, key))
+        body = partial(payloads.NODE_FORMATS[self._style], node, fitness, key, self._nodes_link())
+        await self._keep_trying(f"the state of node {printable(node)}", lambda: (body(), key))
         del self._node_posts[node]
 
-    async def _keep_trying(self, subject: str, compose: Callable[[], tuple[Document, str]]) -> bool:
+    async def _keep_trying(self, subject: str, compose: Callable[[], tuple[payloads.Body, str]]) -> bool:
         """`compose` returns a body and its key. Returns whether the receiver has accepted one within a day."""
         pause_s, waited_s = self._first_retry_s, 0.0
         while waited_s < GIVE_UP_S:
-            problem, asked_s = await self._post(*compose())
-            if not problem:
+            if not (failure := await self._post(*compose())):
                 return True
-            self._failures += 1
+            if failure.is_final:
+                log.error("the webhook refused %s for good (%s); check webhook_url", subject, failure.problem)
+                return False
             if not waited_s:
-                log.warning("the webhook did not accept %s (%s); trying again", subject, problem)
-            sleep_s = min(max(random.uniform(pause_s / 2, pause_s), asked_s), LAST_RETRY_S)
+                log.warning("the webhook did not accept %s (%s); trying again", subject, failure.problem)
+            sleep_s = min(max(random.uniform(pause_s / 2, pause_s), failure.wait_s), LAST_RETRY_S)
             await asyncio.sleep(sleep_s)
             pause_s, waited_s = min(2 * pause_s, LAST_RETRY_S), waited_s + sleep_s
         log.error("gave up posting %s to the webhook", subject)
         return False
 
-    async def _post(self, body: Document, key: str) -> tuple[str, float]:
-        """Returns what went wrong, if anything, and how long the receiver asks us to wait."""
+    async def _post(self, body: payloads.Body, key: str) -> _Failure | None:
+        failure = await self._request(body, key)
+        self._is_up = failure is None
+        self._failures += not self._is_up
+        return failure
+
+    async def _request(self, body: payloads.Body, key: str) -> _Failure | None:
         headers = {"Idempotency-Key": key}
         timeout = aiohttp.ClientTimeout(total=REQUEST_S)
         try:
@@ -190,11 +235,24 @@ class Webhook(Listener):
                 aiohttp.ClientSession(timeout=timeout, trust_env=self._use_proxy) as session,
                 session.post(self._url, json=body, headers=headers, allow_redirects=False) as reply,
             ):
+                if 200 <= reply.status < 300:
+                    return None
                 asked = reply.headers.get("Retry-After", "")[:6]
-                problem = "" if 200 <= reply.status < 300 else f"status {reply.status}"
-                return problem, float(asked) if asked.isdecimal() else 0.0
+                reason = self._without_url((await reply.content.read(MAX_REASON_BYTES)).decode(errors="replace"))
+                return _Failure(
+                    f"status {reply.status}{f': {printable(reason, 200)}' if reason else ''}",
+                    reply.status in (_FINAL_FOR_SLACK if self._style == "slack" else _FINAL),
+                    float(asked) if asked.isdecimal() else 0.0,
+                )
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
-            return type(error).__name__, 0.0
+            return _Failure(type(error).__name__)
+
+    def _without_url(self, reply: str) -> str:
+        """An error page may quote the URL. Any longer word after its host could be the secret."""
+        url = urlsplit(self._url)
+        for word in re.findall(r"[\w.~-]{6,}", f"{url.username or ''} {url.password or ''} {url.path} {url.query}"):
+            reply = reply.replace(word, "...")
+        return reply.strip()
 
     async def _on_disk(self, call: Callable[[], T], otherwise: T) -> T:
         """A full or slow disk must not delay a post."""

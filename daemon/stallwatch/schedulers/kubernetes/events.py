@@ -60,7 +60,9 @@ class EventWriter(Listener):
             pods[any_pod] = []
         return list(pods.items())[:MAX_PODS]
 
-    def _send(self, record: IncidentRecord, namespace: str, target: ObjectReference, kind: str, reason: str, message: str) -> None:
+    def _send(
+        self, record: IncidentRecord, namespace: str, target: ObjectReference, kind: str, reason: str, message: str
+    ) -> None:
         if len(self.pending) >= MAX_PENDING:
             log.warning("no Event for incident %s: %d are waiting for the API server", record.id, MAX_PENDING)
             return
