@@ -181,7 +181,7 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.alert}-{'fires' if case.summary else 'silent'}")
 @pytest.mark.parametrize("target", [{}, {"cluster": "east", "namespace": "watch"}], ids=["bare", "kubernetes"])
 def test_rule(case, target, tmp_path):
-    """`target` is what the scrape adds to every series. An alert keeps it, but a job's alert gets the job's namespace."""
+    """`target` is what the scrape adds to every series. An alert keeps it, unless its job has a namespace."""
     rule = RULES[f"Stallwatch{case.alert}"]
     alerts = []
     if case.summary:

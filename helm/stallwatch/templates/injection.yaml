@@ -65,29 +65,25 @@ spec:
     - patchType: JSONPatch
       jsonPatch:
         expression: >-
-          variables.targets.map(i,
-            (has(object.spec.containers[i].volumeMounts) ? [] :
-              [JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/volumeMounts", value: []}])
+          variables.targets.map(i, JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/volumeMounts", value:
+            dyn(object.spec.containers[i].?volumeMounts.orValue([]))
             + (["/run/stallwatch"] + {{ include "stallwatch.hookMounts" . }}.filter(path,
                 !object.spec.containers[i].?volumeMounts.orValue([]).exists(m,
                   (path + "/").startsWith(m.mountPath.endsWith("/") ? m.mountPath : m.mountPath + "/"))))
-              .map(path, JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/volumeMounts/-",
-                value: Object.spec.containers.volumeMounts{name: "stallwatch", mountPath: path, readOnly: true}})
-            + (has(object.spec.containers[i].env) ? [] :
-              [JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env", value: []}])
-            + object.spec.containers[i].?env.orValue([]).transformList(n, e, e.name == "PYTHONPATH" && !has(e.valueFrom),
-              JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env/" + string(n) + "/value",
-                value: e.?value.orValue("") == "" ? "/run/stallwatch" : e.value + ":/run/stallwatch"})
+              .map(path, {"name": dyn("stallwatch"), "mountPath": dyn(path), "readOnly": dyn(true)})})
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          variables.targets.map(i, JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env", value:
+            object.spec.containers[i].?env.orValue([]).map(e, e.name != "PYTHONPATH" || has(e.valueFrom) ? dyn(e) :
+              dyn({"name": "PYTHONPATH", "value": (e.?value.orValue("") == "" ? "" : string(e.value) + ":") + "/run/stallwatch"}))
             {{- if .Values.injection.setPythonPath }}
             + (has(object.spec.containers[i].envFrom)
-              || object.spec.containers[i].?env.orValue([]).exists(e, e.name == "PYTHONPATH") ? [] :
-              [JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env/-",
-                value: Object.spec.containers.env{name: "PYTHONPATH", value: "/run/stallwatch"}}])
+              || object.spec.containers[i].?env.orValue([]).exists(e, e.name == "PYTHONPATH")
+              ? [] : [dyn({"name": "PYTHONPATH", "value": "/run/stallwatch"})])
             {{- end }}
-            + (object.spec.containers[i].?env.orValue([]).exists(e, e.name == "STALLWATCH") ? [] :
-              [JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env/-",
-                value: Object.spec.containers.env{name: "STALLWATCH", value: "1"}}])
-          ).flatten()
+            + (object.spec.containers[i].?env.orValue([]).exists(e, e.name == "STALLWATCH")
+              ? [] : [dyn({"name": "STALLWATCH", "value": "1"})])})
     # The two bindings run in any order. So one may have to take back the note that the other has left.
     - patchType: JSONPatch
       jsonPatch:
