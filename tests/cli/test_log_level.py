@@ -9,7 +9,7 @@ from tests.scenarios.harness import STALLWATCH, Watcher, environment, free_port,
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}"
 # Runs the real command. At its exit, a logger of stallwatch's and one of a library's each log at every level.
 LOG_AT_EXIT = """
-import atexit, logging
+import atexit, logging, os
 from stallwatch.cli import main
 
 @atexit.register
@@ -18,6 +18,7 @@ def log_everything():
         logging.getLogger("stallwatch.part").log(getattr(logging, level), "sample own-%s", level.lower())
         logging.getLogger("library").log(getattr(logging, level), "sample other-%s", level.lower())
 
+os._exit = lambda status, leave=os._exit: (log_everything(), leave(status))  # `run` leaves this way
 main()
 """
 PROGRAM = [sys.executable, "-c", LOG_AT_EXIT]
