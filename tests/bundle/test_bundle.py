@@ -142,3 +142,29 @@ def test_the_copy_is_source_that_the_oldest_python_can_parse(tmp_path):
     assert not list(tmp_path.rglob("*.so"))
     for file in tmp_path.rglob("*.py"):
         ast.parse(file.read_bytes(), file, feature_version=(3, 10))
+
+
+def test_a_job_keeps_the_shared_hook_that_it_began_with_when_the_agent_is_upgraded(tmp_path, python, monkeypatch):
+    def copy_newer(target):
+        copy_to(target)
+        (target / loader.COPIES / "stallwatch/model/text.py").write_text("IS_NEWER = True")
+
+    (folder := tmp_path / "python311.zip").mkdir()  # as the chart mounts it
+    umask, copy_to = os.umask(0o077), bundle.copy_to
+    try:
+        bundle.share_in(folder)
+        bundle.share_in(folder)
+    finally:
+        os.umask(umask)
+    assert len(list(folder.glob(f"{loader.COPIES}-*"))) == 1
+    assert all(path.stat().st_mode & 0o004 for path in folder.rglob("*"))
+
+    code = "import stallwatch; print(flush=True); input(); from stallwatch.model import text"
+    code += "; print(hasattr(text, 'IS_NEWER'))"
+    options = {"env": {"PYTHONPATH": str(folder)}, "cwd": python.packages, "text": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen([python.program, "-c", code], stdin=subprocess.PIPE, **options) as running:
+        running.stdout.readline()
+        monkeypatch.setattr(bundle, "copy_to", copy_newer)
+        bundle.share_in(folder)
+        assert running.communicate("\n")[0].strip() == "False"
+    assert subprocess.run([python.program, "-c", code], input="\n", **options).stdout.strip() == "True"

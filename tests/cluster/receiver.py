@@ -10,6 +10,7 @@ class Receiver:
         self.taken, self.attempts = [], []
         self.statuses = []  # for the next requests
         self.status = 200  # after those
+        self.reason = b""  # the body of every reply
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -21,8 +22,9 @@ class Receiver:
                     receiver.taken.append(body)
                 self.send_response(status)
                 self.send_header("Location", "/elsewhere")
-                self.send_header("Content-Length", "0")
+                self.send_header("Content-Length", str(len(receiver.reason)))
                 self.end_headers()
+                self.wfile.write(receiver.reason)
 
             def log_message(self, *_):
                 pass

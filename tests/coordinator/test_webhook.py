@@ -1,5 +1,8 @@
+import asyncio
 import json
 import time
+
+import pytest
 
 from stallwatch.coordinator.notify import payloads
 from stallwatch.coordinator.notify.delivery_log import WebhookEvent
@@ -141,3 +144,22 @@ async def test_a_revised_verdict_is_opened_again_under_a_new_key_and_only_once(t
         ("opened", f"{stall.id}-opened", 0, "stalled"),
         ("opened", f"{stall.id}-opened-1", 1, "mismatch"),
     ]
+
+
+@pytest.mark.parametrize(("style", "status", "tries"), [("slack", 404, 1), ("json", 410, 1), ("json", 404, 2)])
+def test_a_final_refusal_is_not_retried_but_shown_and_still_owed(tmp_path, caplog, style, status, tries):
+    async def post(record=None):
+        webhook = await started(receiver, store, style=style)
+        if record:
+            webhook.on_incident(record)
+        await webhook.close(10 * PATIENCE_S)
+        return {metric.name: metric.samples[0].value for metric in webhook.collect()}["stallwatch_webhook_up"]
+
+    store = Store(tmp_path)
+    with Receiver() as receiver:
+        receiver.statuses, receiver.reason = [status], b"no_service at /secret"
+        assert asyncio.run(post(incident(store))) == tries - 1
+        assert len(receiver.attempts) == tries
+        assert asyncio.run(post()) == 1  # the next start, with a URL that works
+    assert len(receiver.taken) == 1
+    assert "no_service" in caplog.text and "secret" not in caplog.text

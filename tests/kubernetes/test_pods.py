@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import random
 import uuid
@@ -6,7 +7,8 @@ import uuid
 import pytest
 
 from stallwatch.agent.core import Agent, no_workload
-from stallwatch.agent.identity import Refused
+from stallwatch.agent.identity import Refused, identify
+from stallwatch.agent.ranks.process import Process
 from stallwatch.model.cluster import Workload
 from stallwatch.model.heartbeat import Hello
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
@@ -152,3 +154,42 @@ def test_bad_settings_are_refused(values, complaint, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ValueError, match=complaint):
         KubernetesSettings(**values)
+
+
+def owned_by(api_version, kind, name):
+    return {
+        "ownerReferences": [{"apiVersion": api_version, "kind": kind, "name": name, "uid": name, "controller": True}]
+    }
+
+
+RAY_CLUSTER = owned_by("ray.io/v1", "RayCluster", "sft-x7k2p")
+
+
+@pytest.mark.parametrize(
+    ("pod", "reply", "expected", "kind"),
+    [
+        (owned_by("batch.volcano.sh/v1alpha1", "Job", "sft"), None, "VolcanoJob/sft", "Job"),
+        (RAY_CLUSTER, {"uid": "c", **owned_by("ray.io/v1", "RayJob", "sft")}, "RayJob/sft", "RayJob"),
+        (RAY_CLUSTER, {"uid": "c", **owned_by("ray.io/v1", "RayService", "a")}, "RayCluster/sft-x7k2p", "RayCluster"),
+        (RAY_CLUSTER, ApiError("forbidden", 403), "RayCluster/sft-x7k2p", "RayCluster"),
+    ],
+)
+def test_the_outer_workload_is_looked_up_once_and_a_failure_costs_only_the_name(pod, reply, expected, kind):
+    pods = listing(UID)
+    pods["items"][0]["metadata"] |= pod
+    node = Node(pods, reply if isinstance(reply, ApiError) else {"metadata": reply})
+
+    async def all_at_once():
+        return await asyncio.gather(*(node.directory.find(cgroup()) for _ in range(8)))
+
+    assert {(x.owner, x.owner_reference.kind) for x in asyncio.run(all_at_once())} == {(expected, kind)}
+    assert len(node.api.calls) == 1 + bool(reply)
+
+
+@pytest.mark.parametrize(
+    ("is_unnamed", "owner", "name"), [(True, "Job/sft", "sft"), (False, "Job/sft", "a"), (True, "", "a")]
+)
+def test_a_job_is_named_after_its_workload_unless_it_has_a_name(is_unnamed, owner, name):
+    with contextlib.closing(Process(os.getpid(), os.geteuid())) as process:
+        hello = Hello(os.getpid(), 0, 2, "a", job_is_script_name=is_unnamed)
+        assert identify(hello, process, Workload("research", "pod", UID, owner)).job == name

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, TIMEOUT = 10, XID_EVENT = 8, TEXT = 96, ULONG_LONG = 3 };
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, XID_EVENT = 8, TEXT = 96, ULONG_LONG = 3 };
 typedef unsigned long long u64;
 typedef char *Device;
 
@@ -77,6 +77,18 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *device) {
     char text[TEXT];
     *device = devices + index;
     return answer(index, "uuid", text);
+}
+
+/* NVML gives the number of processes when asked with no room, and then fills in the list. */
+int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, void *processes) {
+    int status = narrow(GPU(d), "processes", count);
+    return status == OK && *count && !processes ? INSUFFICIENT_SIZE : status;
+}
+
+struct fabric { char cluster[16]; unsigned status, clique, state; };
+int nvmlDeviceGetGpuFabricInfo(Device d, struct fabric *fabric) {
+    narrow(GPU(d), "fabric_status", &fabric->status);
+    return narrow(GPU(d), "fabric_state", &fabric->state);
 }
 
 struct pci { char legacy_id[16]; unsigned domain, bus, device; };
