@@ -8,7 +8,7 @@ checks:
       every_seconds: 60
       openai:
         model: policy
-        prompt: 'Answer in JSON, with "sentiment" and "confidence": The film was great.'
+        prompt: 'Answer in JSON, with "sentiment" and a "confidence" from 0.0 to 1.0: The film was great.'
         structured_output: true  # the server gets the schema; turn it off to test what the model writes by itself
       body:
         temperature: 0

@@ -24,7 +24,7 @@ no order among them. It prints nothing.
 }}
   {{- $names := splitList "." $path }}
   {{- $section := $v }}
-  {{- range initial $names }}{{ $section = get $section . | default dict }}{{ end }}
+  {{- range initial $names }}{{ $section = ternary (get $section .) dict (kindIs "map" (get $section .)) }}{{ end }}
   {{- $on := list "true" "yes" "on" "1" }}
   {{- $typed := ternary (get $section (last $names)) false (hasKey $section (last $names)) }}
   {{- $word := include "stallwatch.word" (list $path $typed (concat $on (list "false" "no" "off" "0"))) }}

@@ -51,6 +51,7 @@ class NvmlSource:
         self._quiet = quiet
         self._is_unneeded = is_unneeded
         self.resting = False  # there is no worker, because any client of the driver blocks a reset of the GPUs
+        self._rest_until = 0.0
         self._unread: set[int] = set()  # the GPUs that the present worker has listed and not read yet
         self._first_reading_at = math.inf
 
@@ -93,8 +94,7 @@ class NvmlSource:
             await asyncio.sleep(min(MAX_RETRY_S, (ABSENT_RETRY_S if self.absent else self._interval) * 2**failures / 2))
 
     async def _rest(self) -> None:
-        until = self._now() + REST_S
-        while self._now() < until and self._is_unneeded():
+        while self._now() < self._rest_until and self._is_unneeded():
             await asyncio.sleep(min(self._interval, LISTEN_S))
         self.resting = False
 
@@ -143,7 +143,7 @@ class NvmlSource:
                     reading.result()
                     break
                 if self._may_rest():
-                    self.resting, self._expected_since = True, None
+                    self.resting, self._rest_until, self._expected_since = True, self._now() + REST_S, None
                     break
         finally:
             reading.cancel()
