@@ -62,7 +62,8 @@ async def test_a_successor_spares_a_job_that_recovered_in_between(tmp_path, reco
             node.commands = []
         if recovers:
             job.strike("stalled", 1)  # some steps later, one look finds another rank a little late
-        async with coordinator_in(tmp_path, listen=address, stall_after=3600, on_incident="abort") as second:
+        stall_after = 3600 if recovers else 0.5
+        async with coordinator_in(tmp_path, listen=address, stall_after=stall_after, on_incident="abort") as second:
             await second.monitor_of(job)
             if recovers:
                 job.recover()

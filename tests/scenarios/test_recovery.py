@@ -61,3 +61,18 @@ def test_a_job_that_carries_on_without_a_rank_is_left_alone(tmp_path):
         assert [rank.wait() for rank in ranks] == [0, 0, 1]
         agent.until(lambda: not agent.jobs())
         assert [actions_of(each) for each in agent.incidents()] == [[]]
+
+
+@pytest.mark.exhaustive
+def test_the_next_run_ends_the_incident_of_a_run_that_was_killed_and_not_of_one_that_lives(tmp_path):
+    def another_run():
+        with harness.start_run(tmp_path, ["sleep", "600"], name="other", state=first.state) as other:
+            other.until(lambda: harness.get(other.http, "/healthz"))
+            other.process.terminate()
+            other.wait()
+        return first.incidents()[0]
+
+    with harness.start_run(tmp_path, harness.torchrun("resumable.py", tmp_path, 9, "mismatch@2")) as first:
+        first.until(first.incidents)
+        assert "ended_at" not in another_run()
+    assert another_run()["ended_at_estimated"]

@@ -110,9 +110,10 @@ class Coordinator:
                 agent.has_refused_ranks = False
             await asyncio.gather(*(ask_one(agent, Command(resend=True), ANSWER_S) for agent in agents))
 
-    async def close_abandoned(self) -> None:
+    async def close_abandoned(self, may_reconnect: bool) -> None:
         """Completes the incidents whose job has ended while no coordinator was running."""
-        await asyncio.gather(*map(self.recovery.settle_abandoned, await self.incidents.close_abandoned()))
+        abandoned = await self.incidents.close_abandoned(may_reconnect)
+        await asyncio.gather(*map(self.recovery.settle_abandoned, abandoned))
 
     async def drain(self, deadline_s: float) -> None:
         """Waits until the jobs that have ended are diagnosed, and their evidence is saved."""

@@ -87,6 +87,12 @@ class IncidentManager:
             elif record.status is Status.OPEN and isinstance(record.cause, Cause):
                 self._left_open.append(record.id)
 
+    async def load_shared(self) -> None:
+        """As `load`, for `stallwatch run`. It takes over only the incidents of runs that were killed."""
+        ended, abandoned = await self.repository.load_shared()
+        self.history.of_other_runs = {record.id: record for record in ended}
+        self._left_open += [record.id for record in abandoned]
+
     def adopt(self, job_id: str, job_age_s: float) -> tuple[tuple[IncidentRecord, float], ...]:
         """The incidents that were left open for this attempt, each with the seconds since its latest verdict.
 
@@ -98,15 +104,16 @@ class IncidentManager:
             if record.job_id == job_id and verdict_at and (age_s := time.time() - verdict_at.timestamp()) < job_age_s:
                 self._left_open.remove(record.id)
                 self._of_live_jobs.add(record.id)
+                self.repository.set_claimed(record.id, True)
                 if record.ended_at_estimated:  # its nodes were only late to reconnect
                     self.repository.update(record := record.with_changes(ended_at=None, ended_at_estimated=False))
                 adopted.append((record, age_s))
         return tuple(adopted)
 
-    async def close_abandoned(self) -> list[str]:
+    async def close_abandoned(self, may_reconnect: bool) -> list[str]:
         """Gives an end to the incidents that no live job has claimed, and returns their ids."""
         started_at = now()
-        await asyncio.sleep(RECONNECT_S)
+        await asyncio.sleep(RECONNECT_S * may_reconnect)
         for record in filter(None, map(self.repository.records.get, self._left_open)):
             self._close_unseen(record, started_at)
         return list(self._left_open)
@@ -223,6 +230,7 @@ class IncidentManager:
         await self.repository.flush()
 
     def stop(self) -> None:
+        self.repository.release_claims()
         for task in self._saving.values():
             task.cancel()
 

@@ -18,8 +18,9 @@ from functools import partial
 from typing import TypeVar
 
 from stallwatch.incidents import files
+from stallwatch.incidents.claims import Claims
 from stallwatch.incidents.files import Store
-from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.incidents.saved import CannotRead, read_incident
 from stallwatch.model.text import printable
 from stallwatch.runtime.worker import Worker, WorkerBusy
@@ -60,7 +61,7 @@ class IncidentRepository:
         self.pending: set[str] = set()  # incidents whose evidence is not saved yet
         self.observers: list[Observer] = []
         self.write_failures = 0
-        self._disk = disk
+        self._disk, self._claims = disk, Claims(store)
         self._writes: dict[str, Future[str]] = {}  # the latest for each record
         self._reserved: set[str] = set()
 
@@ -84,9 +85,30 @@ class IncidentRepository:
         await self.flush()
         return list(loaded.values())
 
-    async def read_latest(self) -> list[IncidentRecord]:
-        """The latest records of a folder that other processes may be using. It changes nothing."""
-        return await self._disk.run(partial(read_records, self.store, latest=MAX_HISTORY))
+    async def load_shared(self) -> tuple[list[IncidentRecord], list[IncidentRecord]]:
+        """Reads the latest records of a folder that other processes may be using.
+
+        Returns those whose job has ended, and those whose process was killed first. Only the latter become ours.
+        """
+
+        def read() -> tuple[list[IncidentRecord], list[IncidentRecord]]:
+            found = read_records(self.store, latest=MAX_HISTORY)
+            # A record without a series is from a release that takes no claims.
+            unended = (x for x in found if x.series and x.status is Status.OPEN and not x.ended_at)
+            return [x for x in found if x.ended_at], [x for x in unended if self._claims.take(x.id)]
+
+        ended, abandoned = await self._disk.run(read)
+        self.records = {**{record.id: record for record in abandoned}, **self.records}
+        return ended, abandoned
+
+    def set_claimed(self, name: str, is_claimed: bool) -> None:
+        """Shows other processes whether we look after the incident. It takes effect after the writes before it."""
+        with contextlib.suppress(WorkerBusy):
+            self._disk.submit(partial(self._claims.take if is_claimed else self._claims.release, name))
+
+    def release_claims(self) -> None:
+        with contextlib.suppress(WorkerBusy):
+            self._disk.submit(self._claims.release_all)
 
     async def reserve(self, kind: str) -> str:
         """A new id. Its folder is created at once, so that no other process that shares the disk can take it too."""
@@ -110,12 +132,15 @@ class IncidentRepository:
 
     def create(self, record: IncidentRecord) -> None:
         self.pending.add(record.id)
+        self.set_claimed(record.id, True)
         self.update(record)
 
     def update(self, record: IncidentRecord) -> None:
         """Replaces the record that has the same id. Read it and replace it without an `await` in between."""
         before, self.records[record.id] = self.records.get(record.id), record
         self._write_soon(record.id)
+        if record.ended_at or record.resolved_at:
+            self.set_claimed(record.id, False)
         for observer in self.observers:
             observer(before, record)
 

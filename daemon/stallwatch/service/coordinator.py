@@ -91,10 +91,10 @@ async def open_coordinator(
                 await webhook.load(owns_folder=recover)
             if recover:
                 await coordinator.incidents.load()
-                stack.callback(asyncio.create_task(coordinator.close_abandoned()).cancel)
             else:
                 with contextlib.suppress(OSError):
-                    await coordinator.incidents.history.load_other_runs()
+                    await coordinator.incidents.load_shared()
+            stack.callback(asyncio.create_task(coordinator.close_abandoned(may_reconnect=recover)).cancel)
 
         loading = asyncio.create_task(load())
         stack.callback(loading.cancel)

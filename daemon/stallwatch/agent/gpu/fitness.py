@@ -48,6 +48,7 @@ def read_faults(file: Path) -> tuple[NodeFault, ...]:
 
 def _write_faults(file: Path, faults: tuple[NodeFault, ...]) -> None:
     if faults:
+        file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, json.dumps({boot_id(): list(map(asdict, faults))}, indent=1).encode(), durable=True)
     else:
         file.unlink(missing_ok=True)

@@ -24,11 +24,7 @@ class JobHistory:
     def __init__(self, repository: IncidentRepository, settings: RecoverySettings, clock: Callable[[], float]) -> None:
         self.unfit_nodes: Callable[[], Collection[str]] = tuple
         self._repository, self._settings, self._clock = repository, settings, clock
-        self._of_other_runs: dict[str, IncidentRecord] = {}
-
-    async def load_other_runs(self) -> None:
-        """For `stallwatch run`, whose state folder is shared. Incidents of jobs that may still run are not ours."""
-        self._of_other_runs = {x.id: x for x in await self._repository.read_latest() if x.ended_at or x.ending}
+        self.of_other_runs: dict[str, IncidentRecord] = {}  # ended ones, in the folder that `stallwatch run` shares
 
     def link(self, job: JobAttempt, of_live_jobs: Collection[str]) -> IncidentRecord | None:
         """Finds the incident of the attempt before this one, and records in it when the job was restarted."""
@@ -77,7 +73,7 @@ class JobHistory:
 
     @property
     def _records(self) -> Mapping[str, IncidentRecord]:
-        return {**self._of_other_runs, **self._repository.records} if self._of_other_runs else self._repository.records
+        return {**self.of_other_runs, **self._repository.records} if self.of_other_runs else self._repository.records
 
     def _is_recent(self, record: IncidentRecord) -> bool:
         at = record.ended_at or record.verdict_at
