@@ -91,7 +91,7 @@ groups:
           summary: >-
             {{ with .Labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} of {{ .Labels.instance }} has a fault
             {{- if .Labels.job_name }}, under rank {{ .Labels.rank }} of job {{ .Labels.job_name }}{{ end }}
-          description: A fault of this kind can stop a job.
+          description: The GPU needs a reset, a reboot or a repair.
           runbook_url: docs/alerts.md#stallwatchgpufault
 
       - alert: StallwatchAgentDown

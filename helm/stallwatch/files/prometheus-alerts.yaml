@@ -52,7 +52,7 @@ groups:
       severity: critical
     annotations:
       summary: '{{ with .Labels.gpu }}GPU {{ . }}{{ else }}A GPU{{ end }} of {{ .Labels.instance }} has a fault {{- if .Labels.job_name }}, under rank {{ .Labels.rank }} of job {{ .Labels.job_name }}{{ end }}'
-      description: A fault of this kind can stop a job.
+      description: The GPU needs a reset, a reboot or a repair.
       runbook_url: docs/alerts.md#stallwatchgpufault
   - alert: StallwatchAgentDown
     expr: max by (instance) (up{job="stallwatch-agent"}) == 0
