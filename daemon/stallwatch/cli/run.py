@@ -24,6 +24,7 @@ def run(
     Example: stallwatch run -- torchrun --nproc-per-node 8 train.py
 
     The job's output, signals and exit status pass through unchanged. The status is 86 if stallwatch aborted the job.
+    Under recover it is 86 (try again), 87 (do not) or 88 (try again without a node).
     """
     from stallwatch.service.run import CannotWatch, run_command
     from stallwatch.service.run.command import CannotStart, become, end_with, inherited_environment

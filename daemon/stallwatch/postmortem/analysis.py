@@ -87,6 +87,8 @@ def analyze_folder(path: Path, progress: Callable[[int, int], None] = lambda don
     record = IncidentRecord.of(incident)
     if stored:
         kept = _KEPT_FROM_STORED_RECORD & stored.model_fields_set
+        if stored.fingerprint == record.fingerprint:  # its action also rests on the job's earlier attempts
+            kept |= {"action", "action_reason", "faulty_nodes"} & stored.model_fields_set
         record = record.with_changes(**{field: getattr(stored, field) for field in kept})
     return Analysis(incident, evidence, record, skipped)
 

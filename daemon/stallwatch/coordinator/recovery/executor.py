@@ -97,10 +97,13 @@ class Executor:
         # A recovery also concerns the launchers and the exit statuses of nodes whose ranks have ended.
         ranks = {x.status.process: rank for rank, x in job.ranks.items() if is_recovery or not x.status.ended}
         order = Abort((), str(action.action) if is_recovery else "", policy.recovery.grace)
-        ending = _Ending(record.id, action, order, self._clock() + GIVE_UP_S, ranks, not job.has_live_ranks())
+        had_ended = record.ending is None and not job.has_live_ranks()
+        ending = _Ending(record.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
         await self._job_log.flush(ANNOUNCE_S, job.id)
         if action.outcome in _UNFINISHED:
             await self._tell_schedulers(record.id, job)
+        elif not job.has_live_ranks():
+            return
         if not await self._send(ending):
             self._unfinished = [*self._unfinished[1 - MAX_UNFINISHED :], ending]
 

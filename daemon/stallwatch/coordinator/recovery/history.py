@@ -12,7 +12,7 @@ from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.coordinator.recovery.policy import decide
 from stallwatch.incidents.record import IncidentRecord, now, time_at
 from stallwatch.incidents.repository import IncidentRepository
-from stallwatch.model.recovery import Action, ActionKind, Outcome
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.settings.recovery import RecoverySettings
 
 _SLACK = timedelta(seconds=2)  # two coordinators do not compute quite the same start for one attempt
@@ -31,8 +31,9 @@ class JobHistory:
         if job.previous_incident or not job.ranks:
             return self._records.get(job.previous_incident)
         series, started_at = job.series, self._started_at(job)
-        ours = (x for x in self._recent() if x.series == series and x.began_at and x.began_at < started_at)
-        previous = next((each for each in ours if not each.resolved_at), None)
+        ours = [x for x in self._records.values() if x.series == series and not x.resolved_at and self._is_recent(x)]
+        earlier = {x.began_at: x for x in ours if x.began_at and x.began_at < started_at}
+        previous = earlier[max(earlier)] if earlier else None
         if previous is None or (previous.restarted_at and previous.restarted_at + _SLACK < started_at):
             return None
         ending = previous.ending
@@ -61,15 +62,10 @@ class JobHistory:
         if record.action is None:
             return record
         # Decisions count, and not only those that were carried out: an outage brings many of them at once.
-        others = (x for x in self._recent() if x.id != record.id and x.action is Action.REPLACE_NODE)
+        others = (x for x in self._records.values() if x.faulty_nodes and x.id != record.id and self._is_recent(x))
         replaced = {node for each in others if not each.resolved_at for node in each.faulty_nodes}
         decision = decide(record, list(self._chain(previous)), replaced, self.unfit_nodes(), self._settings)
         return record.with_changes(**decision._asdict())
-
-    def _recent(self) -> Iterator[IncidentRecord]:
-        """The incidents within the window, latest first."""
-        recent = filter(self._is_recent, self._records.values())
-        return iter(sorted(recent, key=lambda record: record.detected_at or now(), reverse=True))
 
     @property
     def _records(self) -> Mapping[str, IncidentRecord]:
