@@ -22,7 +22,7 @@ def test_they_are_read_as_people_type_them():
         ("STALLWATCH_STALL_AFTER", "nan", "expected a duration"),
         ("STALLWATCH_STAL_AFTER", "600", "did you mean STALLWATCH_STALL_AFTER?"),
         ("STALLWATCH_ONINCIDENT", "report", "did you mean STALLWATCH_ON_INCIDENT?"),
-        ("STALLWATCH_ON_INCIDENT", "off", "expected report"),
+        ("STALLWATCH_ON_INCIDENT", "off", "expected one of report"),
     ],
 )
 def test_one_that_cannot_be_read_is_named_and_forbids_an_abort(variable, value, words):

@@ -37,7 +37,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("gpu:\n  intervall: 3", "s.yaml:2: unknown setting 'intervall'; did you mean interval?"),
         (
             "\non_incident: abrot",
-            "s.yaml:2: on_incident: should be 'report' or 'abort', not 'abrot'; did you mean abort?",
+            "s.yaml:2: on_incident: should be 'report', 'abort' or 'recover', not 'abrot'; did you mean abort?",
         ),
         ("stall_after: -1", "s.yaml:1: stall_after: should be greater than 0"),
         ("stall_after: .nan", "s.yaml:1: stall_after"),
