@@ -61,7 +61,7 @@ def test_a_job_with_an_unreadable_setting_is_told_and_never_aborted(tmp_path):
             for gate in ("first", "second"):
                 (tmp_path / gate).touch()
             assert job.wait() == 0
-    assert job.stderr.count("STALLWATCH_ON_INCIDENT=off is ignored (expected report or abort") == 1
+    assert job.stderr.count("STALLWATCH_ON_INCIDENT=off is ignored (expected one of report") == 1
     assert "the job is left running" in job.stderr
     assert "\nstallwatch: job faults is moving again" in job.stderr
     assert not agent.incidents()[0].get("actions")

@@ -12,7 +12,8 @@ from tests.scenarios.harness import JOBS, environment
 from tests.scenarios.recovery import STEPS, actions_of
 from tests.support.slurm import EXAMPLE, run_under_slurm
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
+FAULTS = ("xid-hang@7", "xid-crash@7")
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900), pytest.mark.parametrize("fault", FAULTS)]
 NODES = ("n1", "n2", "n3")
 UNTIL_DONE = 'while [ -n "$(squeue -h -j 1)" ]; do sleep 0.5; done; scontrol show job 1 >job.txt\n'
 # An agent on each node, a coordinator, and another job whose id the ranks claim.
@@ -32,7 +33,7 @@ sbatch --hold --wrap true
 """
 
 
-def run(folder, script):
+def run(folder, fault, script):
     """Each node has one GPU, which falls off the bus under the last rank. Returns the incident."""
     for node in NODES:
         FakeDriver(folder / node, gpus=1)
@@ -45,10 +46,10 @@ def run(folder, script):
         SLURM_TASK_PROLOG=prolog,
         CUDA_VISIBLE_DEVICES="GPU-00000000",
         STALLWATCH_GPU_KERNEL_LOG="",
-        TRAIN=f"{JOBS / 'resumable.py'} {folder} {STEPS} xid@7",
+        TRAIN=f"{JOBS / 'resumable.py'} {folder} {STEPS} {fault}",
     )
     run_under_slurm(folder, ["bash", "-ec", f"export SOCKETS=$PWD; cd {folder}\n{script}"], env, nodes=len(NODES))
-    output, broken = (folder / "job.out").read_text(), (folder / "xid@7").read_text()
+    output, broken = (folder / "job.out").read_text(), (folder / fault).read_text()
     job = (folder / "job.txt").read_text()
     assert all(fact in job for fact in ("JobState=COMPLETED", "Restarts=1", f"ExcNodeList={broken}")), job + output
     assert (broken, (folder / "attempts").read_text()) == ("n2", "0 n[1-2]\n5 n[1,3]\n")
@@ -59,16 +60,16 @@ def run(folder, script):
     return incident
 
 
-def test_the_batch_script_comes_back_without_the_node_whose_gpu_fell_off_the_bus(tmp_path):
+def test_the_batch_script_comes_back_without_the_node_whose_gpu_fell_off_the_bus(tmp_path, fault):
     variables = "NPROC_PER_NODE=1 STALLWATCH_ON_INCIDENT=recover STALLWATCH_STALL_AFTER=3"
-    incident = run(tmp_path, f"{variables} sbatch --output job.out {EXAMPLE}/train.sbatch $TRAIN\n{UNTIL_DONE}")
+    incident = run(tmp_path, fault, f"{variables} sbatch --output job.out {EXAMPLE}/train.sbatch $TRAIN\n{UNTIL_DONE}")
     assert actions_of(incident) == [(x, "done") for x in ("replace_node", "slurm_note", "slurm_requeue")]
 
 
-def test_the_nodes_agents_requeue_and_drain_and_never_touch_a_job_that_a_rank_only_claims(tmp_path):
+def test_the_nodes_agents_requeue_and_drain_and_never_touch_a_job_that_a_rank_only_claims(tmp_path, fault):
     afterwards = "scontrol show job 2 >other.txt; sinfo -h -R -o '%N %E' >drained.txt\n"
     afterwards += "stallwatch node-check --state-dir n2 >check.txt || echo status $? >>check.txt"
-    incident = run(tmp_path, WITH_ROOT + UNTIL_DONE + afterwards)
+    incident = run(tmp_path, fault, WITH_ROOT + UNTIL_DONE + afterwards)
     assert actions_of(incident) == [(x, "done") for x in ("replace_node", "slurm_note", "slurm_drain", "slurm_requeue")]
     assert "Comment=theirs; stallwatch" in (tmp_path / "job.txt").read_text()
     assert "stallwatch" not in (tmp_path / "other.txt").read_text().replace(str(tmp_path), "")

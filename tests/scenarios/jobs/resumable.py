@@ -34,10 +34,11 @@ def strike(step):
             raise ValueError("a bad sample")  # raise
         elif kind == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif kind == "xid":
+        elif kind.startswith("xid"):
             with Path(os.environ["FAKE_NVML"], "xids").open("a") as events:
                 events.write("0 79\n")
-            time.sleep(3600)
+            time.sleep(3600 if kind == "xid-hang" else 1)
+            raise RuntimeError("CUDA error: unspecified launch failure")
 
 
 def heartbeats():
