@@ -55,6 +55,12 @@ def test_a_damaged_record_is_skipped_and_a_newer_one_is_refused(tmp_path):
     assert (done.returncode, "incident.json has format 2, from a newer stallwatch" in done.stderr) == (2, True)
 
 
+def test_a_stored_field_of_the_wrong_type_is_named(tmp_path):
+    found = json.loads(analyze(save(tmp_path, *mismatch(), timeout_left_s="soon"), "--json").stdout)
+    assert (found["cause"], found["timeout_left_s"]) == ("mismatch", None)
+    assert "is damaged: timeout_left_s" in found["skipped_files"][0]["reason"]
+
+
 def test_agent_and_coordinator_load_without_torch():
     code = "import sys; sys.modules['torch'] = None; import stallwatch.service.agent, stallwatch.cli.app"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -124,7 +124,7 @@ def _presence(job: JobView, rank: int) -> Presence:
     if rank in job.evidence.ranks:
         presence = job.evidence.ranks[rank].presence
         return Presence.UNWATCHED if presence is Presence.UNKNOWN else presence
-    return Presence.UNWATCHED if job.evidence.live else Presence.WATCHED
+    return Presence.UNWATCHED if job.evidence.live or not job.evidence.absence_is_evidence else Presence.WATCHED
 
 
 def _waiting_for(graph: WaitGraph, ranks: Sequence[int]) -> list[Operation]:
@@ -186,6 +186,12 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
     notes = []
     if lost:
         summary = f"{_lost_nodes(job, lost)} {waiting}"
+    elif not watched and not job.evidence.live:
+        is_in_doubt = True
+        summary = (
+            f"{waiting} There is no readable dump from {name_ranks(late)}, so the dumps cannot tell whether "
+            f"{agree(late, 'it is', 'they are')} late or waiting too."
+        )
     elif not watched:
         summary = (
             f"{waiting} All the ranks that stallwatch can see are waiting. It cannot see {name_ranks(late)}: "
@@ -200,7 +206,7 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
             )
         if absent := [rank for rank in watched if rank not in job.ranks]:
             notes.append(
-                f"There is no dump from {name_ranks(absent)}. {agree(absent, 'It is', 'They are')} blamed because "
+                f"There is no dump from {name_ranks(absent)}. {agree(absent, 'It is', 'They are')} likely at fault, as "
                 "the dumps of the other ranks show no other cause for the wait."
             )
     origins = {rank: Origin(job.ranks[rank].stack if rank in job.ranks else ()) for rank in named}

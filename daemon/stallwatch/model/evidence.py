@@ -125,6 +125,8 @@ class Evidence:
     settled: bool = False  # two inspections in a row found every blocked rank in the same place
     sources: Mapping[str, str] = field(default_factory=dict)
     reported: frozenset[Group] = frozenset()  # groups in which a mismatch that did not hang has been reported
+    # For saved evidence. False where files may be lost or uncollected, so that a rank without any is only unknown.
+    absence_is_evidence: bool = True
 
 
 @dataclass(frozen=True, slots=True)

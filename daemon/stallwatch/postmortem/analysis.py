@@ -63,7 +63,7 @@ def analyze_folder(path: Path, progress: Callable[[int, int], None] = lambda don
     try:
         evidence = _saved_evidence(path / files.EVIDENCE, skipped)
         if evidence is None:
-            loaded = load_folder(path / files.DUMPS if (path / files.DUMPS).is_dir() else path, progress)
+            loaded = load_folder(path / files.DUMPS if (path / files.DUMPS).is_dir() else path)
             evidence = loaded.evidence
             skipped = {**loaded.skipped, **skipped}
         verdict = diagnose(evidence)

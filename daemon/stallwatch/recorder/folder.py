@@ -1,25 +1,29 @@
-"""Reads a folder of dumps as evidence. The job need not have run under stallwatch."""
+"""Reads saved dumps as evidence. The job need not have run under stallwatch."""
 
 import os
-import re
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.model.collectives import DEFAULT_GROUP, Group, GroupState
 from stallwatch.model.evidence import Evidence, RankEvidence
-from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
+from stallwatch.model.ranks import Members
+from stallwatch.recorder.attempts import choose_attempt
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
+from stallwatch.recorder.file_ranks import FileRanks, find_ranks
 from stallwatch.recorder.reader import DumpReader
 from stallwatch.recorder.recording import RecordedLane, build_recording, groups_in
+from stallwatch.recorder.saved import SavedDump
 from stallwatch.recorder.table import Table
 
 MAX_WORKERS = 4
-_NUMBER = re.compile(r"([0-9]+)")
+_TOO_LARGE = f"it is larger than {MAX_DUMP_BYTES >> 20} MB"
+_OTHER_RUN = "it seems to be from another run, because other files cover the same ranks"
 
 
 class NoDumps(Exception):
@@ -27,107 +31,158 @@ class NoDumps(Exception):
 
 
 @dataclass(frozen=True)
-class LoadedFolder:
-    """The evidence in a folder, and the files that were not used."""
+class LoadedDumps:
+    """The evidence in a set of dumps, and the files that were not used."""
 
-    evidence: Evidence
+    evidence: Evidence  # it has no ranks if no file could be used
     skipped: Mapping[str, str]  # file name -> why
+    names: tuple[str, ...] = ()  # of the files that were used
+    notes: tuple[str, ...] = ()  # on how the files were read
+    are_ranks_guessed: bool = False
 
 
-def load_folder(folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> LoadedFolder:
-    """Reads every dump in a folder. Where a rank has two, the one with more stacks is used."""
-    paths = sorted(path for path in folder.iterdir() if path.is_file())
-    candidates = _name_ranks(paths)
-    skipped = {
-        path.name: "its name has no rank number (trace_3 would be rank 3)" for path in paths if path not in candidates
-    }
-    sets: dict[str, dict[int, tuple[Path, Table]]] = defaultdict(dict)
-    for done, (path, table) in enumerate(_read_all(list(candidates)), 1):
-        prefix, rank = candidates[path]
-        if isinstance(table, str):
-            skipped[path.name] = table
-        elif rank in sets[prefix] and len(table["stacks"]) <= len(sets[prefix][rank][1]["stacks"]):
-            skipped[path.name] = f"rank {rank} has another dump, {sets[prefix][rank][0].name}"
-        else:
-            if rank in sets[prefix]:
-                skipped[sets[prefix][rank][0].name] = f"rank {rank} has another dump, {path.name}"
-            sets[prefix][rank] = path, table
-        progress(done, len(candidates))
-    if not sets:
-        reasons = "".join(f"\n  {name}: {why}" for name, why in list(skipped.items())[:10])
-        raise NoDumps(f"no Flight Recorder dump in {folder}{reasons}")
-    return LoadedFolder(_evidence(_one_job(sets, skipped)), skipped)
+def load_folder(folder: Path) -> LoadedDumps:
+    """Reads each file of one folder as a dump. Raises NoDumps."""
+    with DumpLoader() as loader:
+        for path in sorted(filter(Path.is_file, folder.iterdir())):
+            try:
+                with path.open("rb") as file:
+                    loader.add(path.name, file, path.stat().st_size, path.stat().st_mtime)
+            except OSError as error:
+                loader.skip(path.name, f"it cannot be read ({error.strerror})")
+        loaded = loader.finish()
+    if not loaded.evidence.ranks:
+        raise NoDumps(f"no Flight Recorder dump in {folder}{list_skipped(loaded.skipped)}")
+    return loaded
 
 
-def _name_ranks(paths: list[Path]) -> dict[Path, tuple[str, int]]:
-    """Each file's prefix and rank, taken from its name: `job7_trace_3` is rank 3.
-
-    The rank is the number after 'rank', or else the last number that differs between files with similar names.
-    """
-    alike: dict[tuple[str, ...], dict[Path, list[str]]] = defaultdict(dict)
-    for path in paths:
-        parts = _NUMBER.split(path.name.lower())
-        if len(parts) > 1:
-            alike[tuple(parts[::2])][path] = parts
-    named = {}
-    for words, files in alike.items():
-        columns = range(2 * len(words) - 3, 0, -2)
-        small = [at for at in columns if all(int(parts[at]) < MAX_WORLD_SIZE for parts in files.values())]
-        labelled = [at for at in small if words[at // 2].rstrip("_-.= ").endswith("rank")]
-        distinct = [at for at in small if len({parts[at] for parts in files.values()}) == len(files)]
-        at = next(iter([at for at in labelled if at in distinct] + distinct + labelled), columns[0])
-        for path, parts in files.items():
-            if int(parts[at]) < MAX_WORLD_SIZE:
-                named[path] = "".join(parts[:at]), int(parts[at])
-    return dict(sorted(named.items()))
+def list_skipped(skipped: Mapping[str, str]) -> str:
+    """The first few skipped files, to end an error message with."""
+    return "".join(f"\n  {name}: {why}" for name, why in list(skipped.items())[:10])
 
 
-def _one_job(sets: Mapping[str, Mapping[int, tuple[Path, Table]]], skipped: dict[str, str]) -> dict[int, Table]:
-    """The tables of one run, from sets of files with the same prefix.
+class DumpLoader:
+    """Decodes dumps in worker processes as they are added, and then picks and numbers those of one attempt."""
 
-    Prefixes may differ by host, so sets are merged. But two sets with the same rank are from different runs, and mixing
-    them would show faults that never happened. The larger set is used, or else the newer.
-    """
-    tables: dict[int, Table] = {}
-    for files in sorted(sets.values(), key=lambda files: (-len(files), -next(iter(files.values()))[0].stat().st_mtime)):
-        if tables.keys() & files.keys():
-            skipped.update(
-                {
-                    path.name: "it seems to be from another run, because other files cover the same ranks"
-                    for path, _ in files.values()
-                }
-            )
-        else:
-            tables.update({rank: table for rank, (_, table) in files.items()})
-    return dict(sorted(tables.items()))
+    def __init__(self) -> None:
+        self._workers = min(MAX_WORKERS, len(os.sched_getaffinity(0)))
+        self._pool = ThreadPoolExecutor(self._workers)
+        self._readers: dict[int, DumpReader] = defaultdict(DumpReader)
+        self._pending: deque[tuple[str, float, Future[Table]]] = deque()
+        self._dumps: list[SavedDump] = []
+        self._unreadable: dict[str, str] = {}
 
+    def __enter__(self) -> "DumpLoader":
+        return self
 
-def _read_all(paths: list[Path]) -> Iterator[tuple[Path, Table | str]]:
-    readers: dict[int, DumpReader] = defaultdict(DumpReader)
-
-    def read(path: Path) -> tuple[Path, Table | str]:
-        try:
-            if path.stat().st_size > MAX_DUMP_BYTES:
-                return path, f"it is larger than {MAX_DUMP_BYTES >> 20} MB"
-            return path, readers[threading.get_ident()].tabulate([path.read_bytes()])[0]
-        except BadDump as error:
-            return path, str(error)
-        except OSError as error:
-            return path, f"it cannot be read ({error.strerror})"
-
-    pool = ThreadPoolExecutor(min(MAX_WORKERS, len(os.sched_getaffinity(0))))
-    try:
-        yield from pool.map(read, paths)
-    finally:
-        pool.shutdown(cancel_futures=True)
-        for reader in readers.values():
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        for reader in self._readers.values():
             reader.close()
 
+    def add(self, name: str, file: IO[bytes], size: int, modified_s: float) -> None:
+        """Reads a file, whose `size` is 0 if not known. It waits while the workers are behind, to bound the memory."""
+        if size > MAX_DUMP_BYTES:
+            self.skip(name, _TOO_LARGE)
+            return
+        data = file.read(MAX_DUMP_BYTES + 1)
+        if len(data) > MAX_DUMP_BYTES:
+            self.skip(name, _TOO_LARGE)
+            return
+        self._pending.append((name, modified_s, self._pool.submit(self._tabulate, data)))
+        self._collect(leave=self._workers)
 
-def _evidence(tables: dict[int, Table]) -> Evidence:
+    def skip(self, name: str, why: str) -> None:
+        """Notes a file that cannot be read. If its name is that of a dump, its rank is unknown and not absent."""
+        self._unreadable[name] = why
+
+    def finish(self) -> LoadedDumps:
+        self._collect(leave=0)
+        choice = choose_attempt(self._dumps)
+        reading = find_ranks(choice.dumps)
+        skipped = {**self._unreadable, **{dump.name: why for dump, why in choice.left_out.items()}}
+        unplaced = [dump for dump in choice.dumps if dump not in reading.ranks]
+        skipped.update({dump.name: _why_no_rank(dump, reading) for dump in unplaced})
+        chosen = _one_for_each_rank(reading, choice.left_out, skipped)
+        if not chosen:
+            return LoadedDumps(Evidence(0, {}), skipped)
+        # A damaged file counts as a dump if its name is like that of one, or holds the number of a missing rank.
+        patterns = {number.before for dump in chosen.values() if (number := reading.number_in(dump.name))}
+        damaged = [number for name in self._unreadable if (number := reading.number_in(name))]
+        damaged = [x for x in damaged if x.value not in chosen or (reading.note and x.before in patterns)]
+        highest = max([*chosen, *(x.value for x in damaged if x.before in patterns and x.value <= 2 * len(chosen))])
+        world_size = max(dump.world_size for dump in chosen.values()) or highest + 1
+        world_size, ranks = _ranks({rank: dump.table for rank, dump in chosen.items()}, world_size)
+        is_complete = not (unplaced or choice.may_be_overwritten or any(x.value <= world_size for x in damaged))
+        evidence = Evidence(world_size, ranks, absence_is_evidence=is_complete and _are_gaps_single(ranks, world_size))
+        names = tuple(dump.name for dump in chosen.values())
+        return LoadedDumps(evidence, skipped, names, (reading.note,) if reading.note else (), reading.is_guess)
+
+    def _tabulate(self, data: bytes) -> Table:
+        return self._readers[threading.get_ident()].tabulate([data])[0]
+
+    def _collect(self, leave: int) -> None:
+        while len(self._pending) > leave:
+            name, modified_s, table = self._pending.popleft()
+            try:
+                self._dumps.append(SavedDump(name, table.result(), modified_s))
+            except BadDump as error:
+                self.skip(name, str(error))
+
+
+def _why_no_rank(dump: SavedDump, reading: FileRanks) -> str:
+    number = reading.number_in(dump.name)
+    if number is None:
+        return "its name has no rank number (trace_3 would be rank 3)"
+    if dump.groups:
+        return f"the number {number.value} in its name is not a rank of the process groups that it lists"
+    return f"the number {number.value} in its name is too large for a rank, in a job that left so few dumps"
+
+
+def _one_for_each_rank(
+    reading: FileRanks, other_attempts: Iterable[SavedDump], skipped: dict[str, str]
+) -> dict[int, SavedDump]:
+    """Files whose names differ only in the rank belong together. Of two such sets that share a rank, one is used."""
+
+    def pattern(dump: SavedDump) -> tuple[str, str]:
+        number = reading.number_in(dump.name)
+        return (number.before, number.after) if number else (dump.name, "")
+
+    def preference(dumps: list[SavedDump]) -> tuple[float, ...]:
+        newest_s = max((dump.span.last_s for dump in dumps if dump.span), default=0.0)
+        return len(dumps), newest_s, sum(len(x.table["stacks"]) for x in dumps), max(x.modified_s for x in dumps)
+
+    sets: dict[tuple[str, str], list[SavedDump]] = defaultdict(list)
+    for dump in reading.ranks:
+        sets[pattern(dump)].append(dump)
+    outdated = set(map(pattern, other_attempts))
+    chosen: dict[int, SavedDump] = {}
+    for key, dumps in sorted(sets.items(), key=lambda item: (preference(item[1]), item[0]), reverse=True):
+        is_outdated = key in outdated and not any(dump.span for dump in dumps)
+        is_clash = any(reading.ranks[dump] in chosen for dump in dumps)
+        for dump in dumps:
+            other = chosen.get(rank := reading.ranks[dump])
+            if other and pattern(other)[0] == key[0]:
+                skipped[dump.name] = f"rank {rank} has another dump, {other.name}"
+            elif is_clash or is_outdated:
+                skipped[dump.name] = _OTHER_RUN
+            else:
+                chosen[rank] = dump
+    return dict(sorted(chosen.items()))
+
+
+def _are_gaps_single(ranks: Mapping[int, RankEvidence], world_size: int) -> bool:
+    """Whether the ranks without a dump are few, and none are neighbours. A block of them is a host left uncollected."""
+    if world_size - len(ranks) > max(1, len(ranks) - 1):
+        return False
+    return all(rank in ranks or rank + 1 in ranks for rank in range(world_size - 1))
+
+
+def _ranks(tables: Mapping[int, Table], world_size: int) -> tuple[int, dict[int, RankEvidence]]:
+    """The size of the job, which is at least `world_size`, and each rank's evidence."""
     seen_in: dict[tuple[str, str], list[int]] = defaultdict(list)
-    world_size = max(tables) + 1
     for rank, table in tables.items():
+        world_size = max(world_size, rank + 1)
         for key in {(recorded.name, recorded.backend) for recorded in groups_in(table)}:
             seen_in[key].append(rank)
         for _, runs in table["configs"].values():
@@ -136,8 +191,11 @@ def _evidence(tables: dict[int, Table]) -> Evidence:
     inferred = {key: Members.of(ranks) for key, ranks in seen_in.items()}
     everyone = Members((range(world_size),))
     backends = dict(sorted(seen_in, key=lambda key: key[1] != GLOO))
-    ranks = {rank: _rank(rank, tables.pop(rank), inferred, everyone, backends) for rank in list(tables)}
-    return Evidence(world_size, ranks)
+    ranks = {}
+    for rank, table in tables.items():
+        ranks[rank] = _rank(rank, table, inferred, everyone, backends)
+        table.clear()  # so that a large job is not in memory twice
+    return world_size, ranks
 
 
 def _rank(
