@@ -20,7 +20,7 @@ from tests.scenarios.harness import JOBS
 from tests.scenarios.table import scenarios_on
 
 TIMEOUT_S = 20
-PATIENCE_S = 40  # of silence. Some faults outlast every timeout, and such a job is cancelled, as its owner would do.
+PATIENCE_S = 32  # of silence. Some faults outlast every timeout, and such a job is cancelled, as its owner would do.
 WRAPPER = Path(__file__).parent / "jobs/with_timeout.py"
 # These two ask a running agent when to misbehave.
 WITHOUT_AGENT = """
@@ -45,8 +45,8 @@ def run(backend, scenario, folder):
             STALLWATCH=0,
             PYTHONPATH=JOBS,
             TORCH_FR_DUMP_TEMP_FILE=folder.resolve() / "trace_",
-            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=2000,
-            TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=TIMEOUT_S + 10,
+            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1000,
+            TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=TIMEOUT_S + 5,
             **scenario.variables,
         )
         command = backend.command(WRAPPER, *arguments, ranks=scenario.ranks)
@@ -60,16 +60,17 @@ def wait_or_cancel(launcher, log):
     family, busy_at, used_s = {}, time.time(), 0.0
     while launcher.poll() is None:
         with contextlib.suppress(psutil.Error):
-            family.update({each.pid: each for each in launcher.children(recursive=True)})
-            now_used_s = sum(sum(each.cpu_times()[:2]) for each in (launcher, *launcher.children()))
-            if used_s + 0.3 < now_used_s < 30:
+            children = launcher.children(recursive=True)
+            family.update({each.pid: each for each in children})
+            now_used_s = sum(sum(each.cpu_times()[:2]) for each in (launcher, *children))
+            if used_s + 1 < now_used_s < 30:
                 busy_at, used_s = time.time(), now_used_s
         if time.time() - max(busy_at, log.stat().st_mtime) > PATIENCE_S:
             launcher.terminate()
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 launcher.wait(45)
             break
-        time.sleep(2)
+        time.sleep(1)
     for each in (launcher, *family.values()):
         with contextlib.suppress(psutil.Error):
             each.kill()
