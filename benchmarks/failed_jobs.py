@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -81,11 +82,17 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("scenarios", nargs="*", help="all faulty ones by default")
     parser.add_argument("--backends", nargs="+", default=[backend.name for backend in ON_RIG])
+    parser.add_argument("--at-once", type=int, default=4, help="how many jobs run together. They mostly wait.")
     options = parser.parse_args()
-    for backend in (*ON_RIG, GLOO):
-        for scenario in scenarios_on(backend.name) if backend.name in options.backends else ():
-            if scenario.cause and scenario.name in (options.scenarios or [scenario.name]):
-                run(backend, scenario, options.folder)
+    wanted = [
+        (backend, scenario)
+        for backend in (*ON_RIG, GLOO)
+        if backend.name in options.backends
+        for scenario in scenarios_on(backend.name)
+        if scenario.cause and scenario.name in (options.scenarios or [scenario.name])
+    ]
+    with ThreadPoolExecutor(options.at_once) as pool:
+        list(pool.map(lambda job: run(*job, options.folder), wanted))
 
 
 if __name__ == "__main__":
