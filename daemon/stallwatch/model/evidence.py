@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.frames import Stack
 from stallwatch.model.hardware import Hardware
+from stallwatch.model.job_log import JobLog
 from stallwatch.model.vocabulary import Phase, Presence, WaitKind
 
 
@@ -127,6 +128,7 @@ class Evidence:
     reported: frozenset[Group] = frozenset()  # groups in which a mismatch that did not hang has been reported
     # For saved evidence. False where files may be lost or uncollected, so that a rank without any is only unknown.
     absence_is_evidence: bool = True
+    log: JobLog | None = None  # what a dead job printed. A rank that it does not mention is unknown.
 
 
 @dataclass(frozen=True, slots=True)

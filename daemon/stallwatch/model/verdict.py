@@ -41,7 +41,7 @@ class WaitsFor:
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """A line of the user's source that explains the verdict."""
+    """A line of the user's source that explains the verdict, or of a log. A log's line has no function."""
 
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
@@ -70,6 +70,7 @@ class Verdict:
     quotes: tuple[Quote, ...] = ()
     notes: tuple[str, ...] = ()  # further evidence, a sentence each
     advice: str = ""
+    nodes: tuple[str, ...] = ()  # to blame, where a log shows the node and perhaps none of its ranks
 
     @property
     def culprit_ranks(self) -> tuple[int, ...]:

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallwatch.agent.gpu import kernel_log
-from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind, parse
+from stallwatch.agent.gpu.kernel_log import KernelLog
+from stallwatch.model.driver_lines import DriverLine, LineKind, parse
 from tests.support.shared import real_dumps
 
 ADDRESS = (0, 0x3B, 0)

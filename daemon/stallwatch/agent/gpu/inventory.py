@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from stallwatch.agent.gpu.device import Gpu
-from stallwatch.agent.gpu.kernel_log import Address
+from stallwatch.model.driver_lines import Address
 
 MAX_GPUS = 128
 

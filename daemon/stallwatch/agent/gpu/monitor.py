@@ -14,7 +14,8 @@ from stallwatch.agent.gpu import metrics, xids
 from stallwatch.agent.gpu.device import Gpu
 from stallwatch.agent.gpu.infiniband import PortTracker, follow_ports
 from stallwatch.agent.gpu.inventory import Inventory
-from stallwatch.agent.gpu.kernel_log import DriverLine, KernelLog, LineKind
+from stallwatch.agent.gpu.kernel_log import KernelLog
+from stallwatch.model.driver_lines import DriverLine, LineKind
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
 from stallwatch.model.hardware import Fault, Hardware
