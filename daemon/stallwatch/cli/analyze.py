@@ -10,45 +10,56 @@ import typer
 
 from stallwatch.cli.options import Json, fail
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import printable
+from stallwatch.model.text import counted, printable
 
 PROGRESS_EVERY_S = 2.0
+MAX_SKIPPED = 20
 
 
 def analyze(
-    path: Annotated[
-        Path, typer.Argument(help="An incident's folder, or a folder with one Flight Recorder dump for each rank.")
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PATH...",
+            help="Logs, Flight Recorder dumps or an incident: as files, folders or archives, or - for standard input.",
+        ),
     ],
     as_json: Json = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write an HTML report to this file.")] = None,
 ) -> None:
-    """Find the cause of a past hang from saved files.
+    """Find why a job failed or hung, from its log or its dumps.
 
-    The Flight Recorder is PyTorch's log of a rank's recent collectives, and a dump is that log saved to a file.
+    The Flight Recorder is PyTorch's list of a rank's recent collectives, and a dump is that list saved to a file.
 
-    The dumps can come from any job, even one that stallwatch did not watch. This command does not need torch.
+    The files can come from any job, even one that stallwatch did not watch. This command does not need torch.
     """
-    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_folder
-    from stallwatch.report.terminal import verdict_text
+    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
+    from stallwatch.report.terminal import log_verdict_text, verdict_text
 
     shown_at = time.monotonic()
 
-    def progress(done: int, total: int) -> None:
+    def progress(files: int, size: int) -> None:
         nonlocal shown_at
         if time.monotonic() - shown_at >= PROGRESS_EVERY_S:
             shown_at = time.monotonic()
-            print(f"stallwatch: read {done:,} of {total:,} files", file=sys.stderr, flush=True)
+            print(f"stallwatch: read {size / 1e6:,.0f} MB of {counted(files, 'file')}", file=sys.stderr, flush=True)
 
     try:
-        analysis = analyze_folder(path, progress)
+        analysis = analyze_paths(paths, progress)
     except CannotAnalyze as error:
         fail(str(error))
-    for file, why in analysis.skipped.items():
+    for file, why in list(analysis.skipped.items())[:MAX_SKIPPED]:
         print(printable(f"stallwatch: skipped {file}: {why}"), file=sys.stderr)
+    if (more := len(analysis.skipped) - MAX_SKIPPED) > 0:
+        print(f"stallwatch: skipped {counted(more, 'more file')}; --json lists them all", file=sys.stderr)
     if as_json:
-        print(json.dumps({**analysis.record.to_json(), "skipped_files": analysis.skipped_files}, indent=1))
+        document = {**analysis.record.to_json(), **analysis.blame, "skipped_files": analysis.skipped_files}
+        print(json.dumps(document, indent=1))
     else:
-        print(verdict_text(analysis.record))
+        if analysis.evidence.log:
+            print(log_verdict_text(analysis.record, analysis.confidence, analysis.blame["culprit_nodes"]))
+        else:
+            print(verdict_text(analysis.record))
         if analysis.incident.missing_dumps:
             print(f"  No dump from {name_ranks(analysis.incident.missing_dumps)}.")
     if report:

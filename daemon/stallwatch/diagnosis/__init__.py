@@ -8,6 +8,7 @@
     hangs.py       ranks are waiting: for a late rank, for each other, or for a GPU or the network
 
 Each reads the evidence through view.py and waits.py. Then reasons.py adds the culprit's line, the reason and advice.
+A log leaves most ranks unknown, so logs/ adds rules of its own, and checks what these conclude.
 """
 
 from dataclasses import replace
@@ -15,6 +16,7 @@ from dataclasses import replace
 from stallwatch.diagnosis.creation import find_creation_mismatch
 from stallwatch.diagnosis.exits import find_exit
 from stallwatch.diagnosis.hangs import find_hang
+from stallwatch.diagnosis.logs import diagnose_with_log
 from stallwatch.diagnosis.mismatch import find_mismatch, suspect_mismatch
 from stallwatch.diagnosis.reasons import explain
 from stallwatch.diagnosis.view import JobView
@@ -33,6 +35,9 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     long enough to matter is for the caller to judge.
     """
     job = JobView(evidence)
+    if evidence.log:
+        verdict = diagnose_with_log(job, evidence.log)
+        return verdict and _unproven_if_untested(job, verdict)
     finding = find_mismatch(job)
     if finding is None:
         graph = WaitGraph(job)

@@ -61,12 +61,14 @@ class Cases:
         return self.folder(found[0].folder)
 
     def folder(self, path: str | Path) -> Path:
-        """The readable folder at `path`. The path of an `incident.json` means the folder that holds it."""
+        """The readable folder, log or archive at `path`. The path of an `incident.json` means the folder that holds it."""
         folder = self._folders.resolve(path)
         while folder.name == files.DOCUMENT:  # analyze_folder would read the parent, so the parent must be allowed
             folder = self._folders.resolve(folder.parent)
-        if not folder.is_dir():
-            raise Refused(f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
+        if not (folder.is_dir() or folder.is_file()):
+            raise Refused(
+                f"{folder} is not a regular file or a folder" if folder.exists() else f"{folder} does not exist"
+            )
         return folder
 
     def verdict(self, folder: Path) -> IncidentRecord:
@@ -83,7 +85,7 @@ class Cases:
         """Diagnoses the folder, unless it was the last one diagnosed and has not changed since."""
         self._stored_record(folder)  # refuses a damaged record, which analyze_folder would only skip
         entries = self._folders.entries(folder)
-        if (folder / files.DUMPS).is_dir():
+        if (folder / files.DUMPS).is_symlink() and (folder / files.DUMPS).is_dir():
             entries += self._folders.entries(self._folders.resolve(folder / files.DUMPS))
         with self._lock:
             key = folder, fingerprint(entries)

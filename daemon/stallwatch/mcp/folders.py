@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from stallwatch.incidents.saved import CannotRead
+from stallwatch.postmortem.inputs import MAX_FILES, files_below
 from stallwatch.settings.schema import Settings
 
 
@@ -55,8 +57,11 @@ class Folders:
         return real
 
     def entries(self, folder: Path) -> list[Path]:
-        """The entries of a resolved folder. Refuses if one is a link to outside, since the analysis follows links."""
-        entries = sorted(folder.iterdir())
+        """The files below a resolved path. Refuses if one is a link to outside, since the analysis follows links."""
+        below = files_below(folder, lambda path, why: None) if folder.is_dir() else [folder]
+        entries = list(islice(below, MAX_FILES + 1))
+        if len(entries) > MAX_FILES:
+            raise Refused(f"{folder} has more than {MAX_FILES:,} files; give one of its subfolders")
         for entry in entries:
             if entry.is_symlink():
                 self.resolve(entry)

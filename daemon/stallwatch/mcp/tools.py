@@ -23,7 +23,7 @@ from stallwatch.settings.schema import Settings
 
 PAGE, MAX_PAGE = 50, 500
 MAX_ARGUMENT = 4096
-_INCIDENT = "An incident's id, a unique part of one, 'last', or the path of an incident's folder or a folder of dumps."
+_INCIDENT = "An incident's id, a unique part of one, 'last', or the path of an incident, a log or dumps."
 _LISTED_FIELDS = {"job", "status", "cause", "reason", "proven", "summary", "detected_at"}
 _VERDICT_FIELDS = set(IncidentRecord.model_fields) - {"progress_markers"}
 _VERDICT_LISTS = ("culprits", "sides", "waits", "quotes", "notes", "missing_dumps", "revisions", "actions")
@@ -148,14 +148,16 @@ class Tools:
         return paged(head | _gaps(case.analysis), lists, offset, limit)
 
     def analyze_dumps(self, path: ReadablePath, offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """Diagnose a folder of Flight Recorder dumps (PyTorch's log of each rank's recent collectives) from any job.
+        """Diagnose any failed job from its log, its Flight Recorder dumps, or a folder or an archive of them.
 
-        The reply has the same form as that of get_verdict. `cause` is null if no fault was found. To study the dumps
-        with the other tools, pass the same path as their `incident`.
+        The reply has the same form as that of get_verdict. `cause` is null if no fault was found. `confidence` is
+        proven, likely or unknown, and `quotes` holds the deciding lines of a log. To study the same files with the
+        other tools, pass the path as their `incident`.
         """
         folder = self._cases.folder(path)
         analysis = self._cases.analyze(folder)
-        return _verdict(analysis.record, folder, {"skipped_files": analysis.skipped_files}, offset, limit)
+        lists = {"culprit_nodes": analysis.blame["culprit_nodes"], "skipped_files": analysis.skipped_files}
+        return _verdict(analysis.record, folder, lists, offset, limit, confidence=analysis.blame["confidence"])
 
     def lint(self, path: ReadablePath, offset: Offset = 0, limit: Limit = PAGE) -> str:
         """Search a Python file or a folder for collectives that only some ranks will call. The code is not run.
@@ -176,11 +178,13 @@ def _listed(found: FoundIncident) -> Document:
     return {"id": found.id, **record.model_dump(include=_LISTED_FIELDS), role: rank_ranges(record.culprit_ranks)}
 
 
-def _verdict(record: IncidentRecord, folder: Path, more: dict[str, Sequence[Any]], offset: int, limit: int) -> str:
+def _verdict(
+    record: IncidentRecord, folder: Path, more: dict[str, Sequence[Any]], offset: int, limit: int, **facts: object
+) -> str:
     # Unlike to_json, this gives every field, so a reply has the same keys whichever release stored the record.
     head = record.model_dump(include=_VERDICT_FIELDS)
     lists = {name: head.pop(name) for name in _VERDICT_LISTS}
-    return paged({**head, "folder": str(folder)}, lists | more, offset, limit)
+    return paged({**head, **facts, "folder": str(folder)}, lists | more, offset, limit)
 
 
 def _gaps(analysis: Analysis) -> Document:

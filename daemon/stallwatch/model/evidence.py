@@ -129,6 +129,7 @@ class Evidence:
     # For saved evidence. False where files may be lost or uncollected, so that a rank without any is only unknown.
     absence_is_evidence: bool = True
     log: JobLog | None = None  # what a dead job printed. A rank that it does not mention is unknown.
+    has_dumps: bool = True  # false where a log is all there is
 
 
 @dataclass(frozen=True, slots=True)

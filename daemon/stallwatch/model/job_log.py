@@ -19,6 +19,7 @@ class EventKind(Enum):
     MISMATCH = auto()  # the backend noticed that the ranks' calls differ
     COUNTS = auto()  # how much work it has enqueued and completed in a group
     DUMP_SIGNAL = auto()  # it heard that some rank has timed out
+    DUMPED = auto()  # it is writing a dump, to the file in `message` if that is known
     WATCHDOG_STUCK = auto()
     EXCEPTION = auto()  # of its own
     NAMED_LATE = auto()  # another rank has found that this one did not come
@@ -29,6 +30,7 @@ class EventKind(Enum):
     OUT_OF_MEMORY = auto()  # the kernel killed a process
     # A launcher or a scheduler says:
     EXIT = auto()
+    TASK_EXIT = auto()  # of a task of srun, which is a rank or a launcher
     CLOSED = auto()  # it is ending a process that was still alive
     TOLD_TO_END = auto()  # it was itself told to end
     NODE_LOST = auto()
@@ -91,7 +93,8 @@ class JobLog:
     events: tuple[Event, ...]
     # Why a rank may have printed an error that is not here. If this is empty, a rank's silence is evidence.
     incomplete_because: str = ""
-    last_output: LogLine | None = None  # the line before the first error
+    last_output: LogLine | None = None  # the line before the first timeout
+    launched: int = 0  # how many ranks the launchers reported as failed, or as alive until they ended them
 
     def of(self, *kinds: EventKind) -> Iterator[Event]:
         return (event for event in self.events if event.kind in kinds)

@@ -42,6 +42,14 @@ class Reason(Word):
     NETWORK = "network"
 
 
+class Confidence(Word):
+    """How sure a verdict on saved files is of whom it blames."""
+
+    PROVEN = "proven"
+    LIKELY = "likely"
+    UNKNOWN = "unknown"  # it blames nobody
+
+
 class WarningKind(Word):
     """What a warning is about. A warning is not an incident, and never ends a job."""
 

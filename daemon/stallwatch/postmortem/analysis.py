@@ -1,9 +1,9 @@
-"""Diagnoses a folder: either an incident that stallwatch saved, or Flight Recorder dumps from any job."""
+"""Diagnoses what a job left behind: its logs, its Flight Recorder dumps, or an incident that stallwatch saved."""
 
 import gc
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stallwatch.diagnosis import diagnose
@@ -12,8 +12,15 @@ from stallwatch.incidents.record import IncidentRecord
 from stallwatch.incidents.saved import CannotRead, FromNewerRelease, read_incident
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.incident import Document, Incident
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import Confidence
+from stallwatch.postmortem.inputs import STANDARD_INPUT, InputReader, TooLarge
+from stallwatch.postmortem.logs.evidence import are_of_another_attempt, evidence_of, logged_job
+from stallwatch.postmortem.sources import Sources, record_in
 from stallwatch.recorder.decode import MAX_DUMP_BYTES
-from stallwatch.recorder.folder import NoDumps, load_folder
+from stallwatch.recorder.folder import DumpLoader, LoadedDumps, list_skipped
+
+Progress = Callable[[int, int], None]  # is given the number of files and of bytes that have been read
 
 # These describe the incident and not its verdict, so a new diagnosis takes them from the stored record.
 _KEPT_FROM_STORED_RECORD = {
@@ -31,12 +38,12 @@ _KEPT_FROM_STORED_RECORD = {
 
 
 class CannotAnalyze(Exception):
-    """A folder cannot be diagnosed. The message says why."""
+    """The input cannot be diagnosed. The message says why."""
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """The result of diagnosing a folder."""
+    """The result of diagnosing saved files."""
 
     incident: Incident
     evidence: Evidence
@@ -48,47 +55,155 @@ class Analysis:
         """`skipped`, in the form that the JSON outputs use."""
         return [{"file": file, "reason": why} for file, why in self.skipped.items()]
 
+    @property
+    def confidence(self) -> Confidence | None:
+        """How sure the blame is. None if no fault was found."""
+        verdict = self.incident.verdict
+        if verdict is None:
+            return None
+        if verdict.undecided or not (verdict.culprits or verdict.nodes):
+            return Confidence.UNKNOWN
+        return Confidence.PROVEN if verdict.proven else Confidence.LIKELY
 
-def analyze_folder(path: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Analysis:
-    """Reads the folder and diagnoses it. Calls `progress` after each dump. Raises CannotAnalyze."""
-    if path.name == files.DOCUMENT:
-        path = path.parent
-    if not path.is_dir():
-        raise CannotAnalyze(f"{path} is not a folder" if path.exists() else f"{path} does not exist")
-    skipped: dict[str, str] = {}
-    stored = _stored_record(path, skipped)
+    @property
+    def blame(self) -> Document:
+        """What the JSON outputs add to the record."""
+        nodes = self.incident.verdict.nodes if self.incident.verdict else ()
+        return {"confidence": self.confidence and self.confidence.value, "culprit_nodes": list(nodes)}
+
+
+@dataclass
+class _Found:
+    """The evidence, and what is known of how it was read."""
+
+    evidence: Evidence | None = None
+    stored: IncidentRecord | None = None
+    dumped: tuple[int, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    are_ranks_guessed: bool = False
+
+
+def analyze_folder(path: Path) -> Analysis:
+    """Diagnoses one path. Raises CannotAnalyze."""
+    return analyze_paths([path])
+
+
+def analyze_paths(paths: Sequence[Path], progress: Progress = lambda files, size: None) -> Analysis:
+    """Gives one verdict on all that the paths hold. Raises CannotAnalyze."""
+    paths = [path.parent if path.name == files.DOCUMENT else path for path in paths]
     # The dumps become millions of small tuples with no cycles. The garbage collector would only scan them repeatedly.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        evidence = _saved_evidence(path / files.EVIDENCE, skipped)
-        if evidence is None:
-            loaded = load_folder(path / files.DUMPS if (path / files.DUMPS).is_dir() else path)
-            evidence = loaded.evidence
-            skipped = {**loaded.skipped, **skipped}
-        verdict = diagnose(evidence)
-    except NoDumps as error:
-        damage = "".join(f"{name}: {why}\n" for name, why in skipped.items())
-        raise CannotAnalyze(f"{damage}{error}\n{_what_to_give(path)}") from None
+        found = _read(paths, progress)
+        assert found.evidence is not None
+        evidence, stored = found.evidence, found.stored
+        verdict = _with_notes(diagnose(evidence), found)
+    except TooLarge as error:
+        raise CannotAnalyze(str(error)) from None
     except OSError as error:
-        raise CannotAnalyze(f"cannot read {error.filename or path}: {error.strerror}") from None
+        raise CannotAnalyze(f"cannot read {error.filename or paths[0]}: {error.strerror}") from None
     finally:
         if was_collecting:
             gc.enable()
-    name = path.resolve().name
+    name = "stdin" if paths[0] == STANDARD_INPUT else paths[0].resolve().name
+    without_dump = set(range(evidence.world_size)).difference(found.dumped) if evidence.has_dumps else ()
     incident = Incident(
         stored.id if stored else name,
         stored.job if stored else name,
         evidence.world_size,
         verdict,
-        dumped=tuple(evidence.ranks),
-        missing_dumps={rank: "no readable file" for rank in range(evidence.world_size) if rank not in evidence.ranks},
+        dumped=found.dumped,
+        missing_dumps=dict.fromkeys(sorted(without_dump), "no readable file"),
     )
     record = IncidentRecord.of(incident)
     if stored:
         kept = _KEPT_FROM_STORED_RECORD & stored.model_fields_set
         record = record.with_changes(**{field: getattr(stored, field) for field in kept})
-    return Analysis(incident, evidence, record, skipped)
+    return Analysis(incident, evidence, record, found.skipped)
+
+
+def _with_notes(verdict: Verdict | None, found: _Found) -> Verdict | None:
+    if verdict is None:
+        return None
+    return replace(
+        verdict, notes=(*verdict.notes, *found.notes), undecided=verdict.undecided or found.are_ranks_guessed
+    )
+
+
+def _read(paths: list[Path], progress: Progress) -> _Found:
+    found, given = _Found(), paths
+    if missing := [path for path in paths if path != STANDARD_INPUT and not path.exists()]:
+        raise CannotAnalyze(f"{missing[0]} does not exist")
+    if len(paths) == 1 and paths[0] != STANDARD_INPUT and paths[0].is_dir():
+        folder = paths[0]
+        found.stored = _stored_record(folder, found.skipped)
+        if (file := folder / files.EVIDENCE).is_file():
+            with file.open("rb") as stream:
+                _unpack_evidence(file.name, stream.read(MAX_DUMP_BYTES + 1), found)
+        if found.evidence:
+            return found
+        if os.path.lexists(folder / files.DOCUMENT) and (folder / files.DUMPS).is_dir():
+            paths = [folder / files.DUMPS]
+    with DumpLoader() as loader:
+        sources = Sources(loader)
+        reader = InputReader(sources.use, sources.skip, progress)
+        for path in paths:
+            is_only_folder = len(paths) == 1 and path.is_dir()
+            reader.read(path, "stdin" if path == STANDARD_INPUT else "" if is_only_folder else str(path))
+        dumps = loader.finish()
+    _read_incident(sources, found)
+    if found.evidence:
+        logs = {event.line.file for event in sources.logs.events}
+        found.skipped |= dict.fromkeys(sorted(logs), "the incident's own evidence was used instead")
+        return found
+    found.skipped = {**dumps.skipped, **sources.skipped, **found.skipped}
+    _combine(dumps, sources, found)
+    if found.evidence is None:
+        where = ", ".join("standard input" if path == STANDARD_INPUT else str(path) for path in given[:5])
+        raise CannotAnalyze(
+            f"no Flight Recorder dump in {where}, and no log{list_skipped(found.skipped)}\n"
+            "Give the job's log, or its dumps: PyTorch's files of each rank's recent collectives, such as trace_0."
+        )
+    return found
+
+
+def _combine(dumps: LoadedDumps, sources: Sources, found: _Found) -> None:
+    job = logged_job(sources.logs)
+    of_dumps = dumps.evidence if dumps.evidence.ranks else None
+    if of_dumps and job.has_failed and (dumps.are_ranks_guessed or are_of_another_attempt(of_dumps, job)):
+        why = "its rank is not certain" if dumps.are_ranks_guessed else "it is from another attempt than the log's"
+        found.skipped |= dict.fromkeys(dumps.names, why)
+        of_dumps = None
+    if of_dumps:
+        found.dumped, found.notes, found.are_ranks_guessed = tuple(of_dumps.ranks), dumps.notes, dumps.are_ranks_guessed
+    if job.has_failed or (sources.has_text and not of_dumps and not dumps.skipped):
+        found.evidence = evidence_of(job, of_dumps)
+        found.notes += job.notes
+    else:
+        found.evidence = of_dumps
+        found.skipped |= dict.fromkeys(sources.logs.files, "it is neither a dump nor a log that shows a failure")
+
+
+def _read_incident(sources: Sources, found: _Found) -> None:
+    """Takes an incident from an archive or a subfolder."""
+    if len(sources.incident_files) > 1:
+        first = next(iter(sources.incident_files))
+        raise CannotAnalyze(f"there are several incidents. Give the folder of one incident, such as {first}.")
+    for folder, contents in sources.incident_files.items():
+        for name, data in contents.items():
+            if (path := str(Path(folder, name))) in found.skipped:
+                continue
+            if name == files.EVIDENCE:
+                _unpack_evidence(path, data, found)
+                continue
+            try:
+                found.stored = record_in(path, data)
+            except FromNewerRelease as error:
+                raise CannotAnalyze(str(error)) from None
+            except CannotRead as error:
+                found.skipped[path] = str(error)
 
 
 def _stored_record(folder: Path, skipped: dict[str, str]) -> IncidentRecord | None:
@@ -105,23 +220,14 @@ def _stored_record(folder: Path, skipped: dict[str, str]) -> IncidentRecord | No
         return None
 
 
-def _saved_evidence(file: Path, skipped: dict[str, str]) -> Evidence | None:
+def _unpack_evidence(name: str, data: bytes, found: _Found) -> None:
     """The evidence that the live diagnosis used. It is preferred to the dumps, which lack stacks and exits."""
-    if not file.is_file():
-        return None
     from stallwatch.wire import codec, saved
 
     try:
-        if file.stat().st_size > MAX_DUMP_BYTES:
+        if len(data) > MAX_DUMP_BYTES:
             raise codec.BadMessage(f"it is larger than {MAX_DUMP_BYTES >> 20} MB")
-        return saved.unpack(file.read_bytes())
+        found.evidence = saved.unpack(data)
+        found.dumped = tuple(found.evidence.ranks)
     except codec.BadMessage as error:
-        skipped[file.name] = str(error)
-        return None
-
-
-def _what_to_give(path: Path) -> str:
-    incidents = path if path.name == files.INCIDENTS else path / files.INCIDENTS
-    if incidents.is_dir():
-        return f"Give the folder of one incident, such as {incidents}/ID."
-    return "A dump is PyTorch's log of one rank's recent collectives, in a file such as trace_0 for rank 0."
+        found.skipped[name] = str(error)

@@ -17,12 +17,17 @@ from stallwatch.incidents.record import (
     Status,
 )
 from stallwatch.model.text import counted, duration, printable
-from stallwatch.model.vocabulary import Reason
+from stallwatch.model.vocabulary import Confidence, Reason
 
 MAX_ROWS = 8
 MAX_SHORT_ROWS = 3
 MAX_TRACEBACK_FRAMES = 8
 
+_CONFIDENCE = {
+    Confidence.PROVEN: "proven",
+    Confidence.LIKELY: "the culprit is likely, not proven",
+    Confidence.UNKNOWN: "no culprit can be named",
+}
 _ABORT_MESSAGES: dict[str, str] = {
     Outcome.STARTED: "ending job {job}, because on_incident is abort",
     Outcome.DONE: "ended job {job}",
@@ -34,6 +39,17 @@ _ABORT_MESSAGES: dict[str, str] = {
 def verdict_text(record: IncidentRecord) -> str:
     """The verdict: what went wrong, who is to blame, and what to do next."""
     return _joined([_headline(record), *_verdict_lines(record)])
+
+
+def log_verdict_text(record: IncidentRecord, confidence: Confidence | None, nodes: Iterable[str]) -> str:
+    """The verdict on a job that is over, from its log."""
+    if confidence is None:
+        advice = "  A job that hangs prints nothing until its timeout. To catch that: stallwatch run -- YOUR COMMAND"
+        return _joined([f"{_headline(record)}. Its log has no timeout, crash or exit that stallwatch knows.", advice])
+    lines = [f"stallwatch: job {record.job} failed ({_cause(record)}; {_CONFIDENCE[confidence]})"]
+    lines += _verdict_lines(record.with_changes(advice=""))
+    lines += [f"  Culprit: node {node}" for node in list(nodes)[:MAX_ROWS]]
+    return _joined([*lines, f"  Next: {record.advice}"])
 
 
 def revision_text(record: IncidentRecord) -> str:
@@ -170,7 +186,10 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
     if len(record.sides) > MAX_ROWS:
         yield f"    and {len(record.sides) - MAX_ROWS:,} more, in the report"
     for quote in record.quotes:
-        yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
+        if quote.function == "":  # a line of a log
+            yield from (f"  {quote.claim}:", f"    {quote.file}:{quote.line}: {quote.text}")
+        else:
+            yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
     yield from (f"  {note}" for note in record.notes)
     role = "Candidate" if record.undecided else "Culprit"
     yield from (f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_ROWS])

@@ -1,7 +1,8 @@
 import pytest
 
-from stallwatch.agent.gpu import device, xids
+from stallwatch.agent.gpu import device
 from stallwatch.agent.gpu.device import Gpu
+from stallwatch.model import xids
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ import psutil
 import pytest
 from prometheus_client import generate_latest
 
-from stallwatch.agent.gpu import GpuMonitor, nvml, xids
+from stallwatch.agent.gpu import GpuMonitor, nvml
 from stallwatch.agent.gpu.kernel_log import KernelLog
+from stallwatch.model import xids
 from stallwatch.model.vocabulary import Reason
 from stallwatch.settings.gpu import GpuSettings
 from tests.agent.gpu import fakes

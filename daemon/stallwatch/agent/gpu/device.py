@@ -4,9 +4,9 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
 from stallwatch.model import xids
 from stallwatch.model.driver_lines import Address
-from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
 from stallwatch.model.hardware import Series
 
 HISTORY_S = 300.0

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from stallwatch.agent.extension import RankInfo
-from stallwatch.model import xids
 from stallwatch.agent.gpu.device import CLOCK_REASONS, Gpu
 from stallwatch.agent.gpu.infiniband import ERROR_COUNTERS, Port
+from stallwatch.model import xids
 
 _GPU = ("UUID", "gpu")
 _PORT = ("device", "port")

@@ -10,14 +10,15 @@ from typing import NamedTuple
 from prometheus_client.metrics_core import Metric
 
 from stallwatch.agent.extension import Extension, ExtensionHost, RankInfo
-from stallwatch.agent.gpu import metrics, xids
+from stallwatch.agent.gpu import metrics
 from stallwatch.agent.gpu.device import Gpu
 from stallwatch.agent.gpu.infiniband import PortTracker, follow_ports
 from stallwatch.agent.gpu.inventory import Inventory
 from stallwatch.agent.gpu.kernel_log import KernelLog
-from stallwatch.model.driver_lines import DriverLine, LineKind
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
+from stallwatch.model import xids
+from stallwatch.model.driver_lines import DriverLine, LineKind
 from stallwatch.model.hardware import Fault, Hardware
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Reason, WarningKind

@@ -20,7 +20,7 @@ class Scanner:
 
     def __init__(self, stream: IO[bytes], keywords: BytesAhoCorasick, wants_more: Callable[[int], bool]) -> None:
         self._stream, self._keywords, self._wants_more = stream, keywords, wants_more
-        self._chunk, self._start, self._number = b"", 0, 1
+        self._chunk, self._start, self.number = b"", 0, 1
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         for self._chunk in self._chunks():
@@ -32,13 +32,13 @@ class Scanner:
         text = before.rstrip()
         if not text:
             return None
-        return self._number - before.count(b"\n", len(text)), text.splitlines()[-1].decode(errors="replace")
+        return self.number - before.count(b"\n", len(text)), text.splitlines()[-1].decode(errors="replace")
 
     def _lines(self, chunk: bytes) -> Iterator[tuple[int, str]]:
         hits = iter(self._keywords.find_matches_as_indexes(chunk))
         done = self._start = 0
         while done < len(chunk):
-            if self._wants_more(self._number):
+            if self._wants_more(self.number):
                 at = done
             elif (at := next((start for _, start, _ in hits if start >= done), -1)) < 0:
                 break
@@ -46,10 +46,10 @@ class Scanner:
             start = chunk.rfind(b"\n", earliest, at) + 1 or earliest
             end = chunk.find(b"\n", at, at + REACH_BYTES)
             done = end + 1 if end >= 0 else at + REACH_BYTES
-            self._number += chunk.count(b"\n", self._start, start)
+            self.number += chunk.count(b"\n", self._start, start)
             self._start = start
-            yield self._number, chunk[start:done].decode(errors="replace")
-        self._number += chunk.count(b"\n", self._start)
+            yield self.number, chunk[start:done].decode(errors="replace")
+        self.number += chunk.count(b"\n", self._start)
 
     def _chunks(self) -> Iterator[bytes]:
         """Pieces that end with a line, or with a redrawn progress bar. If reading fails, what was read comes first."""

@@ -43,6 +43,8 @@ def headline(verdict: Verdict | None) -> str:
     """The page's title. It names the culprits if the verdict does."""
     if verdict is None:
         return "No fault was found"
+    if verdict.nodes:
+        return f"The fault is {'' if verdict.proven else 'likely '}on {names(verdict.nodes)}"
     if verdict.undecided or not verdict.culprits:
         return _CAUSES[verdict.cause]
     ranks = verdict.culprit_ranks

@@ -135,7 +135,7 @@ def loader_passes(evidence: Evidence, culprits: Collection[int]) -> Some[tuple[R
 
 def missing_evidence(incident: Incident, evidence: Evidence, culprits: Collection[int]) -> Some[tuple[Ranks, str]]:
     """Which evidence is missing from which ranks, and why."""
-    silent = "No evidence arrived." if evidence.live else "No dump was read."
+    silent = "No evidence arrived." if evidence.live else "Not in the log." if evidence.log else "No dump was read."
     absent = (
         (rank, silent)
         for rank in range(evidence.world_size)

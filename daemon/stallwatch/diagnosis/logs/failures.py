@@ -1,0 +1,185 @@
+"""Finds the rank that failed by itself: by an exception, a signal or an exit that no other rank's failure explains."""
+
+import re
+import signal
+from collections.abc import Sequence
+
+from stallwatch.diagnosis.logs.view import LogView, earliest, first_by_rank, is_after, quote, who
+from stallwatch.diagnosis.view import Finding, JobView, Origin
+from stallwatch.model.collectives import UNKNOWN
+from stallwatch.model.job_log import WAITING, Event
+from stallwatch.model.job_log import EventKind as Kind
+from stallwatch.model.ranks import name_ranks
+from stallwatch.model.text import sentence, signal_name
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import Cause, Reason
+
+# A GPU's fault shows in these words on the GPUs that are linked to it.
+_FROM_OTHER_GPU = re.compile(r"peer GPU memory|uncorrectable NVLink|unspecified launch failure|unhandled cuda error")
+_GPU_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory")
+_TOGETHER_S = 10.0
+# A rank that waits for another ends in one of these ways too.
+_OF_VICTIMS = (1, -signal.SIGABRT)
+
+
+def own_exceptions(view: LogView) -> list[Event]:
+    """The exception that ended each rank, unless the rank had already lost another or been told to end."""
+    found: dict[object, Event] = {}
+    has_waited = set()
+    interrupted = {x.rank for x in view.log.of(Kind.CLOSED, Kind.TOLD_TO_END) if x.error}
+    for event in view.log.of(Kind.EXCEPTION, Kind.DUMP_SIGNAL, *WAITING):
+        if event.kind is not Kind.EXCEPTION:
+            has_waited.add(event.rank)
+        elif event.is_fatal and event.rank not in interrupted and not is_after(event, view.first_timeout):
+            if event.rank == UNKNOWN:
+                found[event.line] = event
+            elif event.rank not in has_waited:
+                found[event.rank] = event
+    # A rank that raised and then waited was in an except or finally block, which most ranks may enter in a good run.
+    handling = [x.rank for x in found.values() if x.rank in view.waiting]
+    is_usual = 2 * len(handling) > len(view.waiting)
+    own = [x for x in found.values() if x.rank not in view.waiting or not (is_usual or x.error == "StopIteration")]
+    own = [x for x in own if x.rank != UNKNOWN] or [x for x in own if not view.first_timeout or x.error.isidentifier()]
+    own = [x for x in own if not _FROM_OTHER_GPU.search(x.message)] or own
+    first = earliest(own)
+    return [x for x in own if not is_after(x, first, _TOGETHER_S)]
+
+
+def _own_exits(view: LogView) -> list[Event]:
+    """The exits that neither the launcher nor another rank's failure explains."""
+    told = earliest(view.log.of(Kind.TOLD_TO_END))
+    closed = {(x.line.file, x.label, x.pid) for x in view.log.of(Kind.CLOSED)}
+    explained = {*view.waiting, *view.counts, *view.closed, *first_by_rank(view.log.of(Kind.WATCHDOG_STUCK))}
+    exits = []
+    for event in view.log.of(Kind.EXIT):
+        if event.rank in explained or (event.line.file, event.label, event.pid) in closed or not event.status:
+            continue
+        is_first_on_its_node = event.is_root_cause or event.launcher != UNKNOWN or event.pid == UNKNOWN
+        if event.status in (-signal.SIGTERM, -signal.SIGKILL) and not is_first_on_its_node:
+            continue
+        if (told and not is_after(told, event)) or (view.first_timeout and not is_after(view.first_timeout, event)):
+            continue
+        # Such an exit is the rank's own only if the log would have shown its error, and shows others losing it.
+        is_shown = event.rank != UNKNOWN and view.waiting and not view.log.incomplete_because
+        if event.status not in _OF_VICTIMS or (is_shown and is_after(view.first_wait or event, event, -1.0)):
+            exits.append(event)
+    exits = [x for x in exits if x.status not in _OF_VICTIMS] or (exits if len({x.rank for x in exits}) == 1 else [])
+    first = earliest(exits)
+    return [x for x in exits if not is_after(x, first, _TOGETHER_S)]
+
+
+def find_failure(job: JobView, view: LogView) -> Finding | None:
+    raised, ended = own_exceptions(view), _own_exits(view)
+    killed = [x for x in ended if x.status not in _OF_VICTIMS and x.rank not in {each.rank for each in raised}]
+    if raised and not any((x.status or 0) < 0 for x in killed if not is_after(x, _exit_of(view, raised[0]))):
+        return _raised(view, raised)
+    return _ended(job, view, killed or ended) if ended else _out_of_memory(job, view)
+
+
+def _exit_of(view: LogView, event: Event) -> Event:
+    return view.exits.get(event.rank, event)
+
+
+def _raised(view: LogView, raised: Sequence[Event]) -> Finding:
+    first = raised[0]
+    ranks = sorted({x.rank for x in raised} - {UNKNOWN})
+    error = f"{first.error}: {first.message[:200].rstrip('.')}" if first.message else first.error
+    is_everyone = len(ranks) == view.world_size > 1 and all(x.error == first.error for x in raised)
+    is_second_hand = bool(_FROM_OTHER_GPU.search(first.message))
+    if is_everyone:
+        summary = f"Every rank raised {error}. No one rank is to blame."
+    elif not ranks:
+        summary = f"{sentence(who(first))} raised {error}. The log does not say which rank it was."
+    elif is_second_hand and len(ranks) > 1:
+        summary = f"{sentence(name_ranks(ranks))} raised {error}. One GPU's fault can cause that on the others."
+    else:
+        summary = f"{sentence(name_ranks(ranks))} failed first."
+    is_decided = bool(ranks) and not is_everyone and not (is_second_hand and len(ranks) > 1)
+    advice = "" if is_decided else "Fix that exception."
+    if _GPU_MEMORY.search(first.message):
+        advice = "Make the job use less GPU memory, for example with smaller batches or activation checkpointing."
+    elif is_second_hand:
+        advice = (
+            "Look for Xid errors in the kernel log (dmesg) of these nodes, and give it to `stallwatch analyze` too."
+        )
+    verdict = Verdict(
+        Cause.EXITED,
+        proven=is_decided and not is_second_hand and not any(x.rank in view.waiting for x in raised),
+        summary=summary,
+        undecided=not is_decided,
+        reason=Reason.UNKNOWN if is_decided else Reason.EXCEPTION,
+        quotes=tuple(quote(f"{sentence(who(x))} raised an exception of its own", x.line) for x in raised[:3]),
+        advice=advice,
+    )
+    return Finding(verdict, {x.rank: Origin(x.frames) for x in raised if is_decided})
+
+
+def _ended(job: JobView, view: LogView, ended: Sequence[Event]) -> Finding:
+    first = ended[0]
+    status = first.status or 0
+    ranks = sorted({x.rank for x in ended} - {UNKNOWN})
+    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
+    summary = f"{sentence(who(first))} {how}, and no earlier failure explains that."
+    if others := [rank for rank in ranks if rank != first.rank]:
+        summary += f" {sentence(name_ranks(others))} also ended at about that time."
+    quotes = [quote(f"{sentence(who(first))} {how}", first.line)]
+    advice = ""
+    if status == -signal.SIGKILL:
+        kills = (x for x in view.log.of(Kind.OUT_OF_MEMORY) if _may_be_kill_of(x, first))
+        if kill := next(kills, None):
+            summary += f" The {'kernel killed it for lack' if kill.pid != UNKNOWN else 'job ran out'} of memory."
+            quotes.append(quote("Memory ran out", kill.line))
+            advice = _MORE_MEMORY
+        else:
+            advice = (
+                f"The usual cause is lack of memory, but the log does not prove it. Look in the kernel log (dmesg) of "
+                f"{first.host or 'its node'}, or for OOMKilled in `kubectl describe pod`."
+            )
+    verdict = Verdict(
+        Cause.EXITED,
+        proven=bool(ranks) and status not in _OF_VICTIMS,
+        summary=summary,
+        undecided=not (ranks or first.host),
+        reason=Reason.SIGNAL if status < 0 else Reason.UNKNOWN,
+        quotes=tuple(quotes),
+        advice=advice,
+        nodes=(first.host,) if first.host and not ranks else (),
+    )
+    return Finding(verdict, dict.fromkeys(ranks, Origin(())))
+
+
+_MORE_MEMORY = "Ask for more memory, or use less: DataLoader workers and checkpoints are the usual consumers."
+
+
+def _may_be_kill_of(kill: Event, end: Event) -> bool:
+    if kill.pid == UNKNOWN:
+        return not (kill.host and end.host) or kill.host == end.host
+    return kill.pid == end.pid and (not (kill.host and end.host) or kill.host == end.host)
+
+
+def _out_of_memory(job: JobView, view: LogView) -> Finding | None:
+    """A kill that the scheduler or the kernel reports, where no launcher was left to report the exit."""
+    kills = [
+        x
+        for x in view.log.of(Kind.OUT_OF_MEMORY)
+        if (x.pid == UNKNOWN or x.rank != UNKNOWN or not view.waits + list(view.exits.values()))
+        and not is_after(x, view.first_timeout)
+    ]
+    if not kills:
+        return None
+    ranks = sorted({x.rank for x in kills} - {UNKNOWN} - view.waiting.keys())
+    first = next((x for x in kills if x.rank in ranks), None) or max(kills, key=lambda x: bool(x.host))._replace(
+        rank=UNKNOWN
+    )
+    nodes = () if ranks else tuple(sorted({x.host for x in kills} - {""}))
+    verdict = Verdict(
+        Cause.EXITED,
+        proven=False,
+        summary=f"The kernel killed {who(first)} for lack of memory.",
+        undecided=not (ranks or nodes),
+        reason=Reason.SIGNAL,
+        quotes=(quote("Memory ran out", first.line),),
+        advice=_MORE_MEMORY,
+        nodes=nodes,
+    )
+    return Finding(verdict, dict.fromkeys(ranks, Origin(())))

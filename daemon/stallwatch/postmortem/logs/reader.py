@@ -1,0 +1,231 @@
+"""Turns the lines of logs into events, including those that span lines: tracebacks and torchrun's list of failures."""
+
+import re
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import IO
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from stallwatch.model.collectives import UNKNOWN
+from stallwatch.model.frames import Frame
+from stallwatch.model.job_log import WAITING, Event, LogLine
+from stallwatch.model.job_log import EventKind as Kind
+from stallwatch.model.ranks import MAX_WORLD_SIZE
+from stallwatch.postmortem.logs import formats
+from stallwatch.postmortem.logs.exceptions import exception_in, kind_of, native_exception_in
+from stallwatch.postmortem.logs.formats import Fields, recognise, short_host, waited_in
+from stallwatch.postmortem.logs.prefixes import Message, messages, time_in, without_colours
+from stallwatch.postmortem.logs.scan import Scanner
+
+MAX_EVENT_BYTES = 48 << 20  # of memory. Beyond it, the oldest events are dropped.
+MAX_QUOTED = 400
+_EVENT_BYTES, _FRAME_BYTES = 900, 400  # each at its largest
+_MAX_FRAMES = 40
+_MAX_WRITERS = 1024
+_MAX_RECENT = 20_000
+_LAST_LINES = 3
+_FOLLOW_LINES = 30  # other ranks' lines may come between two lines of a traceback
+
+_TRACEBACK, _ROOT_CAUSE = "Traceback (most recent call last)", "Root Cause (first observed"
+_STACK = "Stack trace of the failed collective:"
+_OWN_KEYWORDS = (_TRACEBACK, _ROOT_CAUSE, _STACK, "Failures:", 'File "', "Error: ", "what(): ", "terminated with ")
+_KEYWORDS = BytesAhoCorasick(
+    [keyword.encode() for keyword in (*formats.KEYWORDS, *_OWN_KEYWORDS)], implementation=Implementation.DFA
+)
+_FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,9}), in (\S{1,80})')
+_STACK_FRAME = re.compile(r"#\d{1,4} (\S{1,80}) from (.{1,300}):(\d{1,9})")
+_SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
+_FAILURE_FIELD = re.compile(
+    r"(?<!\S)(?:time +: (?P<time>\d\S{1,30})|host +: (?P<host>\S{1,253})$"
+    r"|rank +: (?P<rank>\d{1,6}) \(local_rank: (?P<local_rank>\d{1,6})"
+    r"|exitcode +: (?P<status>-?\d{1,6}) \(pid: (?P<pid>\d{1,9}))"
+)
+_frame = lru_cache(maxsize=4096)(Frame)
+
+
+@dataclass
+class _Traceback:
+    """A traceback whose last line has not come yet."""
+
+    last_number: int
+    fields: Fields
+    frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=_MAX_FRAMES))
+    unfinished: int = 1  # more if ranks that have no prefix print theirs at the same time
+    is_mixed: bool = False
+
+
+class EventStore:
+    """The events of all logs, without repeats, in a bounded amount of memory."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque()
+        self.has_dropped = self.is_cut_short = False
+        self.folded: set[str] = set()  # the files in which Ray has folded the lines of several ranks into one
+        self.files: list[str] = []
+        self.last_output: dict[LogLine, LogLine] = {}  # the line before the first wait in each file
+        self._recent: set[int] = set()
+        self._bytes = 0
+
+    def add(self, event: Event) -> None:
+        is_counted = event.kind is Kind.EXCEPTION or (event.kind is Kind.TIMEOUT and event.rank == UNKNOWN)
+        minute = event.time_s and event.time_s // 60
+        key = hash(event._replace(line=event.line._replace(number=0, text=""), time_s=minute))
+        if event.kind in (Kind.EXIT, Kind.TASK_EXIT) or len(self._recent) > _MAX_RECENT:
+            self._recent.clear()  # the next attempt may repeat a line of this one
+        if key in self._recent and not is_counted:
+            return
+        self._recent.add(key)
+        self.events.append(event)
+        self._bytes += _size(event)
+        while self._bytes > MAX_EVENT_BYTES:
+            self._bytes -= _size(self.events.popleft())
+            self.has_dropped = True
+
+
+def _size(event: Event) -> int:
+    return _EVENT_BYTES + _FRAME_BYTES * len(event.frames) + 2 * len(event.message)
+
+
+class LogReader:
+    """Reads one log into a store."""
+
+    def __init__(self, name: str, stream: IO[bytes], store: EventStore) -> None:
+        self._name, self._store = name, store
+        self._scanner = Scanner(stream, _KEYWORDS, lambda number: number <= self._follow_until)
+        self._follow_until = self._number = 0
+        self._tracebacks: OrderedDict[Hashable, _Traceback] = OrderedDict()
+        self._failures: OrderedDict[str, Fields] = OrderedDict()  # the entry of torchrun's list, for each label
+        self._stack: tuple[Message, list[Frame]] | None = None
+        self._spawned: Fields = {}
+        self._has_waited = False
+
+    def read(self) -> None:
+        self._store.files.append(self._name)
+        for self._number, line in self._scanner:
+            if "x across cluster]" in line:
+                self._store.folded.add(self._name)
+            for message in messages(line):
+                if message.body and not (self._read_stack(message) or self._read_failures(message)):
+                    self._read_message(message)
+        self._end_stack()
+        events = self._store.events
+        last = events[-1] if events and events[-1].line.file == self._name else None
+        if last and last.kind is Kind.EXCEPTION and last.line.number + _LAST_LINES >= self._scanner.number:
+            events[-1] = last._replace(is_fatal=True)  # the log ends with it
+
+    def _follow(self) -> None:
+        self._follow_until = self._number + _FOLLOW_LINES
+
+    def _read_stack(self, message: Message) -> bool:
+        """The Python stack that the watchdog prints after a timeout. Its lines have no prefix."""
+        if self._stack and (found := _STACK_FRAME.search(message.body)):
+            self._stack[1].append(_frame(found[2], int(found[3]), found[1]))
+            self._follow()
+            if len(self._stack[1]) >= _MAX_FRAMES:
+                self._end_stack()
+            return True
+        if self._stack and message.label == self._stack[0].label:
+            self._end_stack()
+        if _STACK in message.body:
+            self._end_stack()
+            self._stack = message, []
+            self._follow()
+        return False
+
+    def _end_stack(self) -> None:
+        if self._stack and self._stack[1]:
+            self._emit(self._stack[0], {"kind": Kind.COUNTS, "frames": tuple(self._stack[1])})
+        self._stack = None
+
+    def _read_failures(self, message: Message) -> bool:
+        if _ROOT_CAUSE in message.body or message.body.endswith("Failures:"):
+            self._failures[message.label] = {"is_root_cause": _ROOT_CAUSE in message.body}
+            if len(self._failures) > _MAX_WRITERS:
+                self._failures.popitem(last=False)
+        elif (entry := self._failures.get(message.label)) and (found := _FAILURE_FIELD.search(message.body)):
+            if found["time"] or found["host"]:
+                entry.update({"time_s": time_in(found["time"])} if found["time"] else {"host": found["host"]})
+            else:
+                entry.update({name: int(text) for name, text in found.groupdict().items() if text})
+            if found["status"]:
+                self._emit(message, {"kind": Kind.EXIT, **entry})
+        else:
+            return False
+        self._follow()
+        return True
+
+    def _read_message(self, message: Message) -> None:
+        body, writer = message.body, (message.label, message.rank, message.local_rank)
+        traceback = self._tracebacks.get(writer)
+        if traceback and not message.is_uncaught and self._number > traceback.last_number + _FOLLOW_LINES:
+            del self._tracebacks[writer]
+            traceback = None
+        if spawned := _SPAWNED.search(body):
+            self._spawned = {"local_rank": int(spawned[1]), "is_fatal": True}
+        elif _TRACEBACK in body:
+            self._begin_traceback(message, writer, traceback)
+        elif traceback and (frame := _FRAME.search(body)):
+            traceback.frames.append(_frame(frame[1], int(frame[2]), frame[3]))
+            traceback.last_number = self._number
+            self._follow()
+        elif traceback and (error := exception_in(body, bool(traceback.frames) and not body.startswith(" "))):
+            frames = () if traceback.is_mixed else tuple(reversed(traceback.frames))
+            self._exception(message, *error, {**traceback.fields, "frames": frames})
+            traceback.unfinished -= 1
+            if not traceback.unfinished:
+                del self._tracebacks[writer]
+        elif message.is_uncaught and (error := exception_in(body, False)):
+            self._exception(message, *error, {})
+        elif events := recognise(body):
+            for fields in events:
+                self._emit(message, fields)
+        elif error := native_exception_in(body):
+            self._exception(message, *error, {**waited_in(body), "is_fatal": True})
+
+    def _begin_traceback(self, message: Message, writer: Hashable, unfinished: _Traceback | None) -> None:
+        self._follow()
+        if unfinished and message.rank == message.local_rank == UNKNOWN:
+            unfinished.unfinished += 1
+            unfinished.is_mixed = True
+            return
+        fields, self._spawned = self._spawned, {}
+        if "traceback :" in message.body:  # torchrun repeats the exception of a rank that uses @record
+            entry = self._failures.get(message.label, {})
+            fields = {"is_fatal": True, **{key: entry[key] for key in entry.keys() & {"rank", "host", "time_s"}}}
+        self._tracebacks[writer] = _Traceback(self._number, fields)
+        if len(self._tracebacks) > _MAX_WRITERS:
+            self._tracebacks.popitem(last=False)
+
+    def _exception(self, message: Message, error: str, text: str, fields: Fields) -> None:
+        fields = {"is_fatal": message.is_uncaught, "error": error, **fields}
+        frames = fields.get("frames", ())
+        if any(frame.function == "launch_agent" for frame in frames):
+            fields["launcher"] = 0
+        known = [x for x in recognise(message.body) if x["kind"] in (*WAITING, Kind.NAMED_LATE, Kind.EXIT)]
+        for each in known:
+            self._emit(message, each if each["kind"] not in WAITING else {**fields, **each})
+        if all(each["kind"] is Kind.NAMED_LATE for each in known) and (kind := kind_of(error, text)):
+            details = {"message": text[:MAX_QUOTED]} if kind is Kind.EXCEPTION else waited_in(text)
+            self._emit(message, {**fields, **details, "kind": Kind.TIMEOUT if known else kind})
+
+    def _emit(self, message: Message, fields: Fields) -> None:
+        line = LogLine(self._name, self._number, message.text.strip()[:MAX_QUOTED])
+        given = {"label": message.label, "host": message.host, "time_s": time_in(message.text)}
+        if fields["kind"] is not Kind.NAMED_LATE:
+            given |= {"rank": message.rank, "local_rank": message.local_rank}
+        fields = given | fields
+        if fields.get("group") == "0" and "group_rank" in fields:
+            fields["rank"] = fields["group_rank"]  # more reliable than a prefix, which may be another rank's
+        fields |= {name: short_host(fields[name]) for name in ("host", "peer") if fields.get(name)}
+        event = Event(line=line, **fields)
+        if max(event.rank, event.group_rank, event.local_rank, event.world_size - 1) >= MAX_WORLD_SIZE:
+            return
+        if event.kind is Kind.TIMEOUT and not self._has_waited:
+            self._has_waited = True
+            if not event.error and (before := self._scanner.previous_line()):
+                text = without_colours(before[1]).strip()[:MAX_QUOTED]
+                self._store.last_output[line] = LogLine(self._name, before[0], text)
+        self._store.add(event)
