@@ -61,7 +61,7 @@ class Cases:
         return self.folder(found[0].folder)
 
     def folder(self, path: str | Path) -> Path:
-        """The readable folder, log or archive at `path`. The path of an `incident.json` means the folder that holds it."""
+        """The readable folder, log or archive at `path`. An `incident.json` stands for its folder."""
         folder = self._folders.resolve(path)
         while folder.name == files.DOCUMENT:  # analyze_folder would read the parent, so the parent must be allowed
             folder = self._folders.resolve(folder.parent)

@@ -125,6 +125,6 @@ def _root_cause(view: LogView, verdict: Verdict) -> tuple[tuple[Quote, ...], tup
         return (), ()
     note = f'torchrun gives {name_ranks(named)} as the "Root Cause", but that is only the first to exit on a node.'
     if victims and victims[0] in view.waiting:
-        role = "like a victim" if verdict.undecided else "so it is a victim"
-        note += f" Rank {victims[0]} {what_it_did(view.waiting[victims[0]])} and exited because of that, {role}."
+        role = "That does not make it the cause." if verdict.undecided else "It is a victim."
+        note += f" Rank {victims[0]} exited because it {what_it_did(view.waiting[victims[0]])}. {role}"
     return tuple(quote(f"torchrun names rank {rank}", x.line) for rank, x in list(named.items())[:1]), (note,)

@@ -99,9 +99,7 @@ def _raised(view: LogView, raised: Sequence[Event]) -> Finding:
     if _GPU_MEMORY.search(first.message):
         advice = "Make the job use less GPU memory, for example with smaller batches or activation checkpointing."
     elif is_second_hand:
-        advice = (
-            "Look for Xid errors in the kernel log (dmesg) of these nodes, and give it to `stallwatch analyze` too."
-        )
+        advice = "Give the kernel logs (dmesg -T) of these nodes to `stallwatch analyze` too, to find the Xid."
     verdict = Verdict(
         Cause.EXITED,
         proven=is_decided and not is_second_hand and not any(x.rank in view.waiting for x in raised),
@@ -122,7 +120,7 @@ def _ended(job: JobView, view: LogView, ended: Sequence[Event]) -> Finding:
     summary = f"{sentence(who(first))} {how}, and no earlier failure explains that."
     if others := [rank for rank in ranks if rank != first.rank]:
         summary += f" {sentence(name_ranks(others))} also ended at about that time."
-    quotes = [quote(f"{sentence(who(first))} {how}", first.line)]
+    quotes = [quote("The launcher reported the exit", first.line)]
     advice = ""
     if status == -signal.SIGKILL:
         kills = (x for x in view.log.of(Kind.OUT_OF_MEMORY) if _may_be_kill_of(x, first))

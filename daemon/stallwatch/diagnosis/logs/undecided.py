@@ -27,7 +27,7 @@ def describe(view: LogView) -> Finding | None:
         what = told.message or f"The job was told to end{f' on {told.host}' if told.host else ''}"
         cause, summary = (
             Cause.EXITED,
-            f"{what}, and no rank had failed before. The log cannot tell whether it was hanging.",
+            f"{what}. No rank had failed, and the log cannot tell whether it was hanging.",
         )
         quotes.append(quote("The job was ended from outside", told.line))
     elif view.first_wait:
@@ -59,9 +59,10 @@ def describe(view: LogView) -> Finding | None:
 
 def _waits(view: LogView) -> tuple[Cause, str]:
     assert view.first_wait
-    deeds = {what_it_did(wait) for wait in view.waiting.values()} or {what_it_did(view.first_wait)}
+    waits = list(view.waiting.values()) or [view.first_wait]
+    deeds = {what_it_did(wait._replace(group="")) for wait in waits}
     did = min(deeds) if len(deeds) == 1 else "timed out or lost a connection"
-    if all(wait.kind is Kind.TIMEOUT for wait in view.waiting.values()) and len(deeds) > 1:
+    if all(wait.kind is Kind.TIMEOUT for wait in waits) and len(deeds) > 1:
         did = "timed out in different operations"
     quiet = not_waiting(view)
     ranks = sentence(name_ranks(view.waiting)) if view.waiting else "A rank"

@@ -6,6 +6,7 @@ blamed only if they are few beside those that timed out, and never with proof.
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 
 from stallwatch.diagnosis.logs.view import LogView, first_by_rank, is_after, quote, what_it_did
 from stallwatch.diagnosis.view import Finding, Origin, fold_sides, outvoted
@@ -152,7 +153,7 @@ def _silent(view: LogView) -> Finding | None:
 
 def _are_few(ranks: list[int], world_size: int) -> bool:
     """Neighbours are not, as they may share a node whose log is missing, or a group in which one blocks the other."""
-    are_apart = all(rank + 1 != after for rank, after in zip(ranks, ranks[1:], strict=False))
+    are_apart = all(rank + 1 != after for rank, after in pairwise(ranks))
     return len(ranks) == 1 or (are_apart and _FEW * len(ranks) <= world_size)
 
 

@@ -1,4 +1,4 @@
-"""Splits events into the attempts of a job, since a launcher or a scheduler that restarts it goes on in the same log."""
+"""Splits events into the attempts of a job, since a job that is restarted goes on in the same log."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence

@@ -23,6 +23,7 @@ from stallwatch.model.job_log import EventKind as Kind
 from stallwatch.model.ranks import Members
 from stallwatch.model.text import counted
 from stallwatch.postmortem.logs.attempts import is_failure, last_failed_attempt
+from stallwatch.postmortem.logs.exceptions import NATIVE
 from stallwatch.postmortem.logs.identities import identify, processes_by_stream
 from stallwatch.postmortem.logs.reader import EventStore
 
@@ -110,8 +111,8 @@ def _has_labels(events: Sequence[Event]) -> bool:
 
 
 def _is_new(event: Event) -> bool:
-    """Whether it reports a wait, and is not only a further line of another event's message."""
-    return bool(event.error) or event.kind is Kind.TIMEOUT
+    """Whether it reports a wait, and is not only a repeat or a further line of another message."""
+    return event.error != NATIVE and (bool(event.error) or event.kind is Kind.TIMEOUT)
 
 
 def are_of_another_attempt(dumps: Evidence, job: LoggedJob) -> bool:

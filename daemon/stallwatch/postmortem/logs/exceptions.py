@@ -4,6 +4,8 @@ import re
 
 from stallwatch.model.job_log import EventKind as Kind
 
+NATIVE = "a C++ exception"
+
 _EXCEPTION = re.compile(r"\s{0,12}(?:\| )?((?:[\w<>]{1,60}\.){0,10}[A-Z_]\w{0,80})(?:: ?(.*))?")
 _AFTER_UNKNOWN_PREFIX = re.compile(r"(?<![\w.])((?:\w{1,60}\.){0,10}[A-Z]\w{0,80}(?:Error|Exception)): (.*)")
 _USUAL_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Iteration|Timeout)$|\.[A-Z][a-z]")
@@ -38,7 +40,7 @@ def native_exception_in(text: str) -> tuple[str, str] | None:
     if not found:
         return None
     cuda = _CUDA.search(found[1])
-    return "a C++ exception", cuda[0] if cuda else found[1]
+    return NATIVE, cuda[0] if cuda else found[1]
 
 
 def kind_of(error: str, message: str) -> Kind | None:

@@ -15,7 +15,7 @@ from stallwatch.model.job_log import WAITING, Event, LogLine
 from stallwatch.model.job_log import EventKind as Kind
 from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.postmortem.logs import formats
-from stallwatch.postmortem.logs.exceptions import exception_in, kind_of, native_exception_in
+from stallwatch.postmortem.logs.exceptions import NATIVE, exception_in, kind_of, native_exception_in
 from stallwatch.postmortem.logs.formats import Fields, recognise, short_host, waited_in
 from stallwatch.postmortem.logs.prefixes import Message, messages, time_in, without_colours
 from stallwatch.postmortem.logs.scan import Scanner
@@ -104,7 +104,8 @@ class LogReader:
 
     def read(self) -> None:
         self._store.files.append(self._name)
-        for self._number, line in self._scanner:
+        for number, line in self._scanner:
+            self._number = number
             if "x across cluster]" in line:
                 self._store.folded.add(self._name)
             for message in messages(line):
@@ -180,8 +181,9 @@ class LogReader:
         elif message.is_uncaught and (error := exception_in(body, False)):
             self._exception(message, *error, {})
         elif events := recognise(body):
+            is_abort = native_exception_in(body) is not None
             for fields in events:
-                self._emit(message, fields)
+                self._emit(message, {"error": NATIVE, **fields} if is_abort and fields["kind"] in WAITING else fields)
         elif error := native_exception_in(body):
             self._exception(message, *error, {**waited_in(body), "is_fatal": True})
 

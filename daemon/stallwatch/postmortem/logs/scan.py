@@ -23,8 +23,9 @@ class Scanner:
         self._chunk, self._start, self.number = b"", 0, 1
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        for self._chunk in self._chunks():
-            yield from self._lines(self._chunk)
+        for chunk in self._chunks():
+            self._chunk = chunk
+            yield from self._lines(chunk)
 
     def previous_line(self) -> tuple[int, str] | None:
         """The last line with any text before the line that was just given, if it is near."""
