@@ -33,7 +33,10 @@ def scores(log, culprits):
     yield "log and dumps", score(blamed(analyze_paths([log.parent])), culprits)
     yield "torchrun", score([int(rank) for rank in ROOT_CAUSE.findall(text)], culprits)
     for seed in range(ORDERS):
-        yield "log in another order", score(analyze_text(interleaved(text, Random(seed))).record.culprit_ranks, culprits)
+        yield (
+            "log in another order",
+            score(analyze_text(interleaved(text, Random(seed))).record.culprit_ranks, culprits),
+        )
     writers = by_writer(text)
     for lost in writers if len(writers) > 1 else ():
         record = analyze_text("".join(x for writer in writers if writer != lost for x in writers[writer])).record

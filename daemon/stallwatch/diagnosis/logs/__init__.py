@@ -20,7 +20,7 @@ from stallwatch.diagnosis.logs.failures import find_failure
 from stallwatch.diagnosis.logs.nodes import find_broken_link, find_node_fault
 from stallwatch.diagnosis.logs.undecided import describe, how_to_find_out
 from stallwatch.diagnosis.logs.view import LogView, earliest, quote, what_it_did, when_it_began, who
-from stallwatch.diagnosis.logs.waits import find_late_rank, find_reported_mismatch
+from stallwatch.diagnosis.logs.waits import find_late_rank, find_reported_mismatch, late_advice
 from stallwatch.diagnosis.mismatch import find_mismatch
 from stallwatch.diagnosis.reasons import explain
 from stallwatch.diagnosis.view import Finding, JobView
@@ -79,6 +79,12 @@ def _hang(job: JobView, view: LogView) -> Finding | None:
     """Without dumps, the waits can be followed only if every rank timed out in the default group."""
     is_whole = len(job.ranks) == view.world_size and [group.name for group in job.histories] == ["0"]
     finding = find_hang(job, WaitGraph(job)) if is_whole or job.evidence.has_dumps else None
+    if finding and finding.culprits and finding.verdict.cause is Cause.STALLED:
+        # A rank that is connecting or splitting a group leaves no entry either, so a late majority may be blocked.
+        blocked = {rank for wait in finding.verdict.waits for rank in wait.ranks}.union(view.waiting)
+        if len(finding.culprits) > len(blocked):
+            return None
+        finding = replace(finding, verdict=replace(finding.verdict, advice=late_advice(min(finding.culprits))))
     if finding is None or job.evidence.has_dumps:
         return finding
     if not finding.culprits:

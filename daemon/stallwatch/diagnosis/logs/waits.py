@@ -20,10 +20,13 @@ from stallwatch.model.verdict import Quote, Side, Verdict
 from stallwatch.model.vocabulary import Cause
 
 _FEW = 8  # of several silent ranks, at most one in this many is blamed
-_ADVICE = (
-    "The log does not show what {who} was doing. Look at what it printed last, and at its node. "
-    "To get its line next time: stallwatch run -- YOUR COMMAND"
-)
+
+
+def late_advice(rank: int) -> str:
+    return (
+        f"Look at what rank {rank} printed last, and at its node. To get the line that it is stuck on next time: "
+        "stallwatch run -- YOUR COMMAND"
+    )
 
 
 def waiting_sides(view: LogView) -> tuple[Side, ...]:
@@ -71,9 +74,16 @@ def _awaited(view: LogView) -> Event | None:
     return min(waits, key=lambda wait: wait.position, default=None)
 
 
+def _are_counts_comparable(view: LogView) -> bool:
+    """The counts also number sends and receives. That shows where a rank has "completed" what it timed out in."""
+    positions = {rank: wait.position for rank, wait in view.waiting.items() if wait.group == "0" and wait.position}
+    counts = (x for x in view.log.of(Kind.COUNTS) if x.group == "0" and x.rank in positions)
+    return all(x.completed < positions[x.rank] for x in counts)
+
+
 def _behind_by_counts(view: LogView) -> Finding | None:
     awaited, blocked = _awaited(view), _blocked(view)
-    if awaited is None:
+    if awaited is None or not _are_counts_comparable(view):
         return None
     behind = {r: x for r, x in view.counts.items() if r not in blocked and 0 <= x.enqueued < awaited.position}
     if not behind or (len(behind) >= len(blocked) and view.world_size > 2):
@@ -131,7 +141,7 @@ def _silent(view: LogView) -> Finding | None:
     began_with_timeout = view.first_timeout and not is_after(view.first_timeout, view.first_wait)
     if (
         (unheard and view.log.incomplete_because)
-        or has_gone_on
+        or (has_gone_on and _are_counts_comparable(view))
         or has_lost_lines
         or not _lacks_a_member(view.waiting)
         or (len(view.waiting) == 1 and not were_alive and not view.log.launched)
@@ -184,6 +194,6 @@ def _late(
             *waiting_sides(view),
         ),
         quotes=quotes,
-        advice=_ADVICE.format(who=f"rank {min(late)}"),
+        advice=late_advice(min(late)),
     )
     return Finding(verdict, dict.fromkeys(late, Origin(())))

@@ -26,6 +26,7 @@ _EVENT_BYTES, _FRAME_BYTES = 900, 400  # each at its largest
 _MAX_FRAMES = 40
 _MAX_WRITERS = 1024
 _MAX_RECENT = 20_000
+_FIELD_REACH = 160
 _LAST_LINES = 3
 _FOLLOW_LINES = 30  # other ranks' lines may come between two lines of a traceback
 
@@ -146,7 +147,9 @@ class LogReader:
             self._failures[message.label] = {"is_root_cause": _ROOT_CAUSE in message.body}
             if len(self._failures) > _MAX_WRITERS:
                 self._failures.popitem(last=False)
-        elif (entry := self._failures.get(message.label)) and (found := _FAILURE_FIELD.search(message.body)):
+        elif (entry := self._failures.get(message.label)) and (
+            found := _FAILURE_FIELD.search(message.body[:_FIELD_REACH])
+        ):
             if found["time"] or found["host"]:
                 entry.update({"time_s": time_in(found["time"])} if found["time"] else {"host": found["host"]})
             else:

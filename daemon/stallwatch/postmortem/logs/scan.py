@@ -1,7 +1,6 @@
 """Finds the few lines of a large log that hold a keyword, without looking at the others one by one."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO
 
@@ -71,9 +70,9 @@ class Scanner:
 def _unwrapped(data: bytes) -> bytes:
     """Joins the lines that a terminal broke at its width, in text that was copied from one. Line numbers are kept."""
     lines = [line.rstrip("\r") for line in data.decode("utf-8-sig", "replace").split("\n")]
-    lengths = Counter(map(len, lines))
-    width = max(lengths)
-    if width not in _WRAP_WIDTHS or lengths[width] < 2:
+    width = max(map(len, lines))
+    full = [line for line in lines if len(line) == width]
+    if width not in _WRAP_WIDTHS or len(full) < 2 or 2 * sum(line.endswith((".", ")")) for line in full) > len(full):
         return data
     joined: list[list[str]] = []
     for line in lines:
