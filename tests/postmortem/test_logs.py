@@ -152,7 +152,7 @@ CASES = {
         + traceback(
             None, "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGKILL"
         ),
-        likely(1),
+        proven(1),
     ),
     "srun starts the ranks": (
         prefixed("0: ", remote_error(0))
@@ -245,7 +245,7 @@ def test_sample_logs_as_people_save_them(name, copy):
     analysis = analyze_text(COPIES[copy]((HERE / f"logs/{name}.log").read_text()))
     expected, words = SAMPLES[name]
     assert blame(analysis) == expected, analysis.record.summary
-    assert words in str(analysis.record.to_json()) or copy == "stamped by a CI"
+    assert words in str(analysis.record.to_json())
 
 
 @pytest.mark.parametrize(

@@ -140,12 +140,17 @@ def evidence_of(job: LoggedJob, dumps: Evidence | None) -> Evidence:
     ranks |= _waiting_beside(dumps, job) if dumps else _waiting(job)
     has_waited = {event.rank for event in job.log.of(*WAITING)}
     is_absence_evidence = bool(dumps and dumps.absence_is_evidence and not has_waited - {UNKNOWN, *ranks})
+    waited_before: set[int] = set()
     for event in job.log.events:
         if event.rank == UNKNOWN:
             continue
         each = ranks.get(event.rank) or RankEvidence(event.rank, current=False)
-        if event.kind is Kind.EXCEPTION and event.is_fatal:
-            each = replace(each, failure=Failure(event.error, event.message, event.frames))
+        if event.kind in WAITING:
+            waited_before.add(event.rank)
+        if event.kind is Kind.EXCEPTION and event.is_fatal and event.rank not in waited_before:
+            is_last = event.rank not in has_waited
+            failure = Failure(event.error, event.message, event.frames, uncaught=is_last)
+            each = replace(each, failure=failure, exit=each.exit or (Exit() if is_last else None))
         elif event.kind in WAITING and event.error and event.frames and not each.failure:
             each = replace(each, stack=event.frames)
         elif event.kind is Kind.EXIT and event.status is not None and not each.current:

@@ -1,6 +1,7 @@
 """Works out which rank and host each event is about. One line gives a pid, another its rank, and a third the host."""
 
 import re
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -8,8 +9,10 @@ from typing import TypeVar
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.job_log import WAITING, Event
 from stallwatch.model.job_log import EventKind as Kind
+from stallwatch.postmortem.logs.exceptions import NATIVE
 
 _NEAR_LINES = 400  # between a traceback and the launcher's report of the exit
+_MAX_LOCAL_RANKS = 256
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value", bound=Hashable)
 
@@ -132,6 +135,9 @@ def _first_ranks(events: Sequence[Event]) -> dict[tuple[str, str], int]:
         if len(blocks := {rank // counts[stream] for rank in speakers[stream]}) == 1:
             first_ranks[stream] = blocks.pop() * counts[stream]
     reports = Counter(_stream(x) for x in events if x.kind is Kind.EXIT and x.launcher != UNKNOWN)
+    for stream in reports.keys() - counts.keys() - first_ranks.keys():  # mp.spawn gives no pids
+        if 0 in speakers[stream]:
+            first_ranks[stream] = 0
     return {stream: rank for stream, rank in first_ranks.items() if rank >= 0 and reports[stream] <= 1}
 
 
@@ -155,7 +161,8 @@ def _hosts_of_ranks(events: Sequence[Event]) -> dict[int, str]:
             key = event.host, event.rank - event.local_rank
             launched[key] = max(launched[key], event.local_rank + 1, count)
     for (host, first), count in launched.items():
-        hosts = dict.fromkeys(range(first, first + min(count, 1024)), host) | hosts
+        for rank in range(first, first + min(count, _MAX_LOCAL_RANKS)):
+            hosts.setdefault(rank, host)
     return hosts
 
 
@@ -164,25 +171,25 @@ def _ranks_of_tracebacks(events: list[Event]) -> list[Event]:
 
     If it has no rank either, it is that of the failed process, unless another traceback could be.
     """
-    explained = {x.rank for x in events if x.is_fatal and x.rank != UNKNOWN}
+    explained = {x.rank for x in events if x.is_fatal or (x.kind in WAITING and not x.error)} - {UNKNOWN}
     pending: dict[tuple[str, str], list[int]] = defaultdict(list)
     placed = list(events)
     for index, event in enumerate(events):
         if event.error and event.launcher == UNKNOWN and not (event.is_fatal and event.rank != UNKNOWN):
             pending[_stream(event)].append(index)
-        elif event.kind is Kind.EXIT and event.status in (1, -6) and event.rank not in explained:
-            near = [
-                x for x in pending.pop(_stream(event), ()) if events[x].line.number + _NEAR_LINES > event.line.number
-            ]
-            near = [x for x in near if events[x].rank in (UNKNOWN, event.rank)]
-            is_only = len(near) == 1 or (
-                len({(events[x].kind, events[x].error) for x in near}) == len(near) > 0
-                and all(events[x].kind is Kind.EXCEPTION for x in near)
-            )
+        elif event.kind is Kind.EXIT and event.status in (1, -signal.SIGABRT) and event.rank not in explained:
+            near = [at for at in pending.pop(_stream(event), ()) if _may_have_ended(events[at], event)]
+            is_only = len(near) == 1
             for at in near:
                 rank = event.rank if is_only else events[at].rank
                 placed[at] = events[at]._replace(is_fatal=True, rank=rank, host=events[at].host or event.host)
     return placed
+
+
+def _may_have_ended(raised: Event, end: Event) -> bool:
+    """A Python exception ends a process with status 1, and a C++ exception aborts it."""
+    is_near = raised.line.number + _NEAR_LINES > end.line.number
+    return is_near and raised.rank in (UNKNOWN, end.rank) and (raised.error == NATIVE) == (end.status != 1)
 
 
 def _host_in_name(event: Event, hosts: set[str]) -> str:

@@ -218,7 +218,9 @@ class LogReader:
 
     def _emit(self, message: Message, fields: Fields) -> None:
         line = LogLine(self._name, self._number, message.text.strip()[:MAX_QUOTED])
-        given = {"label": message.label, "host": message.host, "time_s": time_in(message.text)}
+        # A collector's stamp may be in another time zone than torch's. Only the kernel has no stamp of its own.
+        stamped = message.text if fields["kind"] in (Kind.NODE_FAULT, Kind.OUT_OF_MEMORY) else message.body
+        given = {"label": message.label, "host": message.host, "time_s": time_in(stamped)}
         if fields["kind"] is not Kind.NAMED_LATE:
             given |= {"rank": message.rank, "local_rank": message.local_rank}
         fields = given | fields

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import IO
 
 from ahocorasick_rs import BytesAhoCorasick
@@ -10,8 +11,9 @@ CHUNK_BYTES = 1 << 20
 # Of a longer line, only this much on either side of a keyword is read. That bounds the time of every pattern.
 REACH_BYTES = 2048
 _WRAP_WIDTHS = range(60, 301)
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,20}[A-Za-z]")  # grep puts these in the middle of a keyword
 _DIGITS = re.compile(r"\d+")
-_LINE_START = re.compile(r"\[rank\d|\[?[EWIF]\d{3,4} \d\d:|\[E ")
+_LINE_START = re.compile(r"\[rank\d|\[?[EWIF]\d{3,4} \d\d:|\[E |\S{1,99}:\d+:\d+ \[|srun: |slurmstepd|Traceback")
 
 
 class Scanner:
@@ -59,29 +61,32 @@ class Scanner:
                 pending += part
                 if len(pending) >= CHUNK_BYTES:
                     end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1 or len(pending)
-                    chunk, pending, is_first = bytes(pending[:end]), pending[end:], False
+                    chunk, pending, is_first = _COLOUR.sub(b"", pending[:end]), pending[end:], False
                     yield chunk
         except (OSError, EOFError):
             yield bytes(pending)
             raise
-        yield _unwrapped(bytes(pending)) if is_first else bytes(pending)
+        chunk = _COLOUR.sub(b"", pending)
+        yield _unwrapped(chunk) if is_first else chunk
 
 
 def _unwrapped(data: bytes) -> bytes:
     """Joins the lines that a terminal broke at its width, in text that was copied from one. Line numbers are kept."""
     lines = [line.rstrip("\r") for line in data.decode("utf-8-sig", "replace").split("\n")]
     width = max(map(len, lines))
-    full = [line for line in lines if len(line) == width]
-    if width not in _WRAP_WIDTHS or len(full) < 2 or 2 * sum(line.endswith((".", ")")) for line in full) > len(full):
+    if width not in _WRAP_WIDTHS:
         return data
-    joined: list[list[str]] = []
-    for line in lines:
-        # Ranks print the same message with other numbers, so full lines may also follow each other by chance.
-        is_rest = joined and len(joined[-1][-1]) == width and not joined[-1][-1].endswith("  ")
-        if is_rest and not _LINE_START.match(line) and _shape(line) != _shape(joined[-1][0]):
+    joined = [[lines[0]]]
+    for before, line in pairwise(lines):
+        is_rest = len(before) == width and line and not before.endswith("  ") and not _LINE_START.match(line)
+        if is_rest and _shape(line) != _shape(joined[-1][0]):
             joined[-1].append(line)
         else:
             joined.append([line])
+    # Ranks print the same message with other numbers, so the longest lines may also be equally long by chance.
+    broken = [part for parts in joined for part in parts[:-1] if not part.endswith((".", ")"))]
+    if len(broken) < max(2, 0.6 * sum(len(line) == width for line in lines)):
+        return data
     return "".join("".join(parts) + "\n" * len(parts) for parts in joined).encode()
 
 
