@@ -18,7 +18,7 @@ import pytest
 
 from stallwatch.postmortem import inputs
 from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
-from stallwatch.postmortem.logs import reader
+from stallwatch.postmortem.logs import store
 from stallwatch.report.html import render_report
 from tests.cli.test_analyze import WITHOUT_TORCH
 from tests.mcp.agent import in_process
@@ -160,7 +160,7 @@ def test_a_pipe_or_a_loop_in_a_folder_blocks_nothing(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_EVENT_BYTES", 1 << 18)
+    monkeypatch.setattr(store, "MAX_EVENT_BYTES", 1 << 18)
     errors = "".join(timeout(0, number=number) for number in range(1, 500))
     put(tmp_path, {"job.log": b"x" * (40 << 20) + errors.encode() + LATE})
     tracemalloc.start()

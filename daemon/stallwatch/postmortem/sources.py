@@ -9,7 +9,8 @@ from stallwatch.incidents import files
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.incidents.saved import MAX_RECORD_BYTES, CannotRead, parse_record
 from stallwatch.postmortem.inputs import Input
-from stallwatch.postmortem.logs.reader import EventStore, LogReader
+from stallwatch.postmortem.logs.reader import LogReader
+from stallwatch.postmortem.logs.store import EventStore
 from stallwatch.recorder.decode import MAX_DUMP_BYTES
 from stallwatch.recorder.folder import DumpLoader
 

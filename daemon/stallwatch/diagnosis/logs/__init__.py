@@ -46,7 +46,7 @@ def diagnose_with_log(job: JobView, log: JobLog) -> Verdict | None:
         if finding.verdict.cause is Cause.MISMATCH or finding.verdict.reason is not Reason.UNKNOWN:
             break  # the cause is known, and any later rule would blame one of its victims
     undecided = undecided or describe(view)
-    return undecided and _complete(job, view, undecided)
+    return _complete(job, view, undecided) if undecided else None
 
 
 def _findings(job: JobView, known: JobView, view: LogView) -> Iterator[Finding | None]:

@@ -25,7 +25,7 @@ from stallwatch.model.text import counted
 from stallwatch.postmortem.logs.attempts import is_failure, last_failed_attempt
 from stallwatch.postmortem.logs.exceptions import NATIVE
 from stallwatch.postmortem.logs.identities import identify, processes_by_stream
-from stallwatch.postmortem.logs.reader import EventStore
+from stallwatch.postmortem.logs.store import EventStore
 
 _MAX_LISTED_ATTEMPTS = 3
 _NOT_COMPARABLE = ("", SEND, RECV, COALESCED)  # their numbers count something else than the group's collectives
@@ -178,7 +178,7 @@ def _waiting(job: LoggedJob) -> dict[int, RankEvidence]:
     by_name: dict[str, list[Event]] = defaultdict(list)
     for wait in job.waits.values():
         by_name[wait.group].append(wait)
-    ranks = {}
+    ranks: dict[int, RankEvidence] = {}
     for name, waits in by_name.items():
         if name == "0" or (not name and all(x.rank == x.group_rank for x in waits)):
             group = Group(name, LEGACY_NCCL, Members((range(job.world_size),)), DEFAULT_GROUP)
@@ -197,7 +197,7 @@ def _waiting_beside(dumps: Evidence, job: LoggedJob) -> dict[int, RankEvidence]:
         for state in each.groups:
             if not state.group.on_host and (state.group not in holders[state.group.name] or each.rank in job.waits):
                 holders[state.group.name][state.group] = each
-    ranks = {}
+    ranks: dict[int, RankEvidence] = {}
     for rank in job.waits.keys() - dumps.ranks.keys():
         wait = job.waits[rank]
         groups = [group for group in holders[wait.group] if rank in group.members]

@@ -160,6 +160,7 @@ def _format(
     return Format(kind, tuple(keywords.split("|")), re.compile(pattern) if pattern else None, finish)
 
 
+SIZE_KEYWORDS = ("world size", "world_size", "World size", "World Size", "WORLD_SIZE")
 FORMATS = (
     # Legacy NCCL, nccl2 and gloo
     _format(Kind.TIMEOUT, "Watchdog caught collective|milliseconds before timing out"),
@@ -243,7 +244,7 @@ FORMATS = (
     # Many training scripts and frameworks say how large the job is.
     _format(
         Kind.IDENTITY,
-        "world size|world_size|World size|World Size|WORLD_SIZE",
+        "|".join(SIZE_KEYWORDS),
         r"(?i)\bworld[ _]size['\"]?[ :=]{1,3}(?P<world_size>\d{1,5})\b",
         None,
     ),

@@ -11,7 +11,7 @@ from stallwatch.model.job_log import WAITING, Event
 from stallwatch.model.job_log import EventKind as Kind
 from stallwatch.postmortem.logs.exceptions import NATIVE
 
-_NEAR_LINES = 400  # between a traceback and the launcher's report of the exit
+_NEAR_LINES = 1000  # between a traceback and the launcher's report of the exit
 _MAX_LOCAL_RANKS = 256
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value", bound=Hashable)
@@ -143,7 +143,8 @@ def _first_ranks(events: Sequence[Event]) -> dict[tuple[str, str], int]:
 
 def processes_by_stream(events: Sequence[Event]) -> dict[tuple[str, str], int]:
     """How many ranks the launchers in each stream had, at least."""
-    pids, highest = defaultdict(set), defaultdict(int)
+    pids = defaultdict(set)
+    highest: Counter[tuple[str, str]] = Counter()
     for event in events:
         if event.kind in (Kind.EXIT, Kind.CLOSED) and event.pid != UNKNOWN:
             pids[_stream(event)].add(event.pid)

@@ -1,10 +1,11 @@
 """Turns the lines of logs into events, including those that span lines: tracebacks and torchrun's list of failures."""
 
+import builtins
 import re
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import IO
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -19,23 +20,22 @@ from stallwatch.postmortem.logs.exceptions import NATIVE, exception_in, kind_of,
 from stallwatch.postmortem.logs.formats import Fields, recognise, short_host, waited_in
 from stallwatch.postmortem.logs.prefixes import Message, messages, time_in, without_colours
 from stallwatch.postmortem.logs.scan import Scanner
+from stallwatch.postmortem.logs.store import EventStore
 
-MAX_EVENT_BYTES = 48 << 20  # of memory. Beyond it, the oldest events are dropped.
 MAX_QUOTED = 400
-_EVENT_BYTES, _FRAME_BYTES = 900, 400  # each at its largest
 _MAX_FRAMES = 40
 _MAX_WRITERS = 1024
-_MAX_RECENT = 20_000
 _FIELD_REACH = 160
+_MAX_LINES_WITH_SIZES = 2000  # some scripts print the world size at every step
+_FOLLOW_UNCAUGHT_LINES = 1000
 _LAST_LINES = 3
 _FOLLOW_LINES = 30  # other ranks' lines may come between two lines of a traceback
 
 _TRACEBACK, _ROOT_CAUSE = "Traceback (most recent call last)", "Root Cause (first observed"
 _STACK = "Stack trace of the failed collective:"
-_OWN_KEYWORDS = (_TRACEBACK, _ROOT_CAUSE, _STACK, "Failures:", 'File "', "Error: ", "what(): ", "terminated with ")
-_KEYWORDS = BytesAhoCorasick(
-    [keyword.encode() for keyword in (*formats.KEYWORDS, *_OWN_KEYWORDS)], implementation=Implementation.DFA
-)
+# An excerpt may have the last line of a traceback without the first.
+_UNCAUGHT = ("]: torch.", *(f"]: {name}: " for name in vars(builtins) if name.endswith("Error")))
+_OWN_KEYWORDS = (_TRACEBACK, _ROOT_CAUSE, _STACK, "Failures:", "what(): ", "terminated with ", *_UNCAUGHT)
 _FRAME = re.compile(r'File "([^"]{1,300})", line (\d{1,9}), in (\S{1,80})')
 _STACK_FRAME = re.compile(r"#\d{1,4} (\S{1,80}) from (.{1,300}):(\d{1,9})")
 _SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
@@ -45,6 +45,12 @@ _FAILURE_FIELD = re.compile(
     r"|exitcode +: (?P<status>-?\d{1,6}) \(pid: (?P<pid>\d{1,9}))"
 )
 _frame = lru_cache(maxsize=4096)(Frame)
+
+
+@cache
+def _keywords(with_sizes: bool) -> BytesAhoCorasick:
+    keywords = (x for x in (*formats.KEYWORDS, *_OWN_KEYWORDS) if with_sizes or x not in formats.SIZE_KEYWORDS)
+    return BytesAhoCorasick([keyword.encode() for keyword in keywords], implementation=Implementation.DFA)
 
 
 @dataclass
@@ -58,45 +64,13 @@ class _Traceback:
     is_mixed: bool = False
 
 
-class EventStore:
-    """The events of all logs, without repeats, in a bounded amount of memory."""
-
-    def __init__(self) -> None:
-        self.events: deque[Event] = deque()
-        self.has_dropped = self.is_cut_short = False
-        self.folded: set[str] = set()  # the files in which Ray has folded the lines of several ranks into one
-        self.files: list[str] = []
-        self.last_output: dict[LogLine, LogLine] = {}  # the line before the first wait in each file
-        self._recent: set[int] = set()
-        self._bytes = 0
-
-    def add(self, event: Event) -> None:
-        is_counted = event.kind is Kind.EXCEPTION or (event.kind is Kind.TIMEOUT and event.rank == UNKNOWN)
-        minute = event.time_s and event.time_s // 60
-        key = hash(event._replace(line=event.line._replace(number=0, text=""), time_s=minute))
-        if event.kind in (Kind.EXIT, Kind.TASK_EXIT) or len(self._recent) > _MAX_RECENT:
-            self._recent.clear()  # the next attempt may repeat a line of this one
-        if key in self._recent and not is_counted:
-            return
-        self._recent.add(key)
-        self.events.append(event)
-        self._bytes += _size(event)
-        while self._bytes > MAX_EVENT_BYTES:
-            self._bytes -= _size(self.events.popleft())
-            self.has_dropped = True
-
-
-def _size(event: Event) -> int:
-    return _EVENT_BYTES + _FRAME_BYTES * len(event.frames) + 2 * len(event.message)
-
-
 class LogReader:
     """Reads one log into a store."""
 
     def __init__(self, name: str, stream: IO[bytes], store: EventStore) -> None:
         self._name, self._store = name, store
-        self._scanner = Scanner(stream, _KEYWORDS, lambda number: number <= self._follow_until)
-        self._follow_until = self._number = 0
+        self._scanner = Scanner(stream, _keywords(True), lambda number: number <= self._follow_until)
+        self._follow_until = self._number = self._lines_read = 0
         self._tracebacks: OrderedDict[Hashable, _Traceback] = OrderedDict()
         self._failures: OrderedDict[str, Fields] = OrderedDict()  # the entry of torchrun's list, for each label
         self._stack: tuple[Message, list[Frame]] | None = None
@@ -107,6 +81,9 @@ class LogReader:
         self._store.files.append(self._name)
         for number, line in self._scanner:
             self._number = number
+            self._lines_read += 1
+            if self._lines_read == _MAX_LINES_WITH_SIZES:
+                self._scanner.keywords = _keywords(False)
             if "x across cluster]" in line:
                 self._store.folded.add(self._name)
             for message in messages(line):
@@ -118,14 +95,15 @@ class LogReader:
         if last and last.kind is Kind.EXCEPTION and last.line.number + _LAST_LINES >= self._scanner.number:
             events[-1] = last._replace(is_fatal=True)  # the log ends with it
 
-    def _follow(self) -> None:
-        self._follow_until = self._number + _FOLLOW_LINES
+    def _follow(self, message: Message) -> None:
+        lines = _FOLLOW_UNCAUGHT_LINES if message.is_uncaught or self._failures else _FOLLOW_LINES
+        self._follow_until = max(self._follow_until, self._number + lines)
 
     def _read_stack(self, message: Message) -> bool:
         """The Python stack that the watchdog prints after a timeout. Its lines have no prefix."""
         if self._stack and (found := _STACK_FRAME.search(message.body)):
             self._stack[1].append(_frame(found[2], int(found[3]), found[1]))
-            self._follow()
+            self._follow(message)
             if len(self._stack[1]) >= _MAX_FRAMES:
                 self._end_stack()
             return True
@@ -134,7 +112,7 @@ class LogReader:
         if _STACK in message.body:
             self._end_stack()
             self._stack = message, []
-            self._follow()
+            self._follow(message)
         return False
 
     def _end_stack(self) -> None:
@@ -158,7 +136,7 @@ class LogReader:
                 self._emit(message, {"kind": Kind.EXIT, **entry})
         else:
             return False
-        self._follow()
+        self._follow(message)
         return True
 
     def _read_message(self, message: Message) -> None:
@@ -174,13 +152,15 @@ class LogReader:
         elif traceback and (frame := _FRAME.search(body)):
             traceback.frames.append(_frame(frame[1], int(frame[2]), frame[3]))
             traceback.last_number = self._number
-            self._follow()
+            self._follow(message)
         elif traceback and (error := exception_in(body, bool(traceback.frames) and not body.startswith(" "))):
             frames = () if traceback.is_mixed else tuple(reversed(traceback.frames))
             self._exception(message, *error, {**traceback.fields, "frames": frames})
             traceback.unfinished -= 1
             if not traceback.unfinished:
                 del self._tracebacks[writer]
+            if not (self._tracebacks or self._failures or self._stack):
+                self._follow_until = self._number
         elif message.is_uncaught and (error := exception_in(body, False)):
             self._exception(message, *error, {})
         elif events := recognise(body):
@@ -191,7 +171,7 @@ class LogReader:
             self._exception(message, *error, {**waited_in(body), "is_fatal": True})
 
     def _begin_traceback(self, message: Message, writer: Hashable, unfinished: _Traceback | None) -> None:
-        self._follow()
+        self._follow(message)
         if unfinished and message.rank == message.local_rank == UNKNOWN:
             unfinished.unfinished += 1
             unfinished.is_mixed = True

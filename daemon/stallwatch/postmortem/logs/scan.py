@@ -20,7 +20,7 @@ class Scanner:
     """Gives each line with a keyword, and also the lines after it for as long as `wants_more` says so."""
 
     def __init__(self, stream: IO[bytes], keywords: BytesAhoCorasick, wants_more: Callable[[int], bool]) -> None:
-        self._stream, self._keywords, self._wants_more = stream, keywords, wants_more
+        self._stream, self.keywords, self._wants_more = stream, keywords, wants_more
         self._chunk, self._start, self.number = b"", 0, 1
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
@@ -37,7 +37,7 @@ class Scanner:
         return self.number - before.count(b"\n", len(text)), text.splitlines()[-1].decode(errors="replace")
 
     def _lines(self, chunk: bytes) -> Iterator[tuple[int, str]]:
-        hits = iter(self._keywords.find_matches_as_indexes(chunk))
+        hits = iter(self.keywords.find_matches_as_indexes(chunk))
         done = self._start = 0
         while done < len(chunk):
             if self._wants_more(self.number):
@@ -61,13 +61,13 @@ class Scanner:
                 pending += part
                 if len(pending) >= CHUNK_BYTES:
                     end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1 or len(pending)
-                    chunk, pending, is_first = _COLOUR.sub(b"", pending[:end]), pending[end:], False
+                    chunk, pending, is_first = bytes(memoryview(pending)[:end]), pending[end:], False
                     yield chunk
         except (OSError, EOFError):
             yield bytes(pending)
             raise
-        chunk = _COLOUR.sub(b"", pending)
-        yield _unwrapped(chunk) if is_first else chunk
+        # A log of one piece may have been copied from a terminal.
+        yield _COLOUR.sub(b"", _unwrapped(bytes(pending))) if is_first else bytes(pending)
 
 
 def _unwrapped(data: bytes) -> bytes:
