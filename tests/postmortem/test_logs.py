@@ -40,6 +40,10 @@ KILLED = "[Wed Mar 11 03:01:39 2026] Out of memory: Killed process {} (python) t
 NODES = "".join(nccl_start(f"node-{name}", f"192.0.2.{rank}", rank, 3) for rank, name in enumerate("abc"))
 LATE = timeouts([0, 1, 3]) + torchrun(1, -6)
 CRASH = traceback(2, OOM) + torchrun(2, 1, at=100)
+BANNER = "W0311 03:00:00.1 7000 torch/distributed/run.py:792] Setting OMP_NUM_THREADS environment variable for each\n"
+OLD_EXIT = (
+    "ERROR:torch.distributed.elastic.multiprocessing.api:failed (exitcode: -6) local_rank: 1 (pid: 9) of binary\n"
+)
 NOBODY = ((), "unknown")
 
 
@@ -182,7 +186,43 @@ CASES = {
     "an old Xid": ([NODES + timeouts(range(3), at=7000), xid(79, bus="1c")], NOBODY),
     "a harmless Xid": ([NODES + timeouts(range(3)), xid(63, bus="1c")], NOBODY),
     "the kernel killed another process": ([timeouts(range(4)) + torchrun(1, -6), KILLED.format(9)], NOBODY),
+    "a node's log just ends": (
+        NODES
+        + "node-a:100:9 [0] NCCL WARN socketProgress: Connection closed by remote peer node-b.lan<4>\n"
+        + remote_error(0),
+        likely(1),
+    ),
+    "a peer closed, and its log is missing": (
+        "node-a:100:9 [0] NCCL WARN socketProgress: Connection closed by remote peer node-b.lan<4>\n" + remote_error(0),
+        NOBODY,
+    ),
+    # The order of events
+    "the late rank comes and finds nobody": (timeouts([0, 1, 3]) + dump_signal(2) + remote_error(2, at=900), likely(2)),
+    "a timeout in a subgroup just after the signal": (
+        timeouts([0, 1, 3]) + dump_signal(2) + timeout(2, at=705, group="4", group_rank=0),
+        NOBODY,
+    ),
+    "Slurm cancels the step after a crash": (torchrun(3, -11, at=99) + CANCELLED.format("SIGNAL"), proven(3)),
+    "an exception at the time limit": (CANCELLED.format("TIME LIMIT") + traceback(1, "RuntimeError: stop"), NOBODY),
+    "an exception on SIGTERM": (traceback(0, "RuntimeError: stop") + CRASH, proven(2)),
+    "a kill, and timeouts without times": ([old_timeout(0) + old_timeout(1), torchrun(3, -9, range(2, 4))], likely(3)),
     # Attempts
+    "two nodes' logs, one after the other": (
+        BANNER
+        + torchrun(5, -9, range(4, 8), 100, "node-b").replace("7004", "7000")
+        + BANNER
+        + remote_error(0)
+        + torchrun(0, -6, at=105),
+        proven(5),
+    ),
+    "two hangs on torch 2.0": (
+        "".join(map(old_timeout, (0, 1, 3))) + OLD_EXIT + "".join(map(old_timeout, (1, 2, 3))) + OLD_EXIT,
+        likely(0),
+    ),
+    "torchrun restarts the ranks": (
+        CRASH.partition("\nTraceback")[0] + "\n" + traceback(1, OOM) + torchrun(1, 1, at=130, pids=200),
+        proven(1),
+    ),
     "a crash, then a hang": (CRASH + timeouts([1, 2, 3], at=800) + torchrun(1, -6, at=860, pids=200), likely(0)),
     "a hang, then a crash": (LATE + traceback(3, OOM) + torchrun(3, 1, at=790, pids=200), proven(3)),
     "two hangs": (LATE + timeouts([1, 2, 3], at=1400) + torchrun(1, -6, at=1460, pids=200), likely(0)),

@@ -74,6 +74,7 @@ class Event(NamedTuple):
     waited_s: float = 0.0
     enqueued: int = UNKNOWN
     completed: int = UNKNOWN
+    is_signaller: bool = False  # the dump signal came from this rank
     peer: str = ""  # a host or its address
     # The end.
     error: str = ""  # the type of an exception

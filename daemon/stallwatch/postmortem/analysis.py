@@ -163,7 +163,7 @@ def _read(paths: list[Path], progress: Progress) -> _Found:
     if found.evidence is None:
         where = ", ".join("standard input" if path == STANDARD_INPUT else str(path) for path in given[:5])
         raise CannotAnalyze(
-            f"no Flight Recorder dump in {where}, and no log{list_skipped(found.skipped)}\n"
+            f"no Flight Recorder dump in {where}, and no log of a failure{list_skipped(found.skipped)}\n"
             "Give the job's log, or its dumps: PyTorch's files of each rank's recent collectives, such as trace_0."
         )
     return found

@@ -53,7 +53,7 @@ def _findings(job: JobView, known: JobView, view: LogView) -> Iterator[Finding |
     yield _mismatch(known, view)
     yield find_reported_mismatch(view)
     yield find_node_fault(job, view)
-    yield find_failure(job, view)
+    yield find_failure(view)
     yield find_broken_link(job, view)
     yield _hang(known, view)
     yield find_late_rank(view)

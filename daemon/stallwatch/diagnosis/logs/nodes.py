@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from stallwatch.diagnosis.logs.failures import own_exceptions
-from stallwatch.diagnosis.logs.view import LogView, earliest, is_after, name_nodes, quote
+from stallwatch.diagnosis.logs.view import LogView, earliest, is_after, is_before, name_nodes, quote
 from stallwatch.diagnosis.view import Finding, JobView, Origin
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.job_log import WAITING, Event
@@ -93,7 +93,7 @@ def find_broken_link(job: JobView, view: LogView) -> Finding | None:
 
     def before_timeout(events: Iterable[Event]) -> list[Event]:
         timeout = view.first_timeout
-        return [x for x in events if timeout is None or _is_before(x, timeout)]
+        return [x for x in events if timeout is None or is_before(x, timeout)]
 
     errors = before_timeout(view.log.of(Kind.LINK_ERROR))
     links = errors or before_timeout(x for x in view.log.of(Kind.LINK_CLOSED, Kind.PEER_ERROR) if x.peer)
@@ -106,6 +106,9 @@ def find_broken_link(job: JobView, view: LogView) -> Finding | None:
     ports = [x for x in view.log.of(Kind.NODE_FAULT) if not x.address and x.host in common]
     if not hubs and len({x.host for x in ports}) == 1:
         hubs = [ports[0].host]
+    peers = {x.peer for x in links}
+    if not errors and len(peers) == 1 and peers <= view.hosts_of(Kind.START) - view.hosts_of(Kind.EXIT, Kind.CLOSED):
+        hubs = list(peers)  # its log is here, and it just ends
     if not errors and set(hubs) & view.hosts_of(*WAITING):
         hubs = []  # its ranks closed their connections because they had lost another rank
     examples = list({(x.host, x.peer): x for x in reversed(links)}.values())[::-1][:3]
@@ -116,7 +119,9 @@ def find_broken_link(job: JobView, view: LogView) -> Finding | None:
         if not errors and len(ends) > 1:
             return None
         summary = (
-            f"Connections failed between {name_nodes(ends)}." if len(ends) > 1 else f"Ranks lost {name_nodes(ends)}."
+            f"Connections failed between {name_nodes(ends)}."
+            if len(ends) > 1
+            else f"Connections to {name_nodes(ends)} closed."
         )
         verdict = Verdict(
             Cause.STUCK if errors else Cause.EXITED,
@@ -142,10 +147,3 @@ def find_broken_link(job: JobView, view: LogView) -> Finding | None:
         nodes=(hubs[0],),
     )
     return _blame(job, verdict)
-
-
-def _is_before(event: Event, other: Event) -> bool:
-    """By their times, or else by their order in one file. NCCL's own lines have no time."""
-    if event.time_s is not None and other.time_s is not None:
-        return is_after(other, event)
-    return event.line.file == other.line.file and event.line.number < other.line.number

@@ -1,9 +1,10 @@
 """What to say when a log shows a failure and not its cause."""
 
+import signal
+
 from stallwatch.diagnosis.logs.view import LogView, earliest, first_by_rank, is_after, quote, what_it_did, who
 from stallwatch.diagnosis.logs.waits import not_waiting, waiting_sides
 from stallwatch.diagnosis.view import Finding
-from stallwatch.diagnosis.wording import agree
 from stallwatch.model.job_log import EventKind as Kind
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence, signal_name
@@ -20,9 +21,8 @@ def describe(view: LogView) -> Finding | None:
     signalled = earliest(view.log.of(Kind.DUMP_SIGNAL))
     ended = earliest(view.log.of(Kind.EXIT))
     cause, quotes = Cause.STALLED, []
-    if told and not (
-        view.first_timeout or stuck or signalled or is_after(told, earliest([*view.waits, ended or told]))
-    ):
+    had_failed = view.first_timeout or stuck or signalled or (told and is_after(told, view.first_wait))
+    if told and not had_failed and (ended is None or ended.status == -signal.SIGTERM or is_after(ended, told)):
         told = next((x for x in view.log.of(Kind.TOLD_TO_END) if x.message), told)
         what = told.message or f"The job was told to end{f' on {told.host}' if told.host else ''}"
         cause, summary = (
@@ -72,8 +72,8 @@ def _waits(view: LogView) -> tuple[Cause, str]:
         why = "It shows no rank that was not waiting."
     else:
         why = (
-            f"{sentence(name_ranks(quiet))} logged no such error, but {agree(quiet, 'it', 'they')} may have been waiting "
-            f"where no watchdog looks, or {agree(quiet, 'its', 'their')} lines may be missing."
+            f"{sentence(name_ranks(quiet))} logged no such error, but may have been waiting where no watchdog looks, "
+            "or lines may be missing."
         )
     is_one_operation = not quiet and len(deeds) == 1 and view.first_wait.position and len(view.waiting) > 1
     return Cause.STUCK if is_one_operation else Cause.STALLED, f"{ranks} {did}. {_CANNOT_TELL} {why}"

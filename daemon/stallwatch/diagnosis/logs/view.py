@@ -17,9 +17,18 @@ class LogView:
 
     def __init__(self, log: JobLog, world_size: int) -> None:
         self.log, self.world_size = log, world_size
-        self.waits = list(log.of(*WAITING))
+        self.counts: dict[int, Event] = {}  # what each rank had done in the default group when it heard of a timeout
+        self.waits: list[Event] = []
+        has_waited = set()
+        for event in log.of(EventKind.DUMP_SIGNAL, *WAITING):
+            counts = self.counts.get(event.rank)
+            if event.kind is EventKind.DUMP_SIGNAL:
+                if event.rank != UNKNOWN and (counts is None or counts.enqueued == UNKNOWN):
+                    self.counts[event.rank] = event
+            elif event.rank in has_waited or not (counts and _came_afterwards(event, counts)):
+                self.waits.append(event)
+                has_waited.add(event.rank)
         self.waiting = first_by_rank(self.waits)
-        self.counts = {x.rank: x for x in log.of(EventKind.DUMP_SIGNAL) if x.rank != UNKNOWN}
         # Ranks that the launcher ended, and did not find dead.
         self.closed = {x.rank for x in log.of(EventKind.CLOSED)} - {UNKNOWN}
         self.exits = first_by_rank(log.of(EventKind.EXIT))
@@ -28,6 +37,13 @@ class LogView:
 
     def hosts_of(self, *kinds: EventKind) -> set[str]:
         return {event.host for event in self.log.of(*kinds)} - {""}
+
+
+def _came_afterwards(wait: Event, counts: Event) -> bool:
+    """Whether a rank had nothing to wait for at the first timeout, and failed only when it came and found nobody."""
+    if counts.is_signaller or counts.enqueued != counts.completed or counts.enqueued == UNKNOWN:
+        return False
+    return is_after(wait, counts, wait.waited_s + CLOCK_ERROR_S)
 
 
 def first_by_rank(events: Iterable[Event]) -> dict[int, Event]:
@@ -51,6 +67,13 @@ def is_after(event: Event, other: Event | None, by_s: float = CLOCK_ERROR_S) -> 
         and other.time_s is not None
         and event.time_s > other.time_s + by_s
     )
+
+
+def is_before(event: Event, other: Event) -> bool:
+    """By their times, or else by their order in one file. Tracebacks and most of NCCL's lines have no time."""
+    if event.time_s is not None and other.time_s is not None:
+        return is_after(other, event)
+    return event.line.file == other.line.file and event.line.number < other.line.number
 
 
 def quote(claim: str, line: LogLine) -> Quote:

@@ -65,7 +65,7 @@ def find_late_rank(view: LogView) -> Finding | None:
 
 def _blocked(view: LogView) -> set[int]:
     """The ranks that timed out, or had unfinished work when another did."""
-    return view.waiting.keys() | {rank for rank, x in view.counts.items() if x.enqueued > x.completed}
+    return view.waiting.keys() | {rank for rank, x in view.counts.items() if x.enqueued > x.completed or x.is_signaller}
 
 
 def _awaited(view: LogView) -> Event | None:
@@ -85,7 +85,11 @@ def _behind_by_counts(view: LogView) -> Finding | None:
     awaited, blocked = _awaited(view), _blocked(view)
     if awaited is None or not _are_counts_comparable(view):
         return None
-    behind = {r: x for r, x in view.counts.items() if r not in blocked and 0 <= x.enqueued < awaited.position}
+    behind = {
+        r: x
+        for r, x in view.counts.items()
+        if r not in blocked and x.group == "0" and 0 <= x.enqueued < awaited.position
+    }
     if not behind or (len(behind) >= len(blocked) and view.world_size > 2):
         return None
     first = next(iter(behind.values()))

@@ -29,10 +29,14 @@ class _Attempt:
     ended_s: float | None = None
     launchers: set[Hashable] = field(default_factory=set)  # that have reported a failed rank
     pids: dict[int, int] = field(default_factory=dict)  # by rank
+    root_causes: dict[str, int] = field(default_factory=dict)  # their pids, by host
+    started: set[str] = field(default_factory=set)  # hosts
     timed_out: set[int] = field(default_factory=set)
 
     def add(self, event: Event) -> None:
         self.events.append(event)
+        if event.kind is Kind.START and event.host:
+            self.started.add(event.host)
         if not is_failure(event):
             return
         self.first_failure = self.first_failure or event
@@ -46,13 +50,21 @@ class _Attempt:
             self.launchers.add(_launcher(event))
         if event.kind is Kind.EXIT and event.rank != UNKNOWN:
             self.pids[event.rank] = event.pid
-        if event.kind is Kind.TIMEOUT and event.rank != UNKNOWN:
-            self.timed_out.add(event.rank)
+        if event.is_root_cause:
+            self.root_causes[event.host] = event.pid
+            self.launchers.clear()  # it has ended, so a launcher with its pid is in another container
+        if event.kind is Kind.TIMEOUT and (event.rank != UNKNOWN or event.group_rank != UNKNOWN):
+            self.timed_out.add(event.group_rank if event.rank == UNKNOWN else event.rank)
 
     def is_over_before(self, event: Event) -> bool:
         """Whether the event, which comes later in the same stream, must be of another attempt."""
         if event.kind is Kind.START:
-            return self.has_ended
+            # The logs of two nodes may follow each other in one file. Then the time goes back, or the host is new.
+            if event.time_s is not None and self.ended_s is not None:
+                return event.time_s >= self.ended_s
+            return self.has_ended and event.host in self.started
+        if event.kind is Kind.TIMEOUT and event.time_s is None and not event.error:
+            return self.has_ended and event.group_rank in self.timed_out
         if event.time_s is None or self.last_s is None or event.kind not in _FAILURES:
             return False
         if event.kind is Kind.TIMEOUT and event.waited_s:
@@ -64,7 +76,9 @@ class _Attempt:
     def has_seen_exit(self, event: Event) -> bool:
         """Whether this launcher or this rank has already failed, which each does once in an attempt."""
         is_same_launcher = event.launcher != UNKNOWN and _launcher(event) in self.launchers
-        return event.kind is Kind.EXIT and (is_same_launcher or self.pids.get(event.rank, event.pid) != event.pid)
+        is_same_host = event.is_root_cause and self.root_causes.get(event.host, event.pid) != event.pid
+        is_same_rank = self.pids.get(event.rank, event.pid) != event.pid
+        return event.kind is Kind.EXIT and (is_same_launcher or is_same_host or is_same_rank)
 
 
 def is_failure(event: Event) -> bool:

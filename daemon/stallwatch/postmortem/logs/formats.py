@@ -90,6 +90,10 @@ def _from_backend(fields: Fields, text: str) -> list[Fields]:
     return [fields]
 
 
+def _dump_signal(fields: Fields, text: str) -> list[Fields]:
+    return _from_backend({"is_signaller": "from this local rank" in text}, text)
+
+
 def _fingerprint(fields: Fields, text: str) -> list[Fields]:
     return [{**fields, "message": re.sub(r",? ?Tensor(DeviceTypes|Dtypes)=.*", "", fields["message"])}]
 
@@ -168,7 +172,11 @@ FORMATS = (
     _format(Kind.TIMEOUT, "Aborting process on rank", r"on rank \d{1,9} due to timeout"),
     _format(Kind.TIMEOUT, "Timed out waiting", r"Timed out waiting \d{1,12}ms for "),
     _format(Kind.TIMEOUT, "Application timeout caused pair closure"),
-    _format(Kind.DUMP_SIGNAL, "dump signal due to|dump signal from|Received a global timeout|Received a timeout sig"),
+    _format(
+        Kind.DUMP_SIGNAL,
+        "dump signal due to|dump signal from|Received a global timeout|Received a timeout sig",
+        finish=_dump_signal,
+    ),
     _format(Kind.COUNTS, "last enqueued ", r"last enqueued (?:NCCL )?work"),
     _format(Kind.WATCHDOG_STUCK, "watchdog got stuck for|Heartbeat monitor timed out"),
     _format(Kind.DUMPED, "debug info to /", r"debug info to (?P<message>/\S{1,300})"),

@@ -14,7 +14,6 @@ from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.frames import Frame
 from stallwatch.model.job_log import WAITING, Event, LogLine
 from stallwatch.model.job_log import EventKind as Kind
-from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.postmortem.logs import formats
 from stallwatch.postmortem.logs.exceptions import NATIVE, exception_in, kind_of, native_exception_in
 from stallwatch.postmortem.logs.formats import Fields, recognise, short_host, waited_in
@@ -22,6 +21,7 @@ from stallwatch.postmortem.logs.prefixes import Message, messages, time_in, with
 from stallwatch.postmortem.logs.scan import Scanner
 from stallwatch.postmortem.logs.store import EventStore
 
+MAX_RANKS = 1 << 18  # a higher rank is taken for a garbled line, as the memory grows with it
 MAX_QUOTED = 400
 _MAX_FRAMES = 40
 _MAX_WRITERS = 1024
@@ -208,7 +208,7 @@ class LogReader:
             fields["rank"] = fields["group_rank"]  # more reliable than a prefix, which may be another rank's
         fields |= {name: short_host(fields[name]) for name in ("host", "peer") if fields.get(name)}
         event = Event(line=line, **fields)
-        if max(event.rank, event.group_rank, event.local_rank, event.world_size - 1) >= MAX_WORLD_SIZE:
+        if max(event.rank, event.group_rank, event.local_rank, event.world_size - 1) >= MAX_RANKS:
             return
         if event.kind is Kind.TIMEOUT and not self._has_waited:
             self._has_waited = True
