@@ -18,7 +18,7 @@ END = timeouts([0, 1, 3], at=9000) + torchrun(1, -6, at=9060)
 def training(step):
     return (
         f"{step % 4}: 2026-03-11 03:00:00,118 INFO [rank{step % 4}] step {step} | loss {1 / (step + 1):.4f} | lr 3e-4\n"
-        f"node-a:800:871 [0] NCCL INFO AllReduce: opCount {step:x} sendbuff 0x7f2c count 5242880 comm 0x55d0 [nranks=4]\n"
+        f"node-a:800:871 [0] NCCL INFO AllReduce: opCount {step:x} buff 0x7f2c count 5242880 comm 0x55d0 [nranks=4]\n"
         f"\x1b[32m\r{step % 100:3}%|█████     | {step}/900000 [00:01<00:09, 1.37it/s]\x1b[0m\n"
     )
 

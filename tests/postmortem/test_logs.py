@@ -68,6 +68,7 @@ CASES = {
     "torch 2.0": (old_timeout(0) + old_timeout(1) + old_timeout(3), likely(2)),
     "torch 2.0 with two groups": (old_timeout(0) + old_timeout(2) + old_timeout(0) + old_timeout(2), NOBODY),
     "a silent node": (timeouts(range(4)) + "world size: 8\n" + torchrun(1, -6), NOBODY),
+    "one against one": (nccl2_timeout(0) + torchrun(0, -6, range(2)), NOBODY),
     "one rank's lines": (timeout(1), NOBODY),
     "only local rank 0 is shown": (prefixed("[default0]:", timeout(0)) + torchrun(1, -6), NOBODY),
     "the silent rank aborted": (timeouts([0, 1, 3]) + torchrun(2, -6), NOBODY),
@@ -142,7 +143,7 @@ CASES = {
         likely(2),
     ),
     "CUDA error on the watchdog": (
-        f"{head(3, 99)} [PG 0 Rank 3] Process group watchdog thread terminated with exception: CUDA error: an illegal memory access\n"
+        f"{head(3, 99)} [PG 0 Rank 3] watchdog thread terminated with exception: CUDA error: misaligned address\n"
         + remote_error(0)
         + torchrun(0, -6),
         proven(3),

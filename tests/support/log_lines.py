@@ -44,7 +44,7 @@ def dump_signal(rank, enqueued=50, completed=50, at=701):
 
 
 def stuck_watchdog(rank, at=580):
-    return f"{head(rank, at)} [PG ID 0 PG GUID 0(default_pg) Rank {rank}] ProcessGroupNCCL's watchdog got stuck for 480 seconds\n"
+    return f"{head(rank, at)} [PG 0 Rank {rank}] ProcessGroupNCCL's watchdog got stuck for 480 seconds\n"
 
 
 def remote_error(rank, at=101):
@@ -81,7 +81,7 @@ def torchrun(rank, status, ranks=range(4), at=760, host="node-a", pids=100):
 def nccl_start(host, address, rank, world):
     return (
         f"{host}:{100 + rank}:800 [0] NCCL INFO Bootstrap: Using ib0:{address}<0>\n"
-        f"{host}:{100 + rank}:871 [0] NCCL INFO ncclCommInitRankConfig comm 0x55d0 rank {rank} nranks {world} cudaDev 0 "
+        f"{host}:{100 + rank}:871 [0] NCCL INFO ncclCommInitRankConfig comm 0x5 rank {rank} nranks {world} cudaDev 0 "
         f"nvmlDev 0 busId {0x1B + rank:x}000 commId 0x1f2e - Init COMPLETE\n"
     )
 

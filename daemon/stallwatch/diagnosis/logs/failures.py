@@ -48,7 +48,7 @@ def own_exceptions(view: LogView) -> list[Event]:
     own = [x for x in own if x.rank != UNKNOWN] or [x for x in own if not view.first_timeout or x.error.isidentifier()]
     own = [x for x in own if not _FROM_OTHER_GPU.search(x.message)] or own
     # Some programs raise when the launcher ends them.
-    errors = {x.error for x in own if x.rank not in view.closed}
+    errors = {x.error for x in own if x.rank in view.exits and x.rank not in view.closed}
     own = [x for x in own if x.error in errors] or own
     first = earliest(own)
     return [x for x in own if not is_after(x, first, _TOGETHER_S)]

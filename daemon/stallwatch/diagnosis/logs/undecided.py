@@ -70,6 +70,8 @@ def _waits(view: LogView) -> tuple[Cause, str]:
         why = f"The silence of other ranks is no evidence in this log. {view.log.incomplete_because}"
     elif not quiet:
         why = "It shows no rank that was not waiting."
+    elif view.world_size == 2 and view.waiting and view.first_timeout:
+        why = f"Either rank {quiet[0]}, which logged no timeout, was late, or {ranks.lower()} made a call too many."
     else:
         why = (
             f"{sentence(name_ranks(quiet))} logged no such error, but may have been waiting where no watchdog looks, "

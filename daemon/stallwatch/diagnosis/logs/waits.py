@@ -148,7 +148,8 @@ def _silent(view: LogView) -> Finding | None:
         or (has_gone_on and _are_counts_comparable(view))
         or has_lost_lines
         or not _lacks_a_member(view.waiting)
-        or (len(view.waiting) == 1 and not were_alive and not view.log.launched)
+        # One against one is a tie: the rank that timed out may have made a call too many.
+        or (len(view.waiting) == 1 and unheard and (began_with_timeout or not view.log.launched))
         or (were_alive and not began_with_timeout)  # nobody lost a rank that was alive, so this was the network
     ):
         return None
