@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, Strict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from stallwatch.model.frames import Frame
 from stallwatch.model.incident import FORMAT, Document, Incident, parse_timestamp, timestamp
@@ -85,7 +85,7 @@ def now() -> datetime:
 
 Time = Annotated[datetime, BeforeValidator(_read_time), PlainSerializer(_write_time)]
 Number = Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)]
-Many = Annotated[tuple[T, ...], Strict(False)]
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: tuple(value) if isinstance(value, list) else value)]
 
 
 class Part(BaseModel):
@@ -213,6 +213,7 @@ class WarningRecord(Part):
     message: str
     node: str | None = None  # set if an agent gave the warning
     evidence: str | None = None  # the folder of a snapshot
+    owner_uid: Number | None = None  # of the job
 
 
 class IncidentRecord(Part):
@@ -224,6 +225,7 @@ class IncidentRecord(Part):
     job_id: str | None = None
     namespace: str | None = None
     workload: str | None = None
+    owner_uid: Number | None = None  # of the job; older records have none
     world_size: Number
     status: Annotated[Status | str, _word(Status)]
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
-from stallwatch.model.frames import Frame
+from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
+from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -37,6 +38,7 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    owner_uid: int | None = None  # as the kernel told the agent
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,8 @@ class RankStatus:
     pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
+    place: Frame | None = None  # the user's line that it is on
+    place_is_old: bool = False  # it was last seen there, and may have moved on
 
     @property
     def collectives(self) -> int:
@@ -165,6 +169,23 @@ class ShortVerdict:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadStacks:
+    """A command to read the stacks of some processes, and not their Flight Recorders."""
+
+    processes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RankStack:
+    """Where one rank is now."""
+
+    rank: int
+    frames: Stack = ()  # of the training thread
+    threads: tuple[Thread, ...] = ()  # the other threads that run the user's code
+    note: str = ""  # why its hook did not answer, or why there are no frames
+
+
+@dataclass(frozen=True, slots=True)
 class Command:
     """A request from the coordinator to an agent. Exactly one part is set besides the id."""
 
@@ -177,6 +198,7 @@ class Command:
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
     short_verdict: ShortVerdict | None = None
+    read_stacks: ReadStacks | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +215,7 @@ class Answer:
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
+    stacks: tuple[RankStack, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +227,7 @@ class FromAgent:
     answer: Answer | None = None
     wants_to_leave: bool = False
     protocol: int = 0  # in the first message
+    query: Query | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,3 +238,5 @@ class ToAgent:
     report_gap_s: float = 0.0  # the least time between two reports, which grows with the cluster
     may_leave: bool = False  # nothing more is needed about the ranks that have ended
     protocol: int = 0  # in the first message
+    reply: QueryReply | None = None
+    answers_queries: bool = False  # in the first message
