@@ -9,10 +9,9 @@ from stallwatch.diagnosis import diagnose
 from stallwatch.model.evidence import Exit
 from stallwatch.recorder import folder as folders
 from stallwatch.recorder.decode import BadDump
-from stallwatch.recorder.folder import NoDumps, load_folder
 from stallwatch.recorder.reader import DumpReader
 from tests.recordings.replay import events_of
-from tests.support.dumps import dump, entry, write
+from tests.support.dumps import dump, entry, load_folder, write
 
 WORLD = {"0": range(3)}
 
@@ -196,8 +195,7 @@ def test_a_bad_file_is_named_and_the_rest_are_read(tmp_path, content, why):
 def test_an_oversized_file_is_refused_unread(tmp_path):
     with (tmp_path / "trace_0").open("wb") as file:
         file.truncate(folders.MAX_DUMP_BYTES + 1)
-    with pytest.raises(NoDumps, match="trace_0: it is larger than 256 MB"):
-        load_folder(tmp_path)
+    assert load_folder(tmp_path).skipped == {"trace_0": "it is larger than 256 MB"}
 
 
 def test_damaged_dumps_are_read_or_refused(tmp_path):

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from stallwatch.diagnosis import diagnose
-from stallwatch.recorder.folder import load_folder
-from tests.support.dumps import dump, entry, write
+from tests.support.dumps import dump, entry, load_folder, write
 from tests.support.shared import real_dumps
 
 HOUR_NS = 3600 * 10**9

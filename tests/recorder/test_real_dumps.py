@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 from stallwatch.diagnosis import diagnose
-from stallwatch.recorder.folder import load_folder
-from tests.support.dumps import REAL_SETS, write
+from tests.support.dumps import REAL_SETS, load_folder, write
 from tests.support.shared import real_dumps
 
 pytestmark = pytest.mark.real_dumps

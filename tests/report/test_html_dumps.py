@@ -3,8 +3,8 @@
 import pytest
 
 from stallwatch.diagnosis import diagnose
-from stallwatch.recorder.folder import load_folder
 from tests.report.page import page_of
+from tests.support.dumps import load_folder
 from tests.support.incidents import incident_of
 from tests.support.shared import real_dumps
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from stallwatch import __version__
-from stallwatch.agent.gpu import xids
+from stallwatch.model import xids
 from stallwatch.service.doctor.coordinator import check_coordinator
 from stallwatch.service.doctor.gpus import check_gpus
 from stallwatch.service.doctor.variables import check_variables

@@ -3,6 +3,8 @@
 import pickle
 from pathlib import Path
 
+from stallwatch.recorder.folder import DumpLoader
+
 REAL_SETS = {
     "nvrx_gpu_error_1st": ("stuck", [12, 14]),
     "nvrx_gpu_error_2nd": ("stuck", [9, 14]),
@@ -49,3 +51,12 @@ def write(folder, dumps, name="trace_{}"):
     for rank, each in dumps.items() if isinstance(dumps, dict) else enumerate(dumps):
         Path(folder, name.format(rank)).write_bytes(pickle.dumps(each))
     return folder
+
+
+def load_folder(folder):
+    """Reads each file of one folder as a dump."""
+    with DumpLoader() as loader:
+        for path in sorted(filter(Path.is_file, folder.iterdir())):
+            with path.open("rb") as file:
+                loader.add(path.name, file, path.stat().st_size, path.stat().st_mtime)
+        return loader.finish()

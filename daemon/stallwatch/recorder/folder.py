@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
@@ -26,10 +25,6 @@ _TOO_LARGE = f"it is larger than {MAX_DUMP_BYTES >> 20} MB"
 _OTHER_RUN = "it seems to be from another run, because other files cover the same ranks"
 
 
-class NoDumps(Exception):
-    """The folder has no readable dump. The message says why each file was skipped."""
-
-
 @dataclass(frozen=True)
 class LoadedDumps:
     """The evidence in a set of dumps, and the files that were not used."""
@@ -39,21 +34,6 @@ class LoadedDumps:
     names: tuple[str, ...] = ()  # of the files that were used
     notes: tuple[str, ...] = ()  # on how the files were read
     are_ranks_guessed: bool = False
-
-
-def load_folder(folder: Path) -> LoadedDumps:
-    """Reads each file of one folder as a dump. Raises NoDumps."""
-    with DumpLoader() as loader:
-        for path in sorted(filter(Path.is_file, folder.iterdir())):
-            try:
-                with path.open("rb") as file:
-                    loader.add(path.name, file, path.stat().st_size, path.stat().st_mtime)
-            except OSError as error:
-                loader.skip(path.name, f"it cannot be read ({error.strerror})")
-        loaded = loader.finish()
-    if not loaded.evidence.ranks:
-        raise NoDumps(f"no Flight Recorder dump in {folder}{list_skipped(loaded.skipped)}")
-    return loaded
 
 
 def list_skipped(skipped: Mapping[str, str]) -> str:

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from stallwatch.agent.gpu import xids
 from stallwatch.agent.gpu.device import Gpu
 from stallwatch.agent.gpu.nvml import Message, NvmlSource
+from stallwatch.model import xids
 from stallwatch.model.text import counted
 from stallwatch.service.doctor.result import CheckResult
 from stallwatch.settings.gpu import GpuSettings
