@@ -347,6 +347,18 @@ def test_reasons_and_nodes(texts, reason, nodes, words):
     assert words in str(analysis.record.to_json())
 
 
+def test_torchruns_folders_of_attempts_are_not_mixed():
+    names = ["attempt_0/1/stderr.log", "attempt_1/1/stderr.log", "attempt_1/2/stderr.log"]
+    analysis = analyze_text(traceback(1, OOM), traceback(1, CLOSED), traceback(2, OOM), names=names)
+    assert (blame(analysis), "attempt_0/1/stderr.log:4" in analysis.record.notes[-1]) == (proven(2), True)
+
+
+def test_the_traceback_in_torchruns_summary_gives_the_line_in_the_loader():
+    text = traceback(None, "KeyError: Caught in worker") + "Original " + traceback(None, "KeyError: 'label'", line=7)
+    (culprit,) = analyze_text(torchrun(2, 1) + "  traceback :" + prefixed("  ", text)[1:]).record.culprits
+    assert (culprit.rank, culprit.line) == (2, 7)
+
+
 def test_a_healthy_log_has_no_cause():
     text = NODES + traceback(None, "OSError: retrying") + "WARNING: CUDA out of memory, skipping\n" + "step\n" * 9
     assert analyze_text(text).record.cause is None

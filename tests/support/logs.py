@@ -14,6 +14,7 @@ def analyze_text(*texts, names=None):
     """Diagnoses each text as a file of one folder."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in zip(names or [f"job{number}.log" for number in range(len(texts))], texts, strict=True):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(text if isinstance(text, bytes) else text.encode())
         return analyze_paths([Path(folder)])
 

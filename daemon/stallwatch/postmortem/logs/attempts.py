@@ -1,5 +1,6 @@
 """Splits events into the attempts of a job, since a job that is restarted goes on in the same log."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from stallwatch.model.job_log import EventKind as Kind
 _LATER_WAIT_S = 300.0
 # Nor is anything else that comes this much later. It covers the longest default timeout, and the abort after it.
 _LATER_S = 3600.0
+_ATTEMPT_FOLDER = re.compile(r"(?:^|/)attempt_(\d{1,6})/")
 _YEAR_S = 365 * 86400
 _ENDS = (Kind.EXIT, Kind.TASK_EXIT, Kind.TOLD_TO_END, Kind.NODE_LOST)
 _FAILURES = (*WAITING, *_ENDS, Kind.WATCHDOG_STUCK, Kind.DUMP_SIGNAL, Kind.LINK_ERROR, Kind.OUT_OF_MEMORY)
@@ -101,7 +103,7 @@ class Attempts:
 
 def last_failed_attempt(events: Sequence[Event]) -> Attempts:
     """Each stream, which is one label of one file, is split by itself. The parts are then matched by their times."""
-    events = _across_new_year(events)
+    events, in_earlier_folders = _by_folder(_across_new_year(events))
     streams: dict[tuple[str, str], list[Event]] = defaultdict(list)
     for event in events:
         if not is_from_kernel(event):
@@ -120,12 +122,22 @@ def last_failed_attempt(events: Sequence[Event]) -> Attempts:
     order = {id(event): index for index, event in enumerate(events)}
     return Attempts(
         sorted(kept, key=lambda event: order[id(event)]),
-        [attempt.first_failure for attempt in earlier if attempt.first_failure],
+        [attempt.first_failure for attempt in earlier if attempt.first_failure] or in_earlier_folders,
         any(
             failures is newest and failures and split[-1] is not failures[-1]
             for split, failures in zip(splits, failed, strict=True)
         ),
     )
+
+
+def _by_folder(events: Sequence[Event]) -> tuple[list[Event], list[Event]]:
+    """torchrun's --log-dir has a folder for each attempt. Leaves out the earlier ones, and gives an error of each."""
+    files = {event.line.file for event in events}
+    numbers = {file: int(found[1]) for file in files if (found := _ATTEMPT_FOLDER.search(file))}
+    failures = {numbers[x.line.file]: x for x in reversed(events) if x.line.file in numbers and is_failure(x)}
+    last = max(failures, default=0)
+    kept = [event for event in events if numbers.get(event.line.file, last) == last]
+    return kept, [failures[number] for number in sorted(failures)[:-1]]
 
 
 def is_from_kernel(event: Event) -> bool:

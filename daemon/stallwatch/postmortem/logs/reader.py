@@ -177,8 +177,9 @@ class LogReader:
             unfinished.is_mixed = True
             return
         fields, self._spawned = self._spawned, {}
-        if "traceback :" in message.body:  # torchrun repeats the exception of a rank that uses @record
-            entry = self._failures.get(message.label, {})
+        # torchrun repeats the exception of a rank that uses @record. A DataLoader's holds that of its worker.
+        entry = self._failures.get(message.label, {})
+        if "traceback :" in message.body or (entry and message.body.startswith("  Original Traceback")):
             fields = {"is_fatal": True, **{key: entry[key] for key in entry.keys() & {"rank", "host", "time_s"}}}
         self._tracebacks[writer] = _Traceback(self._number, fields)
         if len(self._tracebacks) > _MAX_WRITERS:
