@@ -70,7 +70,7 @@ class LogReader:
     def __init__(self, name: str, stream: IO[bytes], store: EventStore) -> None:
         self._name, self._store = name, store
         self._scanner = Scanner(stream, _keywords(True), lambda number: number <= self._follow_until)
-        self._follow_until = self._number = self._lines_read = 0
+        self._follow_until = self._failures_until = self._number = self._lines_read = 0
         self._tracebacks: OrderedDict[Hashable, _Traceback] = OrderedDict()
         self._failures: OrderedDict[str, Fields] = OrderedDict()  # the entry of torchrun's list, for each label
         self._stack: tuple[Message, list[Frame]] | None = None
@@ -121,6 +121,8 @@ class LogReader:
         self._stack = None
 
     def _read_failures(self, message: Message) -> bool:
+        if self._failures and self._number > self._failures_until:
+            self._failures.clear()
         if _ROOT_CAUSE in message.body or message.body.endswith("Failures:"):
             self._failures[message.label] = {"is_root_cause": _ROOT_CAUSE in message.body}
             if len(self._failures) > _MAX_WRITERS:
@@ -137,6 +139,7 @@ class LogReader:
         else:
             return False
         self._follow(message)
+        self._failures_until = self._follow_until
         return True
 
     def _read_message(self, message: Message) -> None:
