@@ -125,6 +125,7 @@ def test_dumps_from_another_attempt_than_the_log_are_left_out(tmp_path):
         (b"\x28\xb5\x2f\xfd....", "packed with zstd"),
         (zipped({"job.log": LATE})[:-30], "truncated or damaged"),
         (gzip.compress(gzip.compress(tarred({"a": zipped({"b": LATE})}))), "more than 4 layers"),
+        (tarred({"n" * (2 << 20): LATE}), "a header is too large"),
         (b"", "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
