@@ -28,6 +28,7 @@ SWITCHES = list(switches(json.loads((CHART / "values.schema.json").read_text()))
 @pytest.mark.parametrize("agent", [(), ("--set", "agent.enabled=true")])
 def test_every_switch_takes_the_usual_words(word, meaning, agent):
     typed, plain = (",".join(f"{name}={value}" for name in SWITCHES) for value in (word, meaning))
+    agent = (*agent, "--set", "ingress.host=pages.test")
     assert render(*OWN_SECRETS, "--set", typed, *agent) == render(*OWN_SECRETS, "--set", plain, *agent)
 
 

@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
-from stallwatch.agent.gpu import nvml, sysfs, xids
+from stallwatch.agent.gpu import nvml, sysfs
 from stallwatch.agent.gpu.kernel_log import KernelLog
 from stallwatch.diagnosis.circumstances import with_circumstances
+from stallwatch.model import xids
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Reason

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from stallwatch.agent.gpu import xids
-from stallwatch.agent.gpu.kernel_log import Address
 from stallwatch.agent.gpu.problems import Problem, Problems, Symptom
+from stallwatch.model import xids
+from stallwatch.model.driver_lines import Address
 from stallwatch.model.fitness import Service
 from stallwatch.model.hardware import Series
 

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from stallwatch.agent.gpu.kernel_log import Address
+from stallwatch.model.driver_lines import Address
 
 log = logging.getLogger(__name__)
 
