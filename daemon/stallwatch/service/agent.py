@@ -16,6 +16,7 @@ from stallwatch.agent.core import Agent
 from stallwatch.agent.gpu import GpuMonitor
 from stallwatch.agent.gpu.fitness import faults_file
 from stallwatch.agent.health import HealthChecks
+from stallwatch.agent.job_log.missing_hook import MissingHooks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.notify.console import Console
@@ -83,6 +84,8 @@ async def open_agent(
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     http_server.shared_socket = shared_socket
     agent = build_agent(settings, clock, http_server.supervisor)
+    if settings.share_hook and not beside_job:
+        agent.extensions.append(MissingHooks())
     add_slurm_to_agent(agent, settings.slurm, beside_job)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     with _shared_log(agent) if beside_job else contextlib.nullcontext() as job_log:
