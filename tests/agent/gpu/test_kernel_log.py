@@ -33,7 +33,10 @@ def test_every_published_format_is_understood():
     ("message", "expected"),
     [
         ("NVRM: Xid (0000:3B:00): 31, Ch 1\r", DriverLine(LineKind.XID, ADDRESS, 31)),
-        ("NVRM: Xid (PCI:0000:3b:00 GPU-I:01 GPU-CI:00): 94, Contained", DriverLine(LineKind.XID, ADDRESS, 94)),
+        (
+            "NVRM: Xid (PCI:0000:3b:00 GPU-I:01 GPU-CI:00): 94, Contained",
+            DriverLine(LineKind.XID, ADDRESS, 94, in_slice=True),
+        ),
         ("NVRM: Xid (PCI:0000:3b:00): 149, NETIR Fatal XC0 i0", DriverLine(LineKind.XID, ADDRESS, 149, fatal=True)),
         ("NVRM: Xid (PCI:0000:3b:00): 145, RLW Nonfatal XC0 i0", DriverLine(LineKind.XID, ADDRESS, 145)),
         ("NVRM: GPU at 0000:3b:00.0 has fallen off the bus.", DriverLine(LineKind.OFF_THE_BUS, ADDRESS, 79)),
