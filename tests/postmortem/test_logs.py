@@ -394,3 +394,18 @@ def test_damaged_logs_are_read_without_an_error():
             text[at : at + random.randrange(4)] = random.choice((b"9", b"99999", b"-", b"\n", b"\xff", b""))
         record = analyze_text(bytes(text)).record
         assert not (record.undecided and record.culprits)
+
+
+@pytest.mark.parametrize(
+    ("text", "action", "nodes"),
+    [
+        (xid(79), "replace_node", ("node-b",)),
+        (xid(94), "retry", ()),
+        ("srun: error: Node failure on gpu07\n", "replace_node", ("gpu07",)),
+        ("srun: error: node-b: task 1: Out Of Memory\n" + remote_error(0), "retry", ()),
+    ],
+    ids=["dead GPU", "contained error", "lost node", "out of memory"],
+)
+def test_a_verdict_from_a_log_has_an_action(text, action, nodes):
+    record = analyze_text(text).record
+    assert (record.action, record.faulty_nodes) == (action, nodes)

@@ -38,7 +38,7 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     job = JobView(evidence)
     if evidence.log:
         verdict = diagnose_with_log(job, evidence.log)
-        return verdict and _unproven_if_untested(job, verdict)
+        return verdict and with_circumstances(_unproven_if_untested(job, verdict), evidence)
     finding = find_mismatch(job)
     if finding is None:
         graph = WaitGraph(job)

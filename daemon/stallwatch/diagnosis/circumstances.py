@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stallwatch.diagnosis.activity import faults_of
 from stallwatch.model.evidence import MAX_LOOP_COUNTERS, Evidence
+from stallwatch.model.job_log import EventKind
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Reason
 
@@ -21,9 +22,12 @@ def with_circumstances(verdict: Verdict, evidence: Evidence) -> Verdict:
 def _faulty_nodes(verdict: Verdict, evidence: Evidence) -> list[str]:
     """NCCL's report of a network error does not count, because the fault may be at either end."""
     if verdict.cause is Cause.LOST:
-        return [culprit.host for culprit in verdict.culprits]
+        return [*verdict.nodes, *(culprit.host for culprit in verdict.culprits)]
     if verdict.reason not in (Reason.GPU_FAULT, Reason.NETWORK):
         return []
+    if evidence.log and verdict.nodes:
+        logged = [x.fault for x in evidence.log.of(EventKind.NODE_FAULT) if x.fault and x.host in verdict.nodes]
+        return [] if logged and all(fault.ends_with_process for fault in logged) else list(verdict.nodes)
     nodes = []
     for rank in filter(None, map(evidence.ranks.get, verdict.culprit_ranks)):
         if faults := faults_of(rank):

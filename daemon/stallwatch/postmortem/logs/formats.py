@@ -154,7 +154,8 @@ def _xid(fields: Fields, text: str) -> list[Fields]:
     if line is None or not (xid := xids.meaning(line.code, line.fatal)).stops_work:
         return []
     domain, bus, device = line.address
-    fault = Fault(Reason.GPU_FAULT, f"{xid.what} (Xid {line.code})", xid.action, node_wide=xid.is_nvlink)
+    what = f"{xid.what} (Xid {line.code})"
+    fault = Fault(Reason.GPU_FAULT, what, xid.action, node_wide=xid.is_nvlink, ends_with_process=not xid.service)
     return _from_kernel({"fault": fault, "address": f"{domain << 16 | bus << 8 | device:x}"}, text)
 
 
