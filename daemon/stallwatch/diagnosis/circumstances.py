@@ -5,6 +5,7 @@ from itertools import islice
 
 from stallwatch.diagnosis.activity import faults_of
 from stallwatch.model.evidence import MAX_LOOP_COUNTERS, Evidence
+from stallwatch.model.job_log import EventKind
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import printable
 from stallwatch.model.verdict import Verdict
@@ -37,9 +38,12 @@ def _gpu_clues(verdict: Verdict, evidence: Evidence) -> list[str]:
 def _faulty_nodes(verdict: Verdict, evidence: Evidence) -> list[str]:
     """NCCL's report of a network error does not count, because the fault may be at either end."""
     if verdict.cause is Cause.LOST:
-        return [culprit.host for culprit in verdict.culprits]
+        return [*verdict.nodes, *(culprit.host for culprit in verdict.culprits)]
     if verdict.reason not in (Reason.GPU_FAULT, Reason.NETWORK):
         return []
+    if evidence.log and verdict.nodes:
+        logged = [x.fault for x in evidence.log.of(EventKind.NODE_FAULT) if x.fault and x.host in verdict.nodes]
+        return [] if logged and all(fault.ends_with_process for fault in logged) else list(verdict.nodes)
     nodes = []
     for rank in filter(None, map(evidence.ranks.get, verdict.culprit_ranks)):
         if faults := faults_of(rank):

@@ -155,9 +155,12 @@ class GpuMonitor(Extension):
         ]
 
     def _is_idle(self) -> bool:
-        """Whether nobody has used the GPUs for a while. A job that we do not watch blocks a reset by itself."""
-        now = self._node.now()
-        if self._node.live_ranks() or any(gpu.values(now).get("processes") for gpu in self._inventory.gpus):
+        """Whether nobody has used the GPUs for a while. A job that we do not watch blocks a reset by itself.
+
+        So does a call that hangs, and only the worker that made it can tell that the other GPUs still answer.
+        """
+        now, listed = self._node.now(), (gpu for gpu in self._inventory.gpus if gpu.index >= 0)
+        if self._node.live_ranks() or any(gpu.stale(now) or gpu.values(now).get("processes") for gpu in listed):
             self._used_at = now
         return 0 < self._settings.release_after <= now - self._used_at
 

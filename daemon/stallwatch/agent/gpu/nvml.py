@@ -86,6 +86,8 @@ class NvmlSource:
                 self._fail(f"its worker could not start: {error}", absent=False)
             # A worker that is blocked inside the kernel survives SIGKILL. Wait for it: a new one would block too.
             while self._worker and self._worker.poll() is None:
+                if self.resting and self._now() > self._rest_until:  # the driver has hung as it was closed
+                    self.resting, self._expected_since = False, self._now()
                 await asyncio.sleep(max(EXIT_POLL_S, min(self.silent_s / 100, MAX_EXIT_POLL_S)))
             if self.resting:
                 await self._rest()
@@ -99,9 +101,9 @@ class NvmlSource:
         self.resting = False
 
     def _may_rest(self) -> bool:
-        """Only after a full round of readings, unless some GPU does not answer."""
-        enough_s = self._stale_after * 2 if self._unread else self._interval / 2
-        return self.up and self._now() - self._first_reading_at >= enough_s and self._is_unneeded()
+        """Only after a full round of readings. The worker lists each GPU separately, so that gets a moment."""
+        is_complete = not self._unread and self._now() - self._first_reading_at >= self._interval / 2
+        return self.up and is_complete and self._is_unneeded()
 
     async def _run_worker(self) -> None:
         self._unread, self._first_reading_at = set(), math.inf
