@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+from dataclasses import replace
 
 import psutil
 
@@ -34,13 +35,8 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     host = f"{boot_id()} {process.network_namespace()}" if _is_local(hello.master_host) else hello.master_host.lower()
     # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
-    slurm_job, owner = find_slurm_job(process), workload.owner if workload else ""
-    # A scheduler names the job. Without one, a restart is the same user running the same command.
-    origin = slurm_job or owner or command_line(process.pid)
     return RankIdentity(
         job_id=_hash(facts),
-        series=_hash((process.uid, workload is not None, namespace, hello.job, origin)),
-        slurm_job=slurm_job,
         restarts_left=max(hello.restarts_left, 0),
         owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
@@ -54,6 +50,15 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         # A job whose wish cannot be read is never ended.
         on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,
     )
+
+
+def with_origin(identity: RankIdentity, process: Process) -> RankIdentity:
+    """Adds the rank's Slurm job, and the id that stays the same when its job is started again."""
+    slurm_job, workload = find_slurm_job(process), identity.workload
+    # A scheduler names the job. Without one, a restart is the same user running the same command.
+    origin = slurm_job or (workload and workload.owner) or command_line(process.pid)
+    series = _hash((process.uid, workload is not None, identity.namespace, identity.job, origin))
+    return replace(identity, series=series, slurm_job=slurm_job)
 
 
 def _hash(facts: object) -> str:

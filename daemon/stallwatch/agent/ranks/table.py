@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
-from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify
+from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify, with_origin
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import RankIdentity, Workload
@@ -63,7 +63,7 @@ class RankTable:
         try:
             process = Process(pid, uid)
             try:
-                identity = identify(hello, process, await find_workload(process))
+                identity = with_origin(identify(hello, process, await find_workload(process)), process)
                 if is_new := process.key not in self._ranks:
                     self._make_room(process, identity)
             except BaseException:
