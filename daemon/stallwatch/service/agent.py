@@ -83,6 +83,8 @@ async def open_agent(
     """
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     http_server.shared_socket = shared_socket
+    if beside_job:  # the job keeps the GPUs for as long as this agent runs
+        settings = settings.model_copy(update={"gpu": settings.gpu.model_copy(update={"release_after": 0.0})})
     agent = build_agent(settings, clock, http_server.supervisor)
     if settings.share_hook and not beside_job:
         agent.extensions.append(MissingHooks())

@@ -36,7 +36,8 @@ class GpuSettings(BaseModel):
         default=10.0,
         ge=0,
         description="Seconds without a rank or any other process on the GPUs, after which the agent lets go of the "
-        "driver, so that it blocks no reset or driver upgrade. It then takes one reading a minute. 0 means never.",
+        "driver, so that it blocks no reset or driver upgrade. It then takes one reading a minute. 0 means never, "
+        "as under `stallwatch run`.",
     )
     exit_for_late_driver: bool = Field(
         default=False,

@@ -22,6 +22,7 @@ ABSENT_RETRY_S = 60.0  # on Kubernetes the driver may be installed after the age
 MAX_RETRY_S = 600.0
 EXIT_POLL_S, MAX_EXIT_POLL_S = 0.05, 5.0
 LISTEN_S = 1.0
+WAKE_POLL_S = 0.1  # a rank that has just attached is about to use its GPU
 REST_S = 60.0  # between two readings of GPUs that nobody uses
 
 Message = dict[str, Any]
@@ -97,7 +98,7 @@ class NvmlSource:
 
     async def _rest(self) -> None:
         while self._now() < self._rest_until and self._is_unneeded():
-            await asyncio.sleep(min(self._interval, LISTEN_S))
+            await asyncio.sleep(WAKE_POLL_S)
         self.resting = False
 
     def _may_rest(self) -> bool:
