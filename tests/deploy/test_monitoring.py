@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from tests.agent.gpu.fakes import FakeDriver, uuid_of
+from tests.agent.gpu.fakes import HANG, VERSION_MISMATCH, FakeDriver, uuid_of
 from tests.deploy.tools import DEPLOY, ROOT, output, program
 from tests.scenarios import harness
 
@@ -108,16 +108,24 @@ class Stack(contextlib.ExitStack):
 def story(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
     driver, hang = FakeDriver(folder / "driver"), folder / "hang"
+    driver.set(-1, init=VERSION_MISMATCH)
+    (hung_driver := FakeDriver(folder / "hung-driver")).set(-1, init=HANG)
+    dead_webhook = harness.environment(STALLWATCH_WEBHOOK_URL=f"http://127.0.0.1:{harness.free_port()}/")
     with Stack(folder) as stack:
         coordinator = stack.enter_context(
-            harness.Watcher("coordinator", ["--listen", stack.link, "--stall-after", 5], folder, "coordinator")
+            harness.Watcher(
+                "coordinator", ["--listen", stack.link, "--stall-after", 5], folder, "coordinator", dead_webhook
+            )
         )
-        agent, socket = stack.start_agent("node-a", stack.link, **driver.env)
-        astray, _ = stack.start_agent("node-b", agent.http, STALLWATCH_GPU_ENABLED="false")  # that is no coordinator
+        agent, socket = stack.start_agent("node-a", stack.link, STALLWATCH_GPU_INTERVAL=0.5, **driver.env)
+        astray, _ = stack.start_agent("node-b", agent.http, **hung_driver.env)  # that is no coordinator
         stack.start_monitoring([agent.http, astray.http], coordinator.http)
         coordinator.state.mkdir(exist_ok=True)
         os.mkfifo(warnings := coordinator.state / "warnings.jsonl")  # opening it blocks, as on a hung disk
         job = stack.start_job("sft", socket, SCRIPT, hang, CUDA_VISIBLE_DEVICES=f"{uuid_of(0)},{uuid_of(1)}")
+        stack.until_true("GpusUnseen", "GpuDriverHung")
+        driver.set(-1, init=0)
+        agent.until(lambda: "stallwatch_gpu_unseen_ranks 0.0" in agent.metrics())
         stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown")
         reader = os.open(warnings, os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, reader)
@@ -169,7 +177,7 @@ def test_a_job_that_dies_at_once_still_pages_and_leaves_no_other_series(story):
     assert set(re.findall(r'^(\w+)\{.*job_id="', story.afterwards, re.MULTILINE)) <= {"stallwatch_incident_recent"}
 
 
-@pytest.mark.parametrize("alert", ALERT_QUERIES)
+@pytest.mark.parametrize("alert", sorted(set(ALERT_QUERIES) - {"StallwatchAgentMissing"}))  # needs kube-state-metrics
 def test_a_grafana_alerts_query_returns_data(story, alert):
     assert story.stack.series(ALERT_QUERIES[alert])
 
