@@ -6,6 +6,7 @@ watcher.py           notices exits, and checks ranks that make no progress
 uplink/reporter.py   reports the ranks to the coordinator
 commands.py          carries out the coordinator's commands
 inspection/          reads stacks and Flight Recorder entries
+kernel/              reads system calls, open files, sockets and locks
 """
 
 import contextlib
@@ -99,6 +100,7 @@ class Agent:
             rank.on_inspection(message.inspection)
             if message.inspection.is_exit_report:
                 self.watcher.on_exit_report(rank, is_first=not had_exit_report)
+        self.watcher.keep_last_call(rank)
         if rank.heartbeat.problems != known_problems:
             self._log_problems(rank)
         for each in message.notes:

@@ -3,11 +3,16 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from weakref import WeakValueDictionary
 
 from stallwatch.agent.inspection.inspector import Inspector
+from stallwatch.agent.kernel.reader import KernelReader
+from stallwatch.agent.kernel.remains import LastCallMemory, MemoryEvents
+from stallwatch.agent.kernel.system_calls import CallKind
 from stallwatch.agent.ranks.error_log import ErrorLogs
 from stallwatch.agent.ranks.process_tree import ProcessScanner
+from stallwatch.agent.ranks.rhythm import Rhythm
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.tasks import BackgroundTasks
@@ -43,11 +48,22 @@ class RankWatcher:
         self._error_logs = ErrorLogs(supervisor)
         self._disconnected_at = 0.0  # the last tick without a coordinator
         self._silent: set[Rank] = set()
+        self._kernel = KernelReader(supervisor, "traffic_sampling")
+        self._rhythms: WeakValueDictionary[str, Rhythm] = WeakValueDictionary()  # by job
+        self._last_calls: dict[Rank, LastCallMemory] = {}
+        self._reading_from_children: set[Rank] = set()  # as the kernel showed at the last check
 
     def start_watching(self, rank: Rank) -> None:
         self._tasks.start("error_log_opening", self._error_logs.open(rank))
+        rank.work.rhythm = self._rhythms.setdefault(rank.identity.job_id, rank.work.rhythm)
+        rank.memory = MemoryEvents(rank.process.cgroup())
         if rank.process.pidfd is not None:
             asyncio.get_running_loop().add_reader(rank.process.pidfd, self._on_exit, rank)
+
+    def keep_last_call(self, rank: Rank) -> None:
+        """Opens the memory with the rank's latest call, because /proc no longer leads to it once the rank has died."""
+        if rank.heartbeat.last_call_fd > 0 and rank not in self._last_calls and rank.exit is None:
+            self._last_calls[rank] = LastCallMemory(rank.process.descriptor_path(rank.heartbeat.last_call_fd))
 
     async def run(self, uplink: Uplink) -> None:
         while True:
@@ -85,8 +101,11 @@ class RankWatcher:
             acknowledge()
 
     async def _check_for_work(self, ranks: list[Rank]) -> None:
-        awaited = {x.process.pid: x.heartbeat.awaits for x in ranks if x.heartbeat.awaits is not Awaits.NOBODY}
+        awaited = {x.process.pid: Awaits.CHILDREN for x in self._reading_from_children.intersection(ranks)}
+        awaited |= {x.process.pid: x.heartbeat.awaits for x in ranks if x.heartbeat.awaits is not Awaits.NOBODY}
         children = await self._scanner.children_usage(awaited)
+        self._reading_from_children.clear()
+        await asyncio.gather(*(self._sample_traffic(x, children.get(x.process.pid, {})) for x in ranks))
         for rank in ranks:
             pid = rank.process.pid
             if rank.exit or rank.still_s < TICK_S:
@@ -98,6 +117,14 @@ class RankWatcher:
             if rank.is_silent and not rank.stopped:
                 self._inspector.refresh_stack_in_background(rank)
             self._reporter.report_soon_if_changed(rank)
+
+    async def _sample_traffic(self, rank: Rank, children: Collection[int]) -> None:
+        """A rank that waits for its peers is left out: its work decides nothing, and most ranks of a hang do wait."""
+        heartbeat = rank.heartbeat
+        if heartbeat.activity and not (rank.is_in_known_wait or heartbeat.paused or rank.is_silent):
+            sample = rank.traffic = await self._kernel.traffic(rank.process, heartbeat.activity, children)
+            if sample and (sample.call.kind is CallKind.CHILD or any(x.startswith("pipe:") for x in sample.awaited)):
+                self._reading_from_children.add(rank)
 
     def _log_silence(self) -> None:
         before, self._silent = self._silent, {rank for rank in self._ranks if rank.is_silent}
@@ -131,6 +158,10 @@ class RankWatcher:
             end = rank.process.exit() if end == Exit() else end
         if end.signal == signal.SIGABRT and not rank.heartbeat.failure:
             rank.logged_failure = await self._error_logs.cuda_error(rank) or rank.logged_failure
+        if (memory := self._last_calls.pop(rank, None)) and end.signal > 0 and not rank.has_exit_report:
+            rank.last_call = memory.read() if end.signal == signal.SIGABRT or self._peer_was_aborted(rank) else None
+        if rank.memory:
+            rank.memory.kills()  # the cgroup may go with the process
         if rank.exit is None:
             rank.on_exit(end, noticed_at)
             rank.on_detach()
@@ -140,6 +171,10 @@ class RankWatcher:
             log.debug(
                 "%s ended with %s, %s an exit report", rank, _how(end), "after" if rank.has_exit_report else "without"
             )
+
+    def _peer_was_aborted(self, rank: Rank) -> bool:
+        peers = (x for x in self._ranks if x.identity.job_id == rank.identity.job_id)
+        return any(x.exit and x.exit.signal == signal.SIGABRT for x in peers)
 
 
 def _how(end: Exit) -> str:

@@ -5,19 +5,23 @@
     mismatch.py    ranks made different calls at the same position
     exits.py       a rank ended while others needed it
     creation.py    ranks disagree about which groups to create
+    outside.py     the launcher started fewer ranks than they wait for
     hangs.py       ranks are waiting: for a late rank, for each other, or for a GPU or the network
+    outside.py     no rank waits for another, and none works
 
 Each reads the evidence through view.py and waits.py. Then reasons.py adds the culprit's line, the reason and advice.
 """
 
 from dataclasses import replace
 
+from stallwatch.diagnosis.activity import holds_exception
 from stallwatch.diagnosis.creation import find_creation_mismatch
 from stallwatch.diagnosis.exits import find_exit
 from stallwatch.diagnosis.hangs import find_hang
 from stallwatch.diagnosis.mismatch import find_mismatch, suspect_mismatch
+from stallwatch.diagnosis.outside import find_idle, find_wrong_world_size
 from stallwatch.diagnosis.reasons import explain
-from stallwatch.diagnosis.view import JobView
+from stallwatch.diagnosis.view import Finding, JobView
 from stallwatch.diagnosis.waits import WaitGraph
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.verdict import Verdict
@@ -36,10 +40,23 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     finding = find_mismatch(job)
     if finding is None:
         graph = WaitGraph(job)
-        finding = find_exit(job, graph) or find_creation_mismatch(job) or find_hang(job, graph)
+        finding = find_exit(job, graph) or find_creation_mismatch(job) or find_wrong_world_size(job)
+        finding = finding or _find_partial_hang(job) or find_hang(job, graph) or find_idle(job)
         if finding and finding.verdict.cause is Cause.STUCK and not finding.culprits:
             finding = suspect_mismatch(job) or finding
-    return None if finding is None else _unproven_if_untested(job, explain(job, finding))
+    if finding is None:
+        return None
+    may_only_wait = evidence.idle and not any(map(holds_exception, job.ranks.values()))
+    return _unproven_if_untested(job, replace(explain(job, finding), idle=may_only_wait))
+
+
+def _find_partial_hang(job: JobView) -> Finding | None:
+    """A hang among some ranks while others go on. The passing waits of those others must not hide it."""
+    still_s = job.evidence.part_still_s
+    if not still_s or (finding := find_hang(job, WaitGraph(job, still_s))) is None:
+        return None
+    note = "The rest of the job is still making progress."
+    return replace(finding, verdict=replace(finding.verdict, partial=True, notes=(*finding.verdict.notes, note)))
 
 
 def _unproven_if_untested(job: JobView, verdict: Verdict) -> Verdict:

@@ -1,8 +1,9 @@
 """Questions about what one rank is doing, answered from its stack, its loaders and its hardware."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from stallwatch.model.evidence import LoaderPass, RankEvidence
+from stallwatch.model.blockers import BlockerKind
+from stallwatch.model.evidence import Failure, LoaderPass, RankEvidence
 from stallwatch.model.hardware import Fault
 from stallwatch.model.vocabulary import BackendError
 
@@ -24,6 +25,9 @@ _UNRECORDED_COMMUNICATION = (
 )
 _JUST_BEFORE_S = 3.0
 _UNRELATED_AFTER_S = 120.0
+_THREAD_ENDED_WITHIN_S = 10.0
+_THREAD_WAITS = (BlockerKind.QUEUE, BlockerKind.THREAD, BlockerKind.LOCK, BlockerKind.SLEEP)
+_POLLING = (BlockerKind.STORE, BlockerKind.SLEEP)
 
 
 def in_loader(rank: RankEvidence) -> bool:
@@ -46,6 +50,38 @@ def has_error(rank: RankEvidence, *errors: BackendError) -> bool:
 def raised(rank: RankEvidence) -> bool:
     """Whether the rank has an exception of its own, and not one that another rank caused."""
     return rank.failure is not None and not rank.failure.from_peer
+
+
+def ended_thread(rank: RankEvidence) -> Failure | None:
+    """The exception that ended a thread which the training thread is waiting for.
+
+    Either that thread used the very queue or lock, or it ended just as the rank stopped.
+    """
+    if rank.blocker is None or rank.blocker.kind not in _THREAD_WAITS:
+        return None
+    ended = [x for x in rank.earlier_failures if x.thread and not x.from_peer]
+    recent = (x for x in ended if x.age_s <= rank.still_s + _THREAD_ENDED_WITHIN_S)
+    return next((x for x in ended if x.is_awaited), None) or next(recent, None)
+
+
+def holds_exception(rank: RankEvidence) -> bool:
+    """Whether the rank has failed for good, although its process runs."""
+    is_fatal = rank.failure is not None and (rank.failure.uncaught or rank.failure.is_fatal)
+    return (is_fatal and raised(rank)) or ended_thread(rank) is not None
+
+
+def without_followers(ranks: Sequence[RankEvidence]) -> list[RankEvidence]:
+    """Leaves out the ranks that probably wait for one of the others, through a store's key or by polling."""
+
+    def lead(rank: RankEvidence) -> int:
+        if holds_exception(rank) or rank.gil_held or rank.stopped or in_loader(rank):
+            return 2
+        if rank.blocker is None or rank.blocker.kind is BlockerKind.SLEEP:
+            return 1
+        return 0 if rank.blocker.kind is BlockerKind.STORE else 2
+
+    strongest = max(map(lead, ranks), default=0)
+    return [x for x in ranks if lead(x) == strongest or not (x.blocker and x.blocker.kind in _POLLING)]
 
 
 def faults_of(rank: RankEvidence) -> list[Fault]:

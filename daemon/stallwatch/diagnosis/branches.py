@@ -1,153 +1,207 @@
-"""Finds the `if`, loop or `except` in the user's source that sent two ranks different ways."""
+"""Finds the `if`, loop, jump or `except` in the user's source that sent two ranks different ways.
+
+Stacks show where the ranks are, and not how they got there. So where several lines could explain it, the one is chosen
+whose condition can differ between ranks. A line that no rank was seen on is marked as a guess.
+"""
 
 import ast
-import re
-import warnings
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
+from stallwatch.diagnosis.outline import Block, Outline, Suspicion, outline_of
 from stallwatch.model.frames import Frame, Stack, is_user_file
 from stallwatch.model.text import sentence, source_lines
 from stallwatch.model.verdict import Quote
 
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise)
-_ABOUT_RANK = re.compile(r"rank|main_process|global_zero|master", re.IGNORECASE)
+MAX_GUESSES = 2
+_MAX_JUMPS = 64
+_JUMP_EFFECTS = {ast.Continue: "skipped the rest of a step", ast.Break: "left the loop", ast.Return: "returned early"}
 
-
-@dataclass(frozen=True)
-class _Block:
-    """The lines of one branch, loop or `except` block. `line` is the line of its condition."""
-
-    node: ast.AST
-    line: int
-    first: int
-    last: int
-
-    def __contains__(self, line: int) -> bool:
-        return self.first <= line <= self.last
-
-
+Sources = Mapping[str, str]
 _lines = lru_cache(maxsize=16)(source_lines)
 
 
-def source_line(sources: Mapping[str, str], place: Frame) -> str:
+class _Guard(NamedTuple):
+    """A branch around the line of one frame."""
+
+    frame: Frame
+    block: Block
+    suspicion: Suspicion
+
+
+def source_line(sources: Sources, place: Frame) -> str:
     """The text of a frame's line, or an empty string if its source is not in the evidence."""
     lines = _lines(sources.get(place.file, ""))
     return lines[place.line - 1].strip()[:300] if 0 < place.line <= len(lines) else ""
 
 
-def diverging_frames(ours: Stack, theirs: Stack) -> tuple[Frame, Frame] | None:
-    """The two frames at which the stacks first differ, if both are in the same function of the user's code."""
-    pairs = zip(
-        *([frame for frame in reversed(stack) if is_user_file(frame.file)] for stack in (ours, theirs)), strict=False
-    )
-    for mine, other in pairs:
-        if mine != other:
-            return (mine, other) if (mine.file, mine.function) == (other.file, other.function) else None
-    return None
+def quote(sources: Sources, claim: str, place: Frame, line: int = 0, guessed: bool = False) -> Quote:
+    """A guess says so in its claim, so that it is marked wherever the claim is shown."""
+    place = replace(place, line=line or place.line)
+    return Quote(f"{claim} (a guess)" if guessed else claim, place, source_line(sources, place), guessed)
 
 
-def unvisited_guard(sources: Mapping[str, str], ours: Stack, visited: Collection[Frame], us: str) -> list[Quote]:
+def is_under_linted_guard(sources: Sources, stack: Stack) -> bool:
+    """Whether lint has found that only some ranks reach this call."""
+    return any(guard.suspicion is Suspicion.FOUND_BY_LINT for guard in _guards(sources, _own(stack)))
+
+
+def separating_quotes(sources: Sources, ours: Stack, theirs: Stack, us: str, them: str) -> list[Quote] | None:
+    """Quotes the lines that explain why some ranks (`us`) have one stack and others (`them`) another.
+
+    Returns None if the stacks do not part within one function of the user's code.
+    """
+    if (parted := _parted(ours, theirs)) is None:
+        return None
+    (mine, *my_callees), (other, *their_callees) = parted
+    outline = _outline(sources, mine)
+    only_ours = [block for block in outline.around(mine.line) if other.line not in block]
+    only_theirs = [block for block in outline.around(other.line) if mine.line not in block]
+    our_guards = [x for x in _guards(sources, [mine]) if x.block in only_ours]
+    their_guards = [x for x in _guards(sources, [other]) if x.block in only_theirs]
+    our_guards += [x for x in _guards(sources, my_callees) if x.suspicion]
+    their_guards += [x for x in _guards(sources, their_callees) if x.suspicion]
+    jumps = jump_quotes(sources, theirs, us, only_suspect=True)
+    is_forked = any(x.block.node is y.block.node for x in our_guards for y in their_guards)
+    if any(x.suspicion or x.block.is_handler for x in our_guards) or (our_guards and (is_forked or not jumps)):
+        return _guard_quotes(sources, our_guards, their_guards, f"Only {us} {{}}")
+    if loop := next((block for block in only_ours if block.is_loop), None):
+        stayed = quote(sources, f"{sentence(us)} stayed in this loop after {them} left it", mine, loop.line)
+        return [stayed, *jump_quotes(sources, ours, them)]
+    if loop := next((block for block in only_theirs if block.is_loop), None):
+        left = quote(sources, f"{sentence(us)} left this loop before {them} did", mine, loop.line)
+        return [*jumps, left] if jumps else [left, *jump_quotes(sources, theirs, us)]
+    if any(x.suspicion for x in their_guards) or (their_guards and not jumps):
+        return _guard_quotes(sources, their_guards, [], f"{sentence(them)} {{}}, but {us} did not")
+    # Both are in the same block, so one of them has jumped over a part of it.
+    if jumps := jumps or jump_quotes(sources, theirs, us):
+        return jumps
+    loops = [block for block in outline.around(mine.line) if block.is_loop]
+    low, high = (loops[-1].first, loops[-1].last) if loops else sorted((mine.line, other.line))
+    between = [block for block in outline.branches if low <= block.line <= high]
+    if len(between) == 1:
+        return [quote(sources, "The ranks took different branches here", mine, between[0].line, guessed=True)]
+    return [quote(sources, f"{sentence(them)} reached line {other.line}, but {us} reached this line", mine)]
+
+
+def unvisited_guard(sources: Sources, ours: Stack, visited: Collection[Frame], us: str) -> list[Quote]:
     """Quotes an `if` around our call in which the other ranks were never seen.
 
     This is for stacks that cannot be compared: a framework called the user's callback on our side only, or backward()
     called the other ranks' operation.
     """
-    places = [
-        replace(frame, line=block.line)
-        for frame in ours
-        if is_user_file(frame.file)
-        for block in reversed(_blocks(sources.get(frame.file, "")))
-        if isinstance(block.node, ast.If) and frame.line in block and block.line > _def_line(sources, frame)
-        if not any(other.file == frame.file and other.line in block for other in visited)
+    guards = [
+        guard
+        for guard in _guards(sources, _own(ours))
+        if isinstance(guard.block.node, ast.If)
+        if not any(other.file == guard.frame.file and other.line in guard.block for other in visited)
     ]
-    places.sort(key=lambda place: not _ABOUT_RANK.search(source_line(sources, place)))
-    return [Quote(f"{sentence(us)} made the call under this condition", x, source_line(sources, x)) for x in places[:1]]
+    claim = f"{sentence(us)} made the call under this condition"
+    best = max(reversed(guards), key=lambda guard: guard.suspicion, default=None)
+    return [quote(sources, claim, best.frame, best.block.line)] if best else []
 
 
-def _def_line(sources: Mapping[str, str], frame: Frame) -> int:
-    """The line on which the frame's function is defined. An `if` above that line did not decide the call."""
-    if frame.function == "<module>":
-        return 0
-    start = re.compile(rf"\s*(async\s+)?def\s+{re.escape(frame.function)}\b")
-    lines = _lines(sources.get(frame.file, ""))[: frame.line]
-    return max((number for number, line in enumerate(lines, 1) if start.match(line)), default=frame.line)
+def steering_guard(sources: Sources, ours: Stack) -> list[Quote]:
+    """Quotes an `if` on the rank that sets an attribute in a method. That is how a callback steers its framework."""
+    quotes = []
+    for frame in {frame.file: frame for frame in _own(ours)}.values():
+        outline = _outline(sources, frame)
+        for block in outline.branches:
+            sets = (x for x in ast.walk(block.node) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
+            if outline.function_of(block.line) and any(sets) and outline.suspicion(block):
+                claim = "This condition depends on the rank, and changes what the framework does"
+                quotes.append(quote(sources, claim, replace(frame, function=""), block.line, guessed=True))
+    return list(dict.fromkeys(quotes))[:MAX_GUESSES]
 
 
-def separating_quotes(sources: Mapping[str, str], mine: Frame, other: Frame, us: str, them: str) -> list[Quote]:
-    """Quotes the lines that explain why some ranks (`us`) are at `mine` and others (`them`) are at `other`."""
-    blocks = _blocks(sources.get(mine.file, ""))
-
-    def quote(claim: str, line: int) -> Quote:
-        place = replace(mine, line=line)
-        return Quote(claim, place, source_line(sources, place))
-
-    only_ours = [block for block in blocks if mine.line in block and other.line not in block]
-    only_theirs = [block for block in blocks if other.line in block and mine.line not in block]
-    for block in only_ours:
-        if not isinstance(block.node, _LOOPS):
-            action = "entered this except block" if isinstance(block.node, ast.ExceptHandler) else "took this branch"
-            return [quote(f"Only {us} {action}", block.line)]
-    for loops, claim in (
-        (only_ours, f"{sentence(us)} stayed in this loop after {them} left it"),
-        (only_theirs, f"{sentence(us)} left this loop before {them} did"),
-    ):
-        if loops and isinstance(loops[0].node, _LOOPS):
-            exits = [
-                quote("This line can end an iteration early", block.line)
-                for block in blocks
-                if _jumps(block) and block.line in loops[0]
-            ]
-            return [quote(claim, loops[0].line), *exits[:2]]
-    if only_theirs:
-        return [quote(f"{sentence(them)} took this branch, but {us} did not", only_theirs[0].line)]
-    # Both are in the same block, so one of them has jumped over a part of it.
-    shared = [block for block in blocks if mine.line in block and isinstance(block.node, _LOOPS)]
-    low, high = (shared[-1].first, shared[-1].last) if shared else sorted((mine.line, other.line))
-    jumps = [block for block in blocks if low <= block.line <= high and _jumps(block)]
-    if jumps:
-        return [quote("This line can make some ranks skip code that others run", block.line) for block in jumps[:2]]
-    between = [block for block in blocks if low <= block.line <= high and not isinstance(block.node, _LOOPS)]
-    return [quote("The ranks may have taken different branches here", between[0].line)] if len(between) == 1 else []
+def jump_quotes(sources: Sources, stack: Stack, who: str, only_suspect: bool = False) -> list[Quote]:
+    """Quotes each `continue`, `break`, `return` or `except` by which `who` may have missed the call in `stack`."""
+    found: list[tuple[Suspicion, list[Quote]]] = []
+    for frame in _own(stack):
+        outline = _outline(sources, frame)
+        for jump in [x for x in outline.jumps if _may_skip(outline, x, frame.line)][:_MAX_JUMPS]:
+            guards = [x for x in _guards(sources, [replace(frame, line=jump.lineno)]) if frame.line not in x.block]
+            if guard := max(reversed(guards), key=lambda each: each.suspicion, default=None):
+                claims = {guard.block.line: _verb(guard.block), jump.lineno: f"{_JUMP_EFFECTS[type(jump)]} here"}
+                quotes = [quote(sources, f"{sentence(who)} {x}", frame, line, True) for line, x in claims.items()]
+                found.append((guard.suspicion, quotes))
+        for handler in outline.handlers_for(frame.line):
+            if not any(isinstance(x, (ast.Raise, *_JUMP_EFFECTS)) for x in ast.walk(handler.node)):
+                claim = f"{sentence(who)} caught an exception here, and went on"
+                found.append((outline.suspicion(handler), [quote(sources, claim, frame, handler.line, True)]))
+    strongest = max((suspicion for suspicion, _ in found), default=Suspicion.NONE)
+    best = [quotes for suspicion, quotes in found if suspicion == strongest and (suspicion or not only_suspect)]
+    return list(dict.fromkeys(each for quotes in best[:MAX_GUESSES] for each in quotes))
 
 
-def _jumps(block: _Block) -> bool:
-    """Whether the block ends in continue, break, return or raise."""
-    return (
-        isinstance(block.node, (ast.If, ast.ExceptHandler))
-        and isinstance(block.node.body[-1], _JUMPS)
-        and block.first == block.node.body[0].lineno
-    )
+def has_left_loop(sources: Sources, ours: Stack, theirs: Stack) -> bool:
+    """Whether we are outside a loop that they are in."""
+    if (parted := _parted(ours, theirs)) is None:
+        return False
+    mine, other = parted[0][0], parted[1][0]
+    return any(block.is_loop and mine.line not in block for block in _outline(sources, other).around(other.line))
 
 
-@lru_cache(maxsize=16)
-def _blocks(source: str) -> list[_Block]:
-    """Every block in the source, the outermost first."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source.removeprefix("\ufeff"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
-    return sorted(
-        (block for node in ast.walk(tree) for block in _blocks_of(node)), key=lambda block: (block.first, -block.last)
-    )
+def catching_handler(sources: Sources, frames: Stack, kind: str) -> Frame | None:
+    """The `except` in the user's code that would catch an exception of this type from these frames."""
+    for frame in reversed(_own(frames)):
+        for handler in _outline(sources, frame).handlers_for(frame.line):
+            text = source_line(sources, replace(frame, line=handler.line))
+            if text.startswith("except:") or any(name in text for name in (kind, "Exception", "RuntimeError")):
+                return replace(frame, line=handler.line)
+    return None
 
 
-def _blocks_of(node: ast.AST) -> Iterator[_Block]:
-    def block(body: list[ast.stmt], line: int) -> _Block:
-        return _Block(node, line, body[0].lineno, body[-1].end_lineno or body[-1].lineno)
+def _may_skip(outline: Outline, jump: ast.stmt, line: int) -> bool:
+    """Whether a rank that takes this jump reaches the line less often than the others."""
+    if outline.function_of(jump.lineno) != outline.function_of(line):
+        return False
+    loops = [block for block in outline.around(jump.lineno) if block.is_loop]
+    if isinstance(jump, ast.Return):
+        return jump.lineno < line or any(line in loop for loop in loops)
+    return bool(loops) and line in loops[-1]
 
-    if isinstance(node, ast.If):
-        yield block(node.body, node.lineno)
-        is_elif = len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If)
-        if node.orelse and not is_elif:
-            yield block(node.orelse, node.lineno)
-    elif isinstance(node, _LOOPS):
-        yield _Block(node, node.lineno, node.lineno, node.end_lineno or node.lineno)
-    elif isinstance(node, ast.ExceptHandler):
-        yield block(node.body, node.lineno)
-    elif isinstance(node, ast.match_case):
-        yield block(node.body, node.pattern.lineno)
+
+def _guard_quotes(sources: Sources, guards: list[_Guard], others: Sequence[_Guard], claim: str) -> list[Quote]:
+    """The guard that differs between the ranks. If the source does not tell, the innermost few, as guesses."""
+
+    def weight(guard: _Guard) -> tuple[bool, Suspicion, bool]:
+        return guard.block.is_handler, guard.suspicion, any(guard.block.node is other.block.node for other in others)
+
+    best = max(guards, key=weight)
+    is_clear = len(guards) == 1 or any(weight(best))
+    chosen = [best] if is_clear else guards[::-1][:MAX_GUESSES]
+    return [quote(sources, claim.format(_verb(x.block)), x.frame, x.block.line, not is_clear) for x in chosen]
+
+
+def _verb(block: Block) -> str:
+    return "entered this except block" if block.is_handler else "took this branch"
+
+
+def _guards(sources: Sources, frames: Sequence[Frame]) -> list[_Guard]:
+    return [
+        _Guard(frame, block, _outline(sources, frame).suspicion(block))
+        for frame in frames
+        for block in _outline(sources, frame).around(frame.line)
+        if not block.is_loop
+    ]
+
+
+def _parted(ours: Stack, theirs: Stack) -> tuple[list[Frame], list[Frame]] | None:
+    """The user's frames of each stack from where they first differ, if that is within one function."""
+    mine, other = _own(ours), _own(theirs)
+    for depth, (one, two) in enumerate(zip(mine, other, strict=False)):
+        if one != two:
+            return (mine[depth:], other[depth:]) if (one.file, one.function) == (two.file, two.function) else None
+    return None
+
+
+def _own(stack: Stack) -> list[Frame]:
+    """The user's frames, the outermost first."""
+    return [frame for frame in reversed(stack) if is_user_file(frame.file)]
+
+
+def _outline(sources: Sources, frame: Frame) -> Outline:
+    return outline_of(sources.get(frame.file, ""))

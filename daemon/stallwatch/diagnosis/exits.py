@@ -234,4 +234,7 @@ def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[
         waits=graph.listing(culprits),
         notes=tuple(notes),
     )
-    return Finding(verdict, origins, {rank: Origin(stack) for rank, _, _, stack in victim_rows})
+    others = {rank: Origin(stack) for rank, _, _, stack in victim_rows}
+    for operation in graph.awaited.get(culprits[0], [])[:1]:
+        others = graph.waiting_origins(operation, culprits) | others
+    return Finding(verdict, origins, others)

@@ -7,10 +7,11 @@ late for (stuck).
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_busy_on_host
+from stallwatch.diagnosis.activity import faults_of, in_unrecorded_communication, is_busy_on_host, without_followers
 from stallwatch.diagnosis.cycles import blame_cycles
 from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
+from stallwatch.diagnosis.outside import blame_lock_holder
 from stallwatch.diagnosis.stuck import find_stuck
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, Operation, WaitGraph
@@ -59,7 +60,8 @@ def find_hang(job: JobView, graph: WaitGraph) -> Finding | None:
     if seen or unseen:
         return _late_finding(job, graph, sorted(seen + unseen))
     if cycles:
-        return blame_group_call(job, graph, cycles) or blame_cycles(job, graph, cycles)
+        special = blame_lock_holder(job, graph, cycles) or blame_group_call(job, graph, cycles)
+        return special or blame_cycles(job, graph, cycles)
     if hidden := [operation for operation in nobody_late if operation.is_unseen]:
         return _unseen_finding(graph, hidden)
     return find_stuck(job, graph, nobody_late) if nobody_late else None
@@ -70,6 +72,8 @@ def _is_unblocked(job: JobView, graph: WaitGraph, rank: int) -> bool:
     each = job.ranks[rank]
     if each.stopped or (each.failure and each.failure.uncaught):
         return True
+    if any(operation.is_lock for operation in graph.waits.get(rank, ())):
+        return False
     on_device = graph.gpu_blockers[rank] is not None or any(
         history.connecting for history in job.histories_of[rank].values()
     )
@@ -145,6 +149,8 @@ def _likeliest_late(job: JobView, late: list[int]) -> tuple[list[int], bool]:
     seen = [job.ranks[rank] for rank in late if rank in job.ranks]
     excused = {x.rank for x in seen if in_unrecorded_communication(x) or (x.at_device_sync and len(late) > 1)}
     if len(excused) < len(late):
+        rest = [x for x in seen if x.rank not in excused]
+        excused |= {x.rank for x in rest} - {x.rank for x in without_followers(rest)}
         return [rank for rank in late if rank not in excused], False
     places: dict[Hashable, list[int]] = defaultdict(list)
     for each in seen:
@@ -229,7 +235,9 @@ def _lost_nodes(job: JobView, lost: list[int]) -> str:
 def _who_waits_for_whom(job: JobView, main: Operation, waiters: list[int], culprits: list[int]) -> str:
     """The summary of a stall. It says "has not called it" only of the culprits that `main` itself is waiting for."""
     awaited = sorted(set(culprits).intersection(main.late))
-    if main.any_peer:
+    if main.is_lock:
+        text = f"{ranks_are(waiters)} waiting for {main.name}, which is held by {name_ranks(awaited)}."
+    elif main.any_peer:
         text = f"{ranks_are(waiters)} waiting in {main.in_sentence}, probably for {name_ranks(awaited)}."
     else:
         missing = f"the matching {OPPOSITE[main.name]}" if main.name in OPPOSITE else "it"

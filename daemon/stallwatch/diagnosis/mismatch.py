@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from stallwatch.diagnosis.activity import raised
-from stallwatch.diagnosis.branches import source_line
+from stallwatch.diagnosis.branches import is_under_linted_guard, source_line
 from stallwatch.diagnosis.view import Finding, History, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.wording import UNDECIDED, operation_in_sentence, operation_in_table
 from stallwatch.model.collectives import COALESCED, UNKNOWN, Call, Entry, Group, Signature
@@ -21,6 +21,7 @@ from stallwatch.model.vocabulary import Cause, WaitKind
 
 _position_and_call = itemgetter(1, 2)
 _MIN_EARLIER_CALLS = 3  # a line needs this many earlier calls to have a usual size
+_MAX_VARIANTS = 8
 _CORRUPT_NOTE = "The collective finished, so nothing hung. But its result is wrong, and so is all that depends on it."
 
 
@@ -208,6 +209,7 @@ def _wrong_ranks(job: JobView, conflict: _Conflict) -> list[int] | None:
     2. Ranks that differ from the majority.
     3. Ranks that named a root which does not name itself.
     4. Ranks whose size or dtype differs from their earlier calls on that line.
+    5. Ranks that made the call under a condition which, as lint finds, only some ranks meet.
     """
     raising = {rank for rank in conflict.entries if raised(job.ranks[rank])}
     not_raising = [variant for variant in conflict.variants if not raising.issuperset(variant)]
@@ -233,6 +235,10 @@ def _wrong_ranks(job: JobView, conflict: _Conflict) -> list[int] | None:
     ]
     if len(unusual) == len(conflict.variants) - 1:
         return sorted(rank for variant in unusual for rank in variant)
+    stacks = ((variant, conflict.entries[variant[0]].frames) for variant in conflict.variants[:_MAX_VARIANTS])
+    guarded = [variant for variant, stack in stacks if is_under_linted_guard(job.evidence.sources, stack)]
+    if len(guarded) == len(conflict.variants) - 1:
+        return sorted(rank for variant in guarded for rank in variant)
     return None
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
-from stallwatch.model.evidence import Evidence, RankEvidence
+from stallwatch.model.evidence import Evidence, Failure, RankEvidence
 from stallwatch.model.frames import Stack, user_frame
-from stallwatch.model.verdict import Side, Verdict
-from stallwatch.model.vocabulary import Presence
+from stallwatch.model.verdict import Quote, Side, Verdict
+from stallwatch.model.vocabulary import Presence, Reason
 
 _NEAREST_WITHIN = 50
 
@@ -62,6 +62,18 @@ class Finding:
     verdict: Verdict
     culprits: Mapping[int, Origin]
     others: Mapping[int, Origin] = field(default_factory=dict)  # the ranks to compare them with
+
+
+@dataclass(frozen=True)
+class Why:
+    """A reason, and what it adds to the verdict."""
+
+    reason: Reason
+    summary: str = ""  # is added to the verdict's summary
+    advice: str = ""
+    quotes: tuple[Quote, ...] = ()
+    failure: Failure | None = None
+    quotes_the_line: bool = False  # the culprit's own line is quoted too
 
 
 class JobView:

@@ -12,8 +12,10 @@ from itertools import takewhile
 
 from stallwatch.diagnosis.view import History, JobView, Origin, fold_sides
 from stallwatch.diagnosis.wording import operation_in_sentence, operation_in_table
+from stallwatch.model.blockers import BlockerKind
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group
 from stallwatch.model.evidence import RankEvidence, Transfer, Wait
+from stallwatch.model.text import printable
 from stallwatch.model.verdict import Side, WaitsFor
 from stallwatch.model.vocabulary import Phase, WaitKind
 
@@ -36,6 +38,7 @@ class Operation:
     any_peer: bool = False  # it needs one of the late ranks, and which one is unknown
     is_guess: bool = False  # it may not need the late ranks after all
     is_unseen: bool = False  # the ranks that it needs are unknown, as in a group that reaches outside the job
+    is_lock: bool = False  # a file lock, which the late ranks hold
     waiters: list[int] = field(default_factory=list)
 
     @property
@@ -52,15 +55,18 @@ class Operation:
 class WaitGraph:
     """The operations that each rank is waiting in, and the ranks that are late for each operation."""
 
-    def __init__(self, job: JobView) -> None:
+    def __init__(self, job: JobView, still_s: float = 0.0) -> None:
+        """With `still_s`, it has only the waits among ranks that have made no progress for that long."""
         self._job = job
         self._operations: dict[Hashable, Operation] = {}
         self._peer_is_ahead: dict[Hashable, bool] = {}
         self.gpu_blockers = {rank: _blocking_gpu_entry(each) for rank, each in job.ranks.items()}
         self.waits: dict[int, list[Operation]] = {}
+        moving = {rank for rank, each in job.ranks.items() if each.still_s < still_s}
         for rank, each in job.ranks.items():
-            if each.current and each.exit is None:
-                self.waits[rank] = list(dict.fromkeys(self._waits_of(each)))
+            if each.current and each.exit is None and rank not in moving:
+                waits = dict.fromkeys((*self._lock_waits(each), *self._waits_of(each)))
+                self.waits[rank] = [x for x in waits if not moving or moving.isdisjoint(x.late)]
                 for operation in self.waits[rank]:
                     operation.waiters.append(rank)
 
@@ -141,6 +147,18 @@ class WaitGraph:
             yield from self._host_waits(rank, wait, found)
         if not (found or rank.entries) and (rank.at_device_sync or (wait and wait.kind is WaitKind.WORK)):
             yield from self._waits_by_counters(rank)
+
+    def _lock_waits(self, rank: RankEvidence) -> Iterator[Operation]:
+        """A file lock that another rank holds. One path is one file only on one node, or on a network file system."""
+        if (lock := rank.blocker) and lock.kind is BlockerKind.FILE_LOCK:
+            if (key := ("lock", lock.name, "" if lock.is_shared else rank.host)) not in self._operations:
+                holders = (x for x in self._job.ranks.values() if lock.name in x.held_locks)
+                late = tuple(x.rank for x in holders if lock.is_shared or x.host == rank.host)
+                self._operations[key] = Operation(
+                    f"the lock {printable(lock.name, 300)}", late, None, 0, late, is_lock=True
+                )
+            if self._operations[key].late:
+                yield self._operations[key]
 
     def _waits_by_counters(self, rank: RankEvidence) -> Iterator[Operation]:
         """The waits of a rank that has no entries and is waiting for its GPU.

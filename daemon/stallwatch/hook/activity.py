@@ -2,21 +2,30 @@
 
 import contextlib
 import ctypes
+import io
+import logging
 import opcode
 import re
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 
-from stallwatch.hook.stacks import walk
+from stallwatch.hook import loaders
+from stallwatch.hook.stacks import user_place, walk
 from stallwatch.hook.threads import Training
+from stallwatch.hook.variables import attributes_of
+from stallwatch.hook.waits import may_wait_for_device
+from stallwatch.model.blockers import Activity
+from stallwatch.model.frames import is_standard_file
 from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import Awaits
 
 MAX_HELPERS = 64
+MAX_LOG_HANDLERS = 64
 _TASKS = Path("/proc/self/task")
 _LOADER = ("/utils/data/dataloader.py", "/torchdata/")
 _CHILDREN = (
@@ -28,6 +37,7 @@ _CHILDREN = (
     "/triton/",
     "/joblib/",
 )
+_CHILD_CALLS = frozenset({"system", "waitpid", "poll", "is_alive"})  # names in code that waits for a child natively
 _THREAD_WAITS = (
     "/threading.py",
     "/queue.py",
@@ -68,13 +78,14 @@ class ActivityTracker:
         self.stack_moves = 0
         self.helper_work = 0
         self.awaits = Awaits.NOBODY
+        self.activity: Activity | None = None
         self._probe = _InterpreterProbe()
-        self._position = 0
+        self._position = self._own_work = 0
         self._helpers: dict[int, tuple[ThreadUsage, int]] = {}
         self._backward: ThreadUsage | None = None
         self._blocks: dict[Path, int] = {}
 
-    def observe(self, training: Training) -> None:
+    def observe(self, training: Training, uses_device: bool = False) -> None:
         thread, frames = training.thread, training.frames
         is_main = thread == threading.main_thread().ident
         position = position_of(frames)
@@ -88,12 +99,13 @@ class ActivityTracker:
         has_moved = position != self._position or (has_run and not _spins_in_place(frames))
         self.stack_moves += has_moved
         self._observe_backward(autograd, has_moved)
+        is_native = position == self._position and not has_run
         self._position = position
         files = [frame.f_code.co_filename for frame in frames]
         if any(part in file for file in files for part in _LOADER):
             self.awaits = Awaits.LOADER
         elif any(part in file for file in files[:6] for part in _CHILDREN) or (
-            frames and "system" in frames[0].f_code.co_names
+            frames and not _CHILD_CALLS.isdisjoint(frames[0].f_code.co_names)
         ):
             self.awaits = Awaits.CHILDREN
         else:
@@ -103,6 +115,14 @@ class ActivityTracker:
             x.f_code.co_name == "join" or any(part in x.f_code.co_filename for part in _JOINS) for x in frames[:4]
         )
         self._observe_helpers(thread, is_main, has_moved, waits_for_threads, joins)
+        self.activity = Activity(
+            thread=next((x.native_id or 0 for x in threading.enumerate() if x.ident == thread), 0),
+            site=_site_of(frames),
+            in_native_call=is_native and not (uses_device and may_wait_for_device(frames)),
+            fetch_is_overdue=loaders.fetch_is_overdue(),
+            log_descriptors=_log_descriptors(),
+            own_work=self._own_work,
+        )
 
     def _has_blocked(self, tasks: Sequence[Path]) -> bool:
         """Whether any of these threads has run Python code. The probe can tell that only for the main thread.
@@ -143,11 +163,28 @@ class ActivityTracker:
                 computes = usage.was_busy_since(earlier) and (joins or moves)
                 if computes or ((joins or thread.ident == training) and usage.moved_bytes != earlier.moved_bytes):
                     self.helper_work += 1
+                    self._own_work += thread.ident == training
 
 
 def position_of(frames: Sequence[FrameType]) -> int:
     """A number that changes when any of the frames moves to another line."""
     return hash(tuple((id(frame.f_code), frame.f_lineno) for frame in frames))
+
+
+def _site_of(frames: Sequence[FrameType]) -> int:
+    """The user's line alone is not enough: under a framework, it is `trainer.train()` all the time."""
+    inner = next((frame for frame in frames if not is_standard_file(frame.f_code.co_filename)), None)
+    return zlib.crc32(ascii((user_place(frames), inner and (inner.f_code.co_name, inner.f_lineno))).encode())
+
+
+def _log_descriptors() -> tuple[int, ...]:
+    descriptors = set()
+    for reference in logging._handlerList[:MAX_LOG_HANDLERS]:  # type: ignore[attr-defined]
+        stream = attributes_of(reference()).get("stream")
+        if type(stream) is io.TextIOWrapper:
+            with contextlib.suppress(OSError, ValueError):
+                descriptors.add(stream.fileno())
+    return tuple(sorted(descriptors))
 
 
 def _spins_in_place(frames: Sequence[FrameType]) -> bool:

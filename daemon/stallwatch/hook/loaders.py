@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stallwatch.hook.stacks import user_place, walk
+from stallwatch.model.blockers import RHYTHM_FACTOR
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import LoaderPass
 
 MAX_PASSES = 8
 MAX_SITES = 1000
+USUAL_AFTER_BATCHES = 3  # a pass must have given this many before its fetches have a usual time
 
 
 @dataclass(slots=True)
@@ -27,10 +29,12 @@ class _Pass:
     skipped_before: int
     skipped_after: int = UNKNOWN
     batches: int = 0
+    fetching_since: float = 0.0
 
 
 _passes: deque[_Pass] = deque(maxlen=MAX_PASSES)
 _passes_at: dict[str, int] = {}
+_longest_fetch_s: dict[str, float] = {}  # by site. The first of a pass is left out, as it starts the workers.
 _skipped: Any = None  # in shared memory, so that forked workers add to it
 
 
@@ -62,6 +66,16 @@ def latest_sized() -> LoaderPass | None:
     return LoaderPass(sized[-1].site, sized[-1].number, 0, length=sized[-1].length) if sized else None
 
 
+def fetch_is_overdue() -> bool:
+    """Whether a batch is being fetched, and that is taking far longer than it ever has for this loader."""
+    now = time.monotonic()
+    return any(
+        each.batches >= USUAL_AFTER_BATCHES
+        and 0 < each.fetching_since < now - RHYTHM_FACTOR * _longest_fetch_s.get(each.site, 0.0)
+        for each in tuple(_passes)
+    )
+
+
 def watch(torch: Any) -> None:
     global _skipped
     _skipped = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
@@ -78,14 +92,19 @@ def watch(torch: Any) -> None:
         # Persistent workers reuse one iterator, and reset its count for each epoch.
         if current is None or (current.batches and not state.get("_num_yielded")):
             current = state["_stallwatch_pass"] = _begin(iterator, torch)
+        started = current.fetching_since = clock()
         try:
             batch = draw(iterator)
         except StopIteration:
             current.skipped_after = _skipped.value
             current.used_at = clock()
             raise
+        finally:
+            current.fetching_since = 0.0
+        now = current.used_at = clock()
+        if current.batches and now - started > _longest_fetch_s.get(current.site, 0.0):
+            _longest_fetch_s[current.site] = now - started
         current.batches += 1
-        current.used_at = clock()
         return batch
 
     iterator_class.__next__ = __next__
@@ -96,6 +115,7 @@ def _begin(iterator: Any, torch: Any) -> _Pass:
     site = f"{place.file.rpartition('/')[2]}:{place.line}" if place else ""
     if len(_passes_at) >= MAX_SITES:
         _passes_at.clear()
+        _longest_fetch_s.clear()
     number = _passes_at[site] = _passes_at.get(site, 0) + 1
     # Evaluation shards are often uneven on purpose.
     length = _length(iterator) if torch.is_grad_enabled() else UNKNOWN

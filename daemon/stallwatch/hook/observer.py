@@ -12,16 +12,19 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import loaders, pause, problems, stacks
+from stallwatch.hook import failures, loaders, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
+from stallwatch.hook.blockers import blocker_of
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
+from stallwatch.hook.last_call import LastCallWriter
 from stallwatch.hook.read_safety import ReadSafety
 from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.threads import ThreadFinder, Training
 from stallwatch.hook.waits import WaitReader, is_at_device_sync
+from stallwatch.model.blockers import Blocker
 from stallwatch.model.collectives import Group, shared_numbers
 from stallwatch.model.evidence import Failure, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
@@ -35,7 +38,7 @@ from stallwatch.model.heartbeat import (
     SequenceCounter,
 )
 from stallwatch.model.text import printable
-from stallwatch.model.vocabulary import Phase
+from stallwatch.model.vocabulary import Phase, WaitKind
 
 GPU_EVERY_S = 5.0
 WATCHDOG_POLLS, WATCHDOG_POLL_S = 15, 0.02  # legacy NCCL's watchdog polls every 0.1 s
@@ -60,6 +63,9 @@ class Observer:
         self._read_safety = ReadSafety(clock)
         self._threads = ThreadFinder()
         self._waits = WaitReader(torch.distributed.distributed_c10d, self._table, calls)
+        self._last_call = LastCallWriter(torch)
+        self._launched_world_size = _launched_world_size()
+        failures.watch(torch)
         self.signals = SignalWatch()
         self.phase = Phase.STARTING
         self._generation = 0
@@ -84,6 +90,7 @@ class Observer:
         self._former_lanes = tuple({lane.backend: lane for lane in lanes}.values())
         self._table.begin_world(rank)
         self._calls.forget()
+        self._last_call.forget()
         self._threads.note_init()
         self._readings, self._left_from = [], ()
         self._failure, self._failed_wait, self._told_at_end = None, None, False
@@ -131,6 +138,7 @@ class Observer:
         training = self._threads.find()
         heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
         thread, backward_thread = training.thread, training.backward_thread
+        blocker, awaited = self._blocker(training, heartbeat)
         del training  # a dump takes time, in which the frames would keep their tensors alive
         started = time.thread_time()
         dumps, gaps = self._dumps(request, heartbeat) if request.entries else ([], [])
@@ -148,7 +156,18 @@ class Observer:
             gaps=tuple(gaps),
             sources=_sources(request.source_files or (frame.file for frame in self._own_frames() if not request.id)),
             calls=self._seen_calls(heartbeat.groups),
+            blocker=blocker,
+            earlier_failures=failures.earlier(awaited),
+            failed_child=failures.failed_child(),
+            launched_world_size=self._launched_world_size,
         )
+
+    def _blocker(self, training: Training, heartbeat: Heartbeat) -> tuple[Blocker | None, int]:
+        """Variables are read only from a rank that has stopped, and that is not waiting for its peers."""
+        if heartbeat.activity and not (heartbeat.wait and heartbeat.wait.kind is not WaitKind.WORK):
+            with problems.reported("reading what the rank waits for"):
+                return blocker_of(training.frames)
+        return None, 0
 
     def _heartbeat(self, training: Training, detail: bool) -> Heartbeat:
         generation, frames = self._generation, training.frames
@@ -162,7 +181,10 @@ class Observer:
         if frames and _is_shutting_down(frames[-1]):
             self.note_exit()  # an exit handler ahead of ours is blocked
         if is_still and not detail:
-            self._activity.observe(training)
+            self._activity.observe(training, uses_device=not all(each.group.on_host for each in readings))
+        if not is_still:
+            self._activity.activity = None
+        failures.note_caught(stacks.handled_by(training.thread))
         wait = self._waits.observed(frames, detail or is_still) or self._guess_wait(frames, readings, counters, lanes)
         beat = Heartbeat(
             phase=self.phase,
@@ -178,7 +200,7 @@ class Observer:
             stack_moves=self._activity.stack_moves,
             helper_work=self._activity.helper_work,
             awaits=self._activity.awaits,
-            paused=pause.current(),
+            paused=pause.current(frames),
             told_to_end=self.signals.told_to_end() if self.phase.is_active else self._told_at_end,
             failure=self._failure,
             gpu=self._gpu,
@@ -186,6 +208,8 @@ class Observer:
             at_device_sync=not all(each.group.on_host for each in readings) and is_at_device_sync(frames),
             problems=problems.current(),
             blind=self._is_blind,
+            activity=self._activity.activity,
+            last_call_fd=self._last_call.descriptor,
         )
         self._read_safety.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat
@@ -199,7 +223,8 @@ class Observer:
             time.sleep(WATCHDOG_POLL_S)
 
     def _own_frames(self) -> Stack:
-        return (self._failure.frames if self._failure else ()) + self._left_from
+        first = self._failure.first if self._failure else None
+        return (self._failure.frames if self._failure else ()) + (first.frames if first else ()) + self._left_from
 
     def _read_groups(self, with_errors: bool) -> list[GroupReading]:
         generation = self._generation
@@ -278,6 +303,12 @@ class Observer:
                 else:
                     dumps.append(RawDump(name, data))
         return dumps, gaps
+
+
+def _launched_world_size() -> int:
+    """It is read when the hook starts, because scripts overwrite it."""
+    text = os.environ.get("WORLD_SIZE", "").strip()
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
 def _is_shutting_down(outermost: FrameType) -> bool:

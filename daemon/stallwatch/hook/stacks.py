@@ -1,14 +1,17 @@
 """Copies Python frames and exceptions into model values. A frame is never kept, as that keeps its tensors alive."""
 
+import linecache
 import re
 import sys
 import threading
 from collections.abc import Container, Iterable, Iterator
-from itertools import islice
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice, takewhile
 from types import FrameType
 
-from stallwatch.model.evidence import Failure, Thread
-from stallwatch.model.frames import Frame, Stack, is_user_file
+from stallwatch.model.evidence import Failure, FirstError, Thread
+from stallwatch.model.frames import Frame, Stack, is_user_file, user_frame
 
 MAX_FRAMES = 128
 MAX_THREADS = 32
@@ -19,6 +22,8 @@ _PEER_ERROR = re.compile(
     r"is setting up NCCL communicator and retrieving ncclUniqueId|ncclRemoteError"
 )
 _PEER_ERROR_TYPES = frozenset({"DistNetworkError", "DistStoreError"})
+_EXCEPT = re.compile(r"except\b")
+_GIVES_UP = re.compile(r"raise\b|(sys\.|os\._)?exit\(")
 _COMMUNICATES = re.compile(
     r"i?send.*|i?recv.*|batch_isend_irecv|all_(reduce|gather|to_all).*|reduce.*|broadcast.*|barrier|gather.*|scatter.*"
 )
@@ -74,22 +79,60 @@ def raising_frames(error: BaseException) -> list[tuple[FrameType, int]]:
 def failure_of(error: BaseException | None, uncaught: bool) -> Failure | None:
     if not isinstance(error, Exception):
         return None
-    frames = tuple(_frame(frame, line) for frame, line in raising_frames(error)[:MAX_FRAMES])
+    frames = _traceback(error)
     if not uncaught and not any(is_user_file(frame.file) for frame in frames):
         return None  # a library handles it internally
-    from_peer = any(map(_is_peer_error, islice(_chain(error), 10)))
-    return Failure(type(error).__name__, _message(error), frames, uncaught, from_peer)
+    chain = list(islice(_chain(error), 10))
+    earlier = (FirstError(type(x).__name__, message_of(x), _traceback(x)) for x in chain[:0:-1] if _is_error(x))
+    first = next((each for each in earlier if user_frame(each.frames)), None)
+    return Failure(type(error).__name__, message_of(error), frames, uncaught, any(map(_is_peer_error, chain)), first)
 
 
 def handled_by(thread: int) -> Failure | None:
     """The exception whose `except`, `finally` or `with` block the thread is in."""
     info = sys._current_exceptions().get(thread)  # type: ignore[attr-defined, unused-ignore]
-    return failure_of(info[1] if isinstance(info, tuple) else info, uncaught=False)
+    error = info[1] if isinstance(info, tuple) else info
+    failure = failure_of(error, uncaught=False)
+    if failure is None or error.__traceback__ is None:
+        return failure
+    handler = error.__traceback__.tb_frame
+    return replace(failure, is_fatal=_does_not_recover(handler.f_code.co_filename, handler.f_lineno or 0))
+
+
+@lru_cache(maxsize=64)
+def _does_not_recover(file: str, line: int) -> bool:
+    """Whether the line handles an exception only to pass it on: in `finally`, `with`, or an `except` that raises.
+
+    It goes by indentation, because parsing a file here could print warnings into the job's log.
+    """
+    lines = [(len(text) - len(text.lstrip()), text.strip()) for text in linecache.getlines(file)]
+    if not 0 < line <= len(lines):
+        return False
+    depth = lines[line - 1][0] + 1
+    for number in range(line - 1, -1, -1):
+        indent, text = lines[number]
+        if text and not text.startswith(("#", ")")) and indent < depth:
+            depth = indent
+            if _EXCEPT.match(text):
+                block = takewhile(lambda x, depth=depth: x[0] > depth or not x[1], lines[number + 1 :])  # type: ignore[misc]
+                body = [each for each in block if each[1] and not each[1].startswith("#")]
+                return any(_GIVES_UP.match(text) and indent == body[0][0] for indent, text in body)
+            if text.startswith("finally"):
+                return True
+    return lines[line - 1][1].startswith(("with ", "async with "))
+
+
+def _traceback(error: BaseException) -> Stack:
+    return tuple(_frame(frame, line) for frame, line in raising_frames(error)[:MAX_FRAMES])
+
+
+def _is_error(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, StopIteration) and not _is_peer_error(error)
 
 
 def _is_peer_error(error: BaseException) -> bool:
     """Whether the backend reports a lost or late peer. A reset by an object store reads alike, but is not that."""
-    has_text = isinstance(error, RuntimeError) and _PEER_ERROR.search(_message(error))
+    has_text = isinstance(error, RuntimeError) and _PEER_ERROR.search(message_of(error))
     return bool(has_text) or type(error).__name__ in _PEER_ERROR_TYPES
 
 
@@ -99,7 +142,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     try:
         return str(error)[:4000]
     except Exception:

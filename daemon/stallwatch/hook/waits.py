@@ -42,6 +42,11 @@ _WAIT_CALL = re.compile(r"\.wait\(")
 _OTHER_WAIT = re.compile(r"(store\w*|\bos|event|stream)(\(\))?\.wait\(", re.IGNORECASE)
 _SYNC_METHODS = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 _SYNC_CALL = re.compile(r"\.(item|cpu|tolist|numpy|(_cuda_)?synchronize)\(")
+# Any of these may wait for the GPU, by spinning on the CPU.
+_DEVICE_CALL = re.compile(r"cuda|\.to\(|\.replay\(|\b(print|float|int|bool)\(")
+_DEVICE_PACKAGES = re.compile(
+    r"/(torch|triton|cupy|deep_ep|nvshmem|pplx_kernels|flash_attn\w*|transformer_engine|vllm)/"
+)
 
 
 class WaitReader:
@@ -137,6 +142,16 @@ def is_at_device_sync(frames: Sequence[FrameType]) -> bool:
     if not frames or _SYNC_METHODS.isdisjoint(frames[0].f_code.co_names):
         return False
     return _line_syncs(frames[0].f_code.co_filename, frames[0].f_lineno)
+
+
+def may_wait_for_device(frames: Sequence[FrameType]) -> bool:
+    """Whether the native call that the innermost frame is in may be one into CUDA. It is a guess."""
+    if not frames or is_at_device_sync(frames):
+        return True
+    file = frames[0].f_code.co_filename
+    is_in_model = any(frame.f_code.co_name == "_call_impl" for frame in frames)
+    line = linecache.getline(file, frames[0].f_lineno or 0)
+    return is_in_model or bool(_DEVICE_PACKAGES.search(file) or GENERATED.search(file) or _DEVICE_CALL.search(line))
 
 
 @lru_cache(maxsize=256)

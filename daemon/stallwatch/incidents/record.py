@@ -165,6 +165,7 @@ class QuoteRecord(Part):
     file: str
     line: Number
     function: str | None = None
+    guessed: bool = False  # no rank was seen on this line
 
 
 class MissingDump(Part):
@@ -368,7 +369,7 @@ def _verdict_fields(verdict: Verdict | None) -> Document:
         ],
         "exception": failure
         and {"type": failure.type, "message": failure.message, "frames": [_place(frame) for frame in failure.frames]},
-        "quotes": [{"claim": quote.claim, "text": quote.text, **_place(quote.place)} for quote in verdict.quotes],
+        "quotes": [{"claim": x.claim, "text": x.text, **_place(x.place), "guessed": x.guessed} for x in verdict.quotes],
         "notes": list(verdict.notes),
         "advice": verdict.advice,
     }

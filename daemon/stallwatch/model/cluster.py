@@ -37,6 +37,7 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    hard_limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

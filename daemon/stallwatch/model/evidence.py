@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stallwatch.model.blockers import Blocker
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.frames import Stack
 from stallwatch.model.hardware import Hardware
@@ -39,6 +40,16 @@ class Thread:
     name: str
     frames: Stack
     communicates: bool = False  # not the training thread, yet its code may issue collectives
+    blocker: Blocker | None = None  # of a DataLoader worker
+
+
+@dataclass(frozen=True, slots=True)
+class FirstError:
+    """The exception at the start of a chain: the later ones were raised while it was being handled."""
+
+    type: str
+    message: str
+    frames: Stack = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +61,11 @@ class Failure:
     frames: Stack = ()
     uncaught: bool = True
     from_peer: bool = False  # it is the backend's error for another rank that is gone or late
+    first: FirstError | None = None
+    is_fatal: bool = False  # it is being handled by code that will raise it again or exit, such as a finally block
+    thread: str = ""  # the name of the other thread that it ended
+    is_awaited: bool = False  # that thread used the queue, event or lock that the training thread is waiting for
+    age_s: float = 0.0  # of an earlier exception
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +75,14 @@ class Exit:
     code: int = UNKNOWN
     signal: int = UNKNOWN
     age_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class FailedChild:
+    """A worker process of a rank that was killed, or that ended with an error."""
+
+    name: str
+    exit: Exit | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +137,14 @@ class RankEvidence:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     driver_hung: bool = False  # its hook called the GPU's driver, and the call has not returned
     watchdog_silent: bool = False  # the backend's thread that asks the driver about unfinished work has stopped running
+    blocker: Blocker | None = None  # what its training thread waits for outside torch.distributed
+    held_locks: tuple[str, ...] = ()  # the paths of its file locks
+    usual_s: float = 0.0  # the job's longest earlier wait at the place where this rank is
+    earlier_failures: tuple[Failure, ...] = ()  # exceptions that it caught, or that ended its other threads
+    failed_child: FailedChild | None = None
+    oom_kills: int = 0  # processes of its cgroup that were killed for lack of memory since it started
+    knows_oom_kills: bool = False
+    launched_world_size: int = 0  # what its launcher said, where init_process_group was given another size
 
 
 @dataclass(frozen=True)
@@ -125,6 +157,8 @@ class Evidence:
     settled: bool = False  # two inspections in a row found every blocked rank in the same place
     sources: Mapping[str, str] = field(default_factory=dict)
     reported: frozenset[Group] = frozenset()  # groups in which a mismatch that did not hang has been reported
+    idle: bool = False  # the job has stopped for long, although no rank waits in a collective
+    part_still_s: float = 0.0  # if set, the job moves, and the question is about ranks that have not for this long
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,3 +170,5 @@ class SavedEvidence:
     settled: bool = False
     sources: tuple[Source, ...] = ()
     reported: tuple[Group, ...] = ()
+    idle: bool = False
+    part_still_s: float = 0.0

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from stallwatch.model.blockers import Activity, Blocker
 from stallwatch.model.collectives import Group, Root, TransferCount
-from stallwatch.model.evidence import Failure, LoaderPass, Source, Thread, Wait
+from stallwatch.model.evidence import FailedChild, Failure, LoaderPass, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
@@ -28,6 +29,7 @@ class Hello:
     on_incident: str = ""
     protocol: int = 0
     error_file: str = ""  # where its launcher looks for the cause of its failure
+    hard_limit: float = 0.0  # the job's own setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,8 @@ class Heartbeat:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
     blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+    activity: Activity | None = None  # set while it calls no collectives
+    last_call_fd: int = 0  # a descriptor of the rank that leads to its latest call on gloo
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +136,10 @@ class Inspection:
     created_from: Stack = ()  # its latest call of new_group
     calls: tuple[Calls, ...] = ()
     reading_s: float = 0.0  # how long the dumps held the GIL
+    blocker: Blocker | None = None
+    earlier_failures: tuple[Failure, ...] = ()
+    failed_child: FailedChild | None = None
+    launched_world_size: int = 0
 
     @property
     def is_exit_report(self) -> bool:

@@ -46,6 +46,7 @@ class Quote:
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
     text: str
+    guessed: bool = False  # the source suggests it, but no rank was seen on this line
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,9 @@ class Verdict:
     quotes: tuple[Quote, ...] = ()
     notes: tuple[str, ...] = ()  # further evidence, a sentence each
     advice: str = ""
+    idle: bool = False  # no rank waits in a collective or holds an exception, so the job may only be waiting
+    in_debugger: bool = False  # some rank is, so somebody may be working on the job
+    partial: bool = False  # other ranks of the job are still making progress
 
     @property
     def culprit_ranks(self) -> tuple[int, ...]:

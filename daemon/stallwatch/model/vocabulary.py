@@ -40,6 +40,11 @@ class Reason(Word):
     SIGNAL = "signal"
     GPU_FAULT = "gpu_fault"
     NETWORK = "network"
+    IO = "io"
+    LOCK = "lock"
+    CHILD = "child"
+    STORE = "store"
+    DEBUGGER = "debugger"
 
 
 class WarningKind(Word):
@@ -48,6 +53,7 @@ class WarningKind(Word):
     UNKNOWN = "unknown"
     NEAR_TIMEOUT = "near_timeout"
     NO_PROGRESS = "no_progress"
+    BUSY = "busy"
     STRAGGLER = "straggler"
     UNEVEN_DATA = "uneven_data"
     PROBE_FAILED = "probe_failed"

@@ -1,5 +1,7 @@
 """Converts evidence to and from the file in an incident folder, from which the diagnosis can be repeated."""
 
+from dataclasses import replace
+
 from stallwatch.model.evidence import Evidence, SavedEvidence, Source
 from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.wire import codec
@@ -10,7 +12,7 @@ def pack(evidence: Evidence) -> bytes:
     saved = SavedEvidence(
         evidence.world_size, tuple(evidence.ranks.values()), evidence.settled, sources, tuple(evidence.reported)
     )
-    return codec.encode(saved)
+    return codec.encode(replace(saved, idle=evidence.idle, part_still_s=evidence.part_still_s))
 
 
 def unpack(data: bytes) -> Evidence:
@@ -29,4 +31,6 @@ def unpack(data: bytes) -> Evidence:
         settled=saved.settled,
         sources={source.file: source.content for source in saved.sources},
         reported=frozenset(saved.reported),
+        idle=saved.idle,
+        part_still_s=saved.part_still_s,
     )

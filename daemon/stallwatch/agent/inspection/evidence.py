@@ -10,7 +10,7 @@ from stallwatch.agent.inspection.cache import ParsedReading
 from stallwatch.agent.inspection.pyspy import PySpyStack
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import CollectEvidence
-from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
+from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState, shared_numbers
 from stallwatch.model.evidence import RankEvidence, Wait
 from stallwatch.model.frames import Stack, is_user_file
 from stallwatch.model.heartbeat import Calls, Heartbeat, Inspection, SequenceCounter
@@ -79,7 +79,10 @@ def assemble(rank: Rank, findings: Findings, request: CollectEvidence, now: floa
     else:
         read_backends = set()
         entries = tuple(entry for entry in entries if entry.done)  # the others may have finished since
+    entries = _with_last_call(rank, groups, entries)
+    oom_kills = rank.memory.kills() if rank.memory and (rank.exit or (inspection and inspection.failed_child)) else None
     loaders = rank.inspection.loaders if rank.inspection else ()
+    launched = inspection.launched_world_size if inspection else 0
     return RankEvidence(
         rank=rank.identity.rank,
         presence=Presence.UNWATCHED if heartbeat.blind else Presence.WATCHED,
@@ -106,6 +109,13 @@ def assemble(rank: Rank, findings: Findings, request: CollectEvidence, now: floa
         at_device_sync=answered and heartbeat.at_device_sync,
         driver_hung=access is RankAccess.DRIVER_HUNG,
         watchdog_silent=answered and rank.watchdog_has_stopped(),
+        blocker=inspection.blocker if inspection and answered else None,
+        usual_s=rank.work.usual_s,
+        earlier_failures=inspection.earlier_failures if inspection else (),
+        failed_child=inspection.failed_child if inspection else None,
+        oom_kills=oom_kills or 0,
+        knows_oom_kills=oom_kills is not None,
+        launched_world_size=launched if launched != rank.identity.world_size else 0,
     )
 
 
@@ -119,6 +129,21 @@ def with_exit_as_of(evidence: RankEvidence, rank: Rank, now: float) -> RankEvide
     age_s = now - rank.ended_at
     still_s = evidence.still_s + age_s - evidence.exit.age_s
     return replace(evidence, exit=replace(evidence.exit, age_s=age_s), still_s=still_s)
+
+
+def _with_last_call(rank: Rank, groups: Sequence[Group], entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    """Adds the call that a rank made just before it died. Its position holds only if collectives alone are counted."""
+    last, heartbeat = rank.last_call, rank.heartbeat
+    if last is None or last.group in shared_numbers(groups):
+        return entries
+    counters = dict(zip(heartbeat.groups, heartbeat.counters, strict=True))
+    for index, group in enumerate(groups):
+        counter = counters.get(group)
+        if group.name == last.group and group.on_host and counter and not (counter.mixed or counter.transfers):
+            is_latest = last.position >= counter.issued
+            if is_latest and all(x.position < last.position for x in entries if x.group == index):
+                return (*entries, Entry(index, last.position, last.call, False, frames=last.frames))
+    return entries
 
 
 def _valid_inspection(rank: Rank, findings: Findings) -> Inspection | None:

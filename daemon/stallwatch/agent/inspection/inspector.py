@@ -15,9 +15,11 @@ from stallwatch.agent.inspection.errors import Unavailable
 from stallwatch.agent.inspection.evidence import Findings, RankAccess, access_to, assemble
 from stallwatch.agent.inspection.pyspy import PySpyStack
 from stallwatch.agent.inspection.stack_reader import StackReader
+from stallwatch.agent.kernel.reader import KernelReader
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
+from stallwatch.model.blockers import Blocker, BlockerKind
 from stallwatch.model.cluster import CollectEvidence, Dump
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import RankEvidence, Source, Thread
@@ -25,6 +27,7 @@ from stallwatch.model.frames import is_user_file
 from stallwatch.model.heartbeat import InspectRank, RawDump
 from stallwatch.model.ranks import Members
 from stallwatch.model.text import printable
+from stallwatch.model.vocabulary import Awaits
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.reader import DumpReader
@@ -38,6 +41,7 @@ ANSWER_S = 4.0  # how long a hook has to answer
 PARSE_DEADLINE_S = 30.0
 REUSE_SERVER_READING_S = 5.0
 MAX_WORKER_STACKS = 8
+ASK_KERNEL_AFTER_S = 1.0  # what a rank waits for is of no interest in a shorter pause
 JUST_BEFORE_END_S = 5.0  # a reading this close to a rank's end is kept as its dump
 _NOTHING_RECORDED = RawDump("", b'{"version": "2.10", "pg_config": {}}')
 
@@ -61,6 +65,7 @@ class Inspector:
         supervisor = supervisor or Supervisor()
         self._host, self._clock, self._scanner = host, clock, scanner or ProcessScanner(supervisor)
         self._stacks = StackReader(supervisor, clock)
+        self._kernel = KernelReader(supervisor, "wait_reading")
         self._reader = DumpReader()
         self._parser = supervisor.add_worker(Worker("dump_parsing", max_queued=4096))
         self._caches: WeakKeyDictionary[Rank, InspectionCache] = WeakKeyDictionary()
@@ -78,6 +83,8 @@ class Inspector:
             parsed = await self._parse_latest(rank, gaps)
             findings = Findings(access_to(rank, answered, cache.pyspy_stack), parsed, cache.pyspy_stack, gaps)
             evidence = replace(assemble(rank, findings, request, self._clock()), host=self._host)
+            if rank.still_s >= ASK_KERNEL_AFTER_S and rank.process.is_alive():
+                evidence = await self._with_kernels_view(rank, evidence)
             _log_inspection(rank, findings, evidence)
             if not request.detail:
                 return evidence, ()
@@ -232,10 +239,23 @@ class Inspector:
         except WorkerBusy as error:
             raise BadDump(f"the process that parses dumps is stuck: {error}") from None
 
+    async def _with_kernels_view(self, rank: Rank, evidence: RankEvidence) -> RankEvidence:
+        """Adds what the training thread is blocked in, and the file locks that the rank holds."""
+        heartbeat, pid = rank.heartbeat, rank.process.pid
+        if rank.process.is_held_by_debugger():
+            return replace(evidence, blocker=Blocker(BlockerKind.DEBUGGER))
+        awaited = {} if rank.is_in_known_wait or not heartbeat.activity else {pid: Awaits.CHILDREN}
+        children = list((await self._scanner.children_usage(awaited)).get(pid, ()))
+        thread = heartbeat.activity.thread if heartbeat.activity else 0
+        blocker, locks = await self._kernel.waits(rank.process, thread, evidence.blocker, children)
+        is_elsewhere = evidence.wait and rank.is_in_known_wait
+        return replace(evidence, blocker=None if is_elsewhere or evidence.stopped else blocker, held_locks=locks)
+
     async def _loader_stacks(self, rank: Rank) -> list[Thread]:
         async def read(pid: int) -> Thread | None:
             with contextlib.suppress(Unavailable):
-                return Thread(f"DataLoader worker {pid}", (await self._stacks.read(pid)).frames)
+                frames = (await self._stacks.read(pid)).frames
+                return Thread(f"DataLoader worker {pid}", frames, blocker=await self._kernel.blocker_of_worker(pid))
             return None
 
         workers = (await self._scanner.loader_workers(rank.process.pid))[:MAX_WORKER_STACKS]
@@ -245,6 +265,8 @@ class Inspector:
         """Asks the hook for the user's source files, because the agent may not be able to see them."""
         stacks = [
             evidence.failure.frames if evidence.failure else (),
+            *(failure.frames for failure in evidence.earlier_failures),
+            evidence.failure.first.frames if evidence.failure and evidence.failure.first else (),
             evidence.stack,
             *{id(entry.frames): entry.frames for entry in reversed(evidence.entries)}.values(),
             *(thread.frames for thread in evidence.threads),

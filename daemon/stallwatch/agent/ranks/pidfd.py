@@ -6,7 +6,7 @@ It makes the system calls itself, because conda's Python is built without `os.pi
 import ctypes
 import os
 
-_SEND_SIGNAL, _OPEN = 424, 434  # the same on x86, Arm, POWER and RISC-V
+_SEND_SIGNAL, _OPEN, _GETFD = 424, 434, 438  # the same on x86, Arm, POWER and RISC-V
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -16,6 +16,10 @@ def open_process(pid: int) -> int:
 
 def send_signal(descriptor: int, number: int) -> None:
     _call(_SEND_SIGNAL, descriptor, number, 0, 0)
+
+
+def copy_descriptor(process: int, descriptor: int) -> int:
+    return _call(_GETFD, process, descriptor, 0)
 
 
 def _call(*arguments: int) -> int:

@@ -39,6 +39,11 @@ def name_and_parent(pid: int) -> tuple[str, int] | None:
     return (head.partition("(")[2], int(tail.split()[1])) if head else None
 
 
+def _own_id(folder: Path) -> int:
+    lines = [line for line in _read(folder / "status").splitlines() if line.startswith("NSpid:")]
+    return int(lines[0].split()[-1] if lines else folder.name)
+
+
 def thread_usage(task: Path, now: float) -> ThreadUsage | None:
     """The usage of the thread whose folder in /proc is `task`."""
     schedstat = _read(task / "schedstat")
@@ -65,6 +70,7 @@ class Process:
             self.close()
             raise ProcessLookupError(pid)
         self._start_ticks = stat[_START_TICKS]
+        self._thread_ids = (0, pid)  # the last that was looked up: in its own namespace, and in ours
         self.key = f"{boot_id()[:8]}-{pid}-{self._start_ticks}"
 
     @property
@@ -73,8 +79,15 @@ class Process:
 
     def own_pid(self) -> int:
         """Its pid in its own namespace."""
-        lines = [line for line in _read(self._folder / "status").splitlines() if line.startswith("NSpid:")]
-        return int(lines[0].split()[-1]) if lines else self.pid
+        return _own_id(self._folder)
+
+    def thread_id(self, own_id: int) -> int:
+        """Our id for the thread that has this id in the process's own namespace. The main thread's, if none has."""
+        if own_id and own_id != self._thread_ids[0]:
+            with contextlib.suppress(OSError):
+                tasks = (int(task.name) for task in (self._folder / "task").iterdir() if _own_id(task) == own_id)
+                self._thread_ids = own_id, next(tasks, self.pid)
+        return self._thread_ids[1] if own_id == self._thread_ids[0] else self.pid
 
     def network_namespace(self) -> str:
         """An id of its network namespace. Anyone may read this inode, but /proc/<pid>/ns needs ptrace rights."""
@@ -94,8 +107,14 @@ class Process:
         stat = self._stat()
         return bool(stat) and stat[_STATE] in "Tt"
 
+    def is_held_by_debugger(self) -> bool:
+        return self._stat()[:1] == ["t"]
+
     def main_thread_usage(self, now: float) -> ThreadUsage | None:
         return thread_usage(self._folder / "task" / str(self.pid), now)
+
+    def usage_of(self, own_id: int, now: float) -> ThreadUsage | None:
+        return thread_usage(self._folder / "task" / str(self.thread_id(own_id)), now)
 
     def backend_cpu_s(self) -> float:
         """The CPU time of the main thread and of gloo's threads."""

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
+from stallwatch.agent.kernel.remains import MemoryEvents
+from stallwatch.agent.kernel.traffic import TrafficSample
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
@@ -14,6 +16,7 @@ from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspection, InspectRank, RawDump, ToHook
+from stallwatch.model.last_call import LastCall
 from stallwatch.model.ranks import Members
 from stallwatch.model.thread_usage import ThreadUsage
 from stallwatch.model.vocabulary import ENDING_SIGNALS, BackendError, WaitKind
@@ -65,12 +68,15 @@ class Rank:
         self.exit: Exit | None = None
         self.ended_at = 0.0
         self.logged_failure: Failure | None = None  # found in its standard error
+        self.last_call: LastCall | None = None  # set if it died in an abort by gloo
+        self.memory: MemoryEvents | None = None
+        self.traffic: TrafficSample | None = None  # for the next check for work
         # What follows from the heartbeats so far.
         self.times_moved = 0  # heartbeats that showed progress
         self.group_names: set[str] = set()  # of all the groups that it has had, up to a limit
         self.errors: dict[Group, BackendError] = {}  # the first error of each group
         self._wait_share = WaitShareMeter()
-        self._work = WorkMeter(process)
+        self.work = WorkMeter(process)
         self._heard_at = self._moved_at = self._worked_at = clock()
         self._outstanding = OutstandingWork()
         self._all_finished_at: object = None  # its progress when its entries last showed no unfinished work
@@ -104,7 +110,7 @@ class Rank:
 
         Only measured time counts, so that an agent that gets no CPU does not take a busy rank for an idle one.
         """
-        measured_at = self._work.measured_at
+        measured_at = self.work.measured_at
         return 0.0 if measured_at is None else max(0.0, min(self.still_s, measured_at - self._worked_at))
 
     @property
@@ -126,6 +132,12 @@ class Rank:
                 for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
             )
         )
+
+    @property
+    def is_in_known_wait(self) -> bool:
+        """Whether its training thread is in a call that waits for its peers or for its GPU."""
+        wait = self.heartbeat.wait
+        return self.heartbeat.at_device_sync or (wait is not None and wait.kind is not WaitKind.WORK)
 
     @property
     def fell_silent_during_dump(self) -> bool:
@@ -173,8 +185,9 @@ class Rank:
             raise BadMessage("the counters do not match the groups")
         now = self._heard_at = self._clock()
         if not self.has_not_moved_since(heartbeat):
+            self.work.end_wait(self.idle_s)
             self._moved_at = now
-            self._work.reset()
+            self.work.reset()
             self.times_moved += 1
         if heartbeat.paused or heartbeat.blind:
             self._worked_at = now
@@ -256,8 +269,13 @@ class Rank:
         """Updates `idle_s` and `stopped`. Call it regularly while the rank makes no progress."""
         now = self._clock()
         was_stopped, self.stopped = self.stopped, self.is_silent and self.process.is_stopped()
-        has_worked = self._work.has_worked(now, self.heartbeat, children, pyspy_frames if self.is_silent else None)
-        if has_worked or (was_stopped and not self.stopped):
+        heartbeat, traffic, self.traffic = self.heartbeat, self.traffic, None
+        if self.is_silent and heartbeat.activity:  # it has moved on since, into a call that holds the GIL
+            heartbeat = replace(heartbeat, activity=replace(heartbeat.activity, in_native_call=False, thread=0))
+        if self.work.has_worked(now, heartbeat, children, pyspy_frames if self.is_silent else None, traffic):
+            self.work.end_wait(self.idle_s)
+            self._worked_at = now
+        elif was_stopped and not self.stopped:
             self._worked_at = now
 
     def status(self, slowdown: str = "") -> RankStatus:

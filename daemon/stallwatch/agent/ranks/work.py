@@ -1,56 +1,112 @@
 """Decides whether a rank that makes no progress is still doing work, such as loading data or saving a checkpoint."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from stallwatch.agent.kernel.traffic import TrafficSample, data_has_moved
 from stallwatch.agent.ranks.process import Process
+from stallwatch.agent.ranks.rhythm import Rhythm
+from stallwatch.model.blockers import Activity
 from stallwatch.model.frames import Stack
 from stallwatch.model.heartbeat import Heartbeat
 from stallwatch.model.thread_usage import ThreadUsage
+
+MAX_SITES = 64
+# Some of their calls hold the GIL for as long as they compute.
+_NUMERICAL = re.compile(r"-packages/(numpy|scipy|sklearn|pandas|faiss|numba)/")
+
+
+class _Signs(NamedTuple):
+    """What rises or changes while a rank works."""
+
+    thread: int
+    usage: ThreadUsage | None
+    helper_work: int
+    place: tuple[int, Stack | None]
+    children: Mapping[int, ThreadUsage]
+    traffic: TrafficSample | None
 
 
 class WorkMeter:
     """Compares one rank's measurements from one check to the next.
 
-    Three things count as work: CPU use while the stack changes, bytes read or written, and busy threads or child
-    processes that the training thread waits for. CPU use alone does not count: a rank that waits for CUDA spins, and
-    so does a runaway regular expression.
+    Three things count as work: computing, a flow of data, and busy threads or child processes that the training thread
+    waits for. CPU use alone is not computing: a rank that waits for CUDA spins, and so does a runaway regular
+    expression. Once a DataLoader is overdue, only a flow of data counts.
     """
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self.reset()
+        self.rhythm = Rhythm()
+        self.measured_at: float | None = None  # the end of the last interval that was measured
+        self._signs: _Signs | None = None
+        self._idle_at: Counter[int] = Counter()  # checks at each site since the last sign of work
+
+    @property
+    def usual_s(self) -> float:
+        """The longest earlier wait at the place where the rank has spent most of this one."""
+        return self.rhythm.usual_s(self._idle_at.most_common(1)[0][0]) if self._idle_at else 0.0
+
+    def end_wait(self, idle_s: float) -> None:
+        """The rank works or makes progress again, after this long."""
+        if self._idle_at:
+            self.rhythm.note_wait(self._idle_at.most_common(1)[0][0], idle_s)
+            self._idle_at.clear()
 
     def reset(self) -> None:
-        self.measured_at: float | None = None  # the end of the last interval that was measured
-        self._main_thread: ThreadUsage | None = None
-        self._signs: tuple[int, int, Stack | None] | None = None
-        self._children: Mapping[int, ThreadUsage] = {}
+        self.measured_at = self._signs = None
 
     def has_worked(
-        self, now: float, heartbeat: Heartbeat, children: Mapping[int, ThreadUsage], pyspy_frames: Stack | None
+        self,
+        now: float,
+        heartbeat: Heartbeat,
+        children: Mapping[int, ThreadUsage],
+        pyspy_frames: Stack | None,
+        traffic: TrafficSample | None = None,
     ) -> bool:
         """Whether the rank has worked since the last call. `children` are the processes that it waits for, by pid."""
-        earlier, self._main_thread = self._main_thread, self._process.main_thread_usage(now)
-        earlier_signs, self._signs = self._signs, (heartbeat.helper_work, heartbeat.stack_moves, pyspy_frames)
-        children_worked = self._children_worked(children)
-        if earlier_signs is None:
+        activity = heartbeat.activity or Activity()
+        thread = activity.thread
+        usage = self._process.usage_of(thread, now) if thread else self._process.main_thread_usage(now)
+        helper_work = heartbeat.helper_work - (activity.own_work if thread and usage else 0)
+        signs = _Signs(thread, usage, helper_work, (heartbeat.stack_moves, pyspy_frames), children, traffic)
+        earlier, self._signs = self._signs, signs
+        if earlier is None:
             return False
         self.measured_at = now
-        has_changed = earlier_signs != self._signs
-        if earlier is None or self._main_thread is None:
-            return children_worked or has_changed  # some sandboxes keep no figures for a thread
-        return (
-            children_worked
-            or self._main_thread.moved_bytes != earlier.moved_bytes
-            or heartbeat.helper_work != earlier_signs[0]
-            or (has_changed and self._main_thread.was_busy_since(earlier))
-        )
+        is_one_call = bool(_NUMERICAL.search(pyspy_frames[0].file)) if pyspy_frames else activity.in_native_call
+        if _has_worked(earlier, signs, is_one_call, activity.fetch_is_overdue):
+            return True
+        is_blocked = heartbeat.wait is not None or heartbeat.at_device_sync
+        if activity.site and not is_blocked and (activity.site in self._idle_at or len(self._idle_at) < MAX_SITES):
+            self._idle_at[activity.site] += 1
+        return False
 
-    def _children_worked(self, children: Mapping[int, ThreadUsage]) -> bool:
-        before, self._children = self._children, children
-        return any(
-            usage.was_busy_since(before[pid]) or usage.moved_bytes != before[pid].moved_bytes
-            if pid in before
-            else usage.active_s > 0.1  # a build runs one short compiler after another
-            for pid, usage in children.items()
-        )
+
+def _has_worked(before: _Signs, now: _Signs, is_one_call: bool, fetch_is_overdue: bool) -> bool:
+    is_sampled = before.traffic is not None and now.traffic is not None and before.thread == now.thread
+    if before.traffic and now.traffic and is_sampled:
+        if data_has_moved(before.traffic, now.traffic):
+            return True
+        if fetch_is_overdue:
+            return False
+    if _children_worked(before.children, now.children) or now.helper_work != before.helper_work:
+        return True
+    if before.usage is None or now.usage is None:
+        return now.place != before.place  # some sandboxes keep no figures for a thread
+    if before.thread != now.thread:
+        return False
+    # Without samples nothing tells data from a log, so any byte counts.
+    has_moved_bytes = not is_sampled and now.usage.moved_bytes != before.usage.moved_bytes
+    return has_moved_bytes or ((now.place != before.place or is_one_call) and now.usage.was_busy_since(before.usage))
+
+
+def _children_worked(before: Mapping[int, ThreadUsage], now: Mapping[int, ThreadUsage]) -> bool:
+    return any(
+        usage.was_busy_since(before[pid]) or usage.moved_bytes != before[pid].moved_bytes
+        if pid in before
+        else usage.active_s > 0.1  # a build runs one short compiler after another
+        for pid, usage in now.items()
+    )
