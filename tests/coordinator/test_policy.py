@@ -60,7 +60,7 @@ def waiting(number, world=THREE, operation="all_reduce", **facts):
 )
 def test_when_a_verdict_becomes_an_incident(ranks, job, seconds):
     evidence = live(*ranks)
-    assert when_due(diagnose(evidence), evidence, replace(JOB, **job), 60).seconds == seconds
+    assert when_due(diagnose(evidence), evidence, replace(JOB, **job), Policy()).seconds == seconds
 
 
 def test_start_up_gets_five_times_as_long():
@@ -101,11 +101,11 @@ def test_two_looks_agree_only_if_nothing_has_moved(change, settled):
 @pytest.mark.parametrize(("settled", "seconds"), [(True, -40), (False, 60)])
 def test_a_slow_gloo_collective_is_not_stuck_while_data_moves(settled, seconds):
     evidence = live(waiting(0, TWO), waiting(1, TWO), settled=settled)
-    assert when_due(diagnose(evidence), evidence, JOB, 60).seconds == seconds
+    assert when_due(diagnose(evidence), evidence, JOB, Policy()).seconds == seconds
 
 
 def test_a_rank_at_work_with_a_receive_posted_is_no_deadlock():
     gpus = group(2, "nccl")
     saving = replace(rank(1, gpus, issued=0, idle_s=1), entries=(Entry(0, 1, Call("recv", peer=0), False),))
     evidence = live(rank(0, gpus, 0, ["barrier"], idle_s=99), saving)
-    assert when_due(diagnose(evidence), evidence, JOB, 60).seconds == 59
+    assert when_due(diagnose(evidence), evidence, JOB, Policy()).seconds == 59

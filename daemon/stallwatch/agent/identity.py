@@ -43,6 +43,7 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         namespace=printable(namespace, MAX_NAME)[:MAX_NAME],
         confirmed=hello.confirmed,
         stall_after=max(hello.stall_after, 0.0),
+        hard_limit=max(hello.hard_limit, 0.0),
         # A job whose wish cannot be read is never ended.
         on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,
     )

@@ -50,6 +50,13 @@ _WATCHING_OPTIONS = {
             help="Report a stall once a rank has kept others waiting this long, with no sign of work (default: 60).",
         ),
     ],
+    "hard_limit": Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Report any wait that lasts this long, even if the late rank is working (default: no limit).",
+        ),
+    ],
     "on_incident": Annotated[
         str | None,
         typer.Option(

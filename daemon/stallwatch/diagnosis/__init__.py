@@ -46,7 +46,7 @@ def diagnose(evidence: Evidence) -> Verdict | None:
             finding = suspect_mismatch(job) or finding
     if finding is None:
         return None
-    may_only_wait = evidence.idle and not any(map(holds_exception, job.ranks.values()))
+    may_only_wait = evidence.idle and not finding.verdict.proven and not any(map(holds_exception, job.ranks.values()))
     return _unproven_if_untested(job, replace(explain(job, finding), idle=may_only_wait))
 
 

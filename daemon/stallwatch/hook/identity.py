@@ -101,6 +101,7 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         namespace=_namespace(),
         stall_after=settings.stall_after,
         on_incident=settings.on_incident,
+        hard_limit=settings.hard_limit,
         error_file=_error_file(),
     )
 

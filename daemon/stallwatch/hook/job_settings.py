@@ -5,6 +5,7 @@ A job that has set something we cannot read may have meant to protect itself, so
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,11 +22,13 @@ class JobSettings(NamedTuple):
 
     stall_after: float = 0.0
     on_incident: str = ""
+    hard_limit: float = 0.0
+    allow_waits_in: tuple[str, ...] = ()  # patterns for the names of functions
     worker_server: bool | None = None  # None leaves it to the hook
     complaints: tuple[str, ...] = ()  # for the job's log
 
 
-def _stall_after(text: str) -> float:
+def _duration(text: str) -> float:
     if (seconds := parse_duration(text)) <= 0:
         raise ValueError("expected more than zero")
     return seconds
@@ -37,16 +40,26 @@ def _on_incident(text: str) -> str:
     return word
 
 
+def _function_names(text: str) -> tuple[str, ...]:
+    """People also write `Trainer.evaluate` or `evaluate()`. Before Python 3.11, a frame knows only the last name."""
+    names = tuple(word.removesuffix("()").rpartition(".")[2] for word in re.findall(r"""[^\s,;"']+""", text))
+    if not all(re.fullmatch(r"[\w*?]+", name) for name in names):
+        raise ValueError("expected names of functions, such as evaluate,save_*")
+    return names
+
+
 def _worker_server(text: str) -> bool | None:
     return None if text.lower() == "auto" else parse_switch(text)
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "stall_after": _stall_after,
+    "stall_after": _duration,
+    "hard_limit": _duration,
+    "allow_waits_in": _function_names,
     "on_incident": _on_incident,
     "worker_server": _worker_server,
 }
-_DECIDE_ON_ABORT = ("stall_after", "on_incident")
+_DECIDE_ON_ABORT = ("stall_after", "on_incident", "hard_limit", "allow_waits_in")
 
 
 def read(environment: Mapping[str, str] = os.environ) -> JobSettings:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import failures, loaders, pause, problems, stacks
+from stallwatch.hook import failures, job_settings, loaders, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.blockers import blocker_of
@@ -66,6 +66,7 @@ class Observer:
         self._last_call = LastCallWriter(torch)
         self._launched_world_size = _launched_world_size()
         failures.watch(torch)
+        self._allowed_waits = job_settings.read().allow_waits_in
         self.signals = SignalWatch()
         self.phase = Phase.STARTING
         self._generation = 0
@@ -92,6 +93,7 @@ class Observer:
         self._calls.forget()
         self._last_call.forget()
         self._threads.note_init()
+        self._allowed_waits = job_settings.read().allow_waits_in  # a script may set it after importing torch
         self._readings, self._left_from = [], ()
         self._failure, self._failed_wait, self._told_at_end = None, None, False
         self._generation += 1
@@ -200,7 +202,7 @@ class Observer:
             stack_moves=self._activity.stack_moves,
             helper_work=self._activity.helper_work,
             awaits=self._activity.awaits,
-            paused=pause.current(frames),
+            paused=pause.current(frames, self._allowed_waits),
             told_to_end=self.signals.told_to_end() if self.phase.is_active else self._told_at_end,
             failure=self._failure,
             gpu=self._gpu,

@@ -1,14 +1,11 @@
 """Lets a job declare that a rank may call no collectives for a while: in its code, or by naming functions."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from types import FrameType
-
-ALLOW_VARIABLE = "STALLWATCH_ALLOW_WAITS_IN"
 
 _pauses: dict[object, tuple[str, float]] = {}
 
@@ -24,16 +21,14 @@ def pause(label: str = "pause", minutes: float = 20) -> Iterator[None]:
         del _pauses[token]
 
 
-def current(frames: Sequence[FrameType] = ()) -> str:
-    """The label of the pause, or the name of the allowed function among the training thread's frames."""
+def current(frames: Sequence[FrameType] = (), allowed: tuple[str, ...] = ()) -> str:
+    """The label of the pause, or the name of an allowed function among the training thread's frames."""
     label = next((label for label, end in tuple(_pauses.values()) if end > time.monotonic()), "")
-    if label or not (allowed := os.environ.get(ALLOW_VARIABLE)):
+    if label or not allowed:
         return label
     return next((frame.f_code.co_name for frame in frames if _is_allowed(frame.f_code.co_name, allowed)), "")
 
 
 @lru_cache(maxsize=1024)
-def _is_allowed(function: str, allowed: str) -> bool:
-    """People write `Trainer.evaluate` or `evaluate()` too. A frame knows only the last name in every Python."""
-    names = allowed.replace(",", " ").replace(";", " ").split()
-    return any(fnmatchcase(function, name.strip("\"'").removesuffix("()").rpartition(".")[2]) for name in names)
+def _is_allowed(function: str, allowed: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(function, pattern) for pattern in allowed)

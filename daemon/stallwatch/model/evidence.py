@@ -145,6 +145,7 @@ class RankEvidence:
     oom_kills: int = 0  # processes of its cgroup that were killed for lack of memory since it started
     knows_oom_kills: bool = False
     launched_world_size: int = 0  # what its launcher said, where init_process_group was given another size
+    computing: bool = False  # it, or a worker that it waits for, has just been busy on the CPU, and not in a pause
 
 
 @dataclass(frozen=True)

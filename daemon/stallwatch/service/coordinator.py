@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -57,6 +58,7 @@ async def open_coordinator(
     policy = Policy(
         settings.stall_after, settings.on_incident is OnIncident.ABORT, settings.sample_every, settings.gather_all_up_to
     )
+    policy = replace(policy, hard_limit=settings.hard_limit)
     coordinator = Coordinator(store, policy, supervisor, clock)
     fetcher, metrics = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2), CoordinatorMetrics(coordinator)
     pages = Pages(coordinator, supervisor.add_worker(Worker("disk_pages", threads=2)))

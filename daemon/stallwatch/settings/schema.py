@@ -94,6 +94,13 @@ class Settings(BaseModel):
         "reported as stalled. If unset, 60. Setting it also lets `on_incident: abort` act on verdicts "
         "that are not proven.",
     )
+    hard_limit: Number | None = Field(
+        default=None,
+        gt=0,
+        description="Seconds for which a job, or a rank that others wait for, may call no collective. After that it "
+        "is reported even if it is working or in an allowed wait, and `on_incident: abort` ends it. If unset, such a "
+        "wait is reported at 90% of the process group's timeout.",
+    )
     on_incident: Annotated[OnIncident, BeforeValidator(_lower_case)] = Field(
         default=OnIncident.REPORT,
         description="What to do about an incident. `report` only reports it. `abort` saves the evidence, sends "

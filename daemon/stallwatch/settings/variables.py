@@ -13,6 +13,9 @@ JOB_VARIABLES = {
     "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or else the script's name. "
     "Give all ranks the same value: ranks with different values count as different jobs.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",
+    "STALLWATCH_HARD_LIMIT": "The job's own value of `hard_limit`, such as `20m`.",
+    "STALLWATCH_ALLOW_WAITS_IN": "Names of functions, such as `evaluate,save_*`. A rank that is inside one of them "
+    "is not called stalled or busy. Proofs, `hard_limit` and the group's timeout still count.",
     "STALLWATCH_ON_INCIDENT": "The job's own value of `on_incident`.",
     "STALLWATCH_WORKER_SERVER": "`auto` (the default), `on` or `off`: whether the hook starts torch's "
     "`_WorkerServer`. That server lets the agent read the Flight Recorder of a rank whose Python interpreter is "

@@ -111,6 +111,7 @@ def assemble(rank: Rank, findings: Findings, request: CollectEvidence, now: floa
         watchdog_silent=answered and rank.watchdog_has_stopped(),
         blocker=inspection.blocker if inspection and answered else None,
         usual_s=rank.work.usual_s,
+        computing=rank.work.is_computing and not heartbeat.paused,
         earlier_failures=inspection.earlier_failures if inspection else (),
         failed_child=inspection.failed_child if inspection else None,
         oom_kills=oom_kills or 0,

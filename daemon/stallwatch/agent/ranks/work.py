@@ -41,6 +41,7 @@ class WorkMeter:
         self._process = process
         self.rhythm = Rhythm()
         self.measured_at: float | None = None  # the end of the last interval that was measured
+        self.is_computing = False  # in that interval
         self._signs: _Signs | None = None
         self._idle_at: Counter[int] = Counter()  # checks at each site since the last sign of work
 
@@ -57,6 +58,7 @@ class WorkMeter:
 
     def reset(self) -> None:
         self.measured_at = self._signs = None
+        self.is_computing = False
 
     def has_worked(
         self,
@@ -77,7 +79,10 @@ class WorkMeter:
             return False
         self.measured_at = now
         is_one_call = bool(_NUMERICAL.search(pyspy_frames[0].file)) if pyspy_frames else activity.in_native_call
-        if _has_worked(earlier, signs, is_one_call, activity.fetch_is_overdue):
+        is_sampled = bool(earlier.traffic and traffic and earlier.thread == thread)
+        is_overdue = activity.fetch_is_overdue and is_sampled
+        self.is_computing = not is_overdue and _has_computed(earlier, signs, is_one_call)
+        if self.is_computing or _has_moved_data(earlier, signs):
             return True
         is_blocked = heartbeat.wait is not None or heartbeat.at_device_sync
         if activity.site and not is_blocked and (activity.site in self._idle_at or len(self._idle_at) < MAX_SITES):
@@ -85,22 +90,22 @@ class WorkMeter:
         return False
 
 
-def _has_worked(before: _Signs, now: _Signs, is_one_call: bool, fetch_is_overdue: bool) -> bool:
-    is_sampled = before.traffic is not None and now.traffic is not None and before.thread == now.thread
-    if before.traffic and now.traffic and is_sampled:
-        if data_has_moved(before.traffic, now.traffic):
-            return True
-        if fetch_is_overdue:
-            return False
+def _has_computed(before: _Signs, now: _Signs, is_one_call: bool) -> bool:
     if _children_worked(before.children, now.children) or now.helper_work != before.helper_work:
         return True
     if before.usage is None or now.usage is None:
         return now.place != before.place  # some sandboxes keep no figures for a thread
+    is_running = now.place != before.place or is_one_call
+    return before.thread == now.thread and is_running and now.usage.was_busy_since(before.usage)
+
+
+def _has_moved_data(before: _Signs, now: _Signs) -> bool:
     if before.thread != now.thread:
         return False
+    if before.traffic and now.traffic:
+        return data_has_moved(before.traffic, now.traffic)
     # Without samples nothing tells data from a log, so any byte counts.
-    has_moved_bytes = not is_sampled and now.usage.moved_bytes != before.usage.moved_bytes
-    return has_moved_bytes or ((now.place != before.place or is_one_call) and now.usage.was_busy_since(before.usage))
+    return bool(before.usage and now.usage and now.usage.moved_bytes != before.usage.moved_bytes)
 
 
 def _children_worked(before: Mapping[int, ThreadUsage], now: Mapping[int, ThreadUsage]) -> bool:

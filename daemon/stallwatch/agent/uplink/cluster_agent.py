@@ -32,7 +32,7 @@ class ClusterAgent:
     def __init__(self, agent: Agent, settings: Settings, address: str, credentials: Credentials, store: Store) -> None:
         self.name = agent.name
         self._agent = agent
-        self._stall_after = settings.stall_after or 0.0
+        self._stall_after, self._hard_limit = settings.stall_after or 0.0, settings.hard_limit or 0.0
         # `report` is also the default. Only a value that the user has set may override the coordinator's.
         self._on_incident = settings.on_incident.value if "on_incident" in settings.model_fields_set else ""
         self._dumps = NodeDumps(store, agent.supervisor)
@@ -124,12 +124,13 @@ class ClusterAgent:
             self._agent.tasks.start("node_dump_saving", self._take_and_keep(SaveDumps(name, processes, force=True)))
 
     def _with_defaults(self, report: NodeReport) -> NodeReport:
-        """Gives the agent's stall_after and on_incident to the jobs that have not set their own."""
+        """Gives the agent's stall_after, hard_limit and on_incident to the jobs that have not set their own."""
 
         def completed(status: RankStatus) -> RankStatus:
             if (own := status.identity) is None:
                 return status
             stall_after, on_incident = own.stall_after or self._stall_after, own.on_incident or self._on_incident
+            own = replace(own, hard_limit=own.hard_limit or self._hard_limit)
             return replace(status, identity=replace(own, stall_after=stall_after, on_incident=on_incident))
 
         return replace(report, ranks=tuple(map(completed, report.ranks)))

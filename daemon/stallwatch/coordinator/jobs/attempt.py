@@ -61,6 +61,7 @@ class JobAttempt:
         self.id, self.name, self.world_size = identity.job_id, identity.job, identity.world_size
         self.namespace, self.workload = identity.namespace, identity.workload
         self.stall_after, self.on_incident = identity.stall_after, identity.on_incident
+        self.hard_limit = identity.hard_limit
         self.ranks: dict[int, RankProcess] = {}
         self.known_since = self.last_rank_added_at = now
         # When its processes started and ended.
@@ -85,6 +86,7 @@ class JobAttempt:
         self.ranks[process.identity.rank] = process
         # Where the ranks' settings differ, the more careful one wins.
         self.stall_after = max(self.stall_after, process.identity.stall_after)
+        self.hard_limit = max(self.hard_limit, process.identity.hard_limit)
         if self.on_incident != OnIncident.REPORT:
             self.on_incident = process.identity.on_incident or self.on_incident
         self.first_start = min(self.first_start, process.started_at)
@@ -100,10 +102,10 @@ class JobAttempt:
         return summary if now - made_at < min(len(self.ranks) / 1000, MAX_SUMMARY_AGE_S) else self.summary(now)
 
     def summary(self, now: float) -> JobSummary:
-        live = reachable = failed = stopped = progress = joined = 0
+        live = reachable = failed = stopped = progress = joined = told = 0
         moved_at = worked_at = lost_at = -math.inf
-        waiting = told = ever_told = False
-        confirmed_still_s = waited_s = timeout_s = share = 0.0
+        waiting = ever_told = False
+        confirmed_still_s = longest_still_s = waited_s = timeout_s = share = 0.0
         starting, heard_since = Phase.STARTING, now - LOST_AFTER_S
         for process in self.ranks.values():
             status, agent = process.status, process.agent
@@ -122,7 +124,7 @@ class JobAttempt:
                 continue
             reachable += 1
             stopped += status.stopped
-            told = told or status.told_to_end
+            told += status.told_to_end
             report_age_s = now - process.heard_at
             moved_at = max(moved_at, process.heard_at - status.still_s)
             worked_at = max(worked_at, process.heard_at - status.idle_s)
@@ -130,6 +132,7 @@ class JobAttempt:
                 confirmed_still_s = max(confirmed_still_s, status.still_s + report_age_s)
             if status.waiting:
                 waiting = True
+                longest_still_s = max(longest_still_s, status.still_s)
                 if status.timeout_s > 0 and status.waited_s / status.timeout_s >= share:
                     share, timeout_s = status.waited_s / status.timeout_s, status.timeout_s
                     waited_s = status.waited_s + (report_age_s if status.waited_s >= STILL_AFTER_S else 0)
@@ -146,12 +149,14 @@ class JobAttempt:
             still_s=still_s,
             idle_s=min(now - worked_at, still_s),
             waiting=waiting,
+            longest_still_s=longest_still_s,
             waited_s=waited_s,
             timeout_s=timeout_s,
             lost_s=now - lost_at if math.isfinite(lost_at) else 0.0,
             joined=joined == len(self.ranks),
             distributed=len(self.ranks) == self.world_size or any(x.identity.confirmed for x in self.ranks.values()),
-            told_to_end=told,
+            told_to_end=told > 0,
+            all_told_to_end=0 < told == reachable,
             ever_told_to_end=ever_told,
             suspended=0 < stopped == reachable,
             superseded=self.superseded,

@@ -23,6 +23,7 @@ class JobSummary:
     still_s: float = 0.0  # since any rank made progress
     idle_s: float = 0.0  # since any rank showed a sign of work
     waiting: bool = False  # some rank has an unfinished operation
+    longest_still_s: float = 0.0  # of those ranks, the longest that one has made no progress
     waited_s: float = 0.0  # with timeout_s: the wait that is closest to its timeout
     timeout_s: float = 0.0
     lost_s: float = 0.0  # since the most recent word from a node that has gone silent
@@ -31,6 +32,7 @@ class JobSummary:
     distributed: bool = False  # False for a process that only has a launcher's variables, as it may be a launcher
     told_to_end: bool = False  # a reachable rank has received a signal such as SIGTERM
     ever_told_to_end: bool = False  # the same, counting ranks that have ended since
+    all_told_to_end: bool = False  # every reachable rank has
     suspended: bool = False  # every reachable rank is stopped
     superseded: bool = False  # a later attempt of the job has started
 

@@ -38,7 +38,7 @@ def is_settled(earlier: Evidence, later: Evidence, interval_s: float) -> bool:
 
     for rank, now in later.ranks.items():
         before = earlier.ranks.get(rank)
-        if now.exit or not is_blocked(now):
+        if now.exit or not is_blocked(now) or now.still_s < later.part_still_s:
             continue
         if before is None or now.still_s < interval_s or place(before) != place(now):
             return False

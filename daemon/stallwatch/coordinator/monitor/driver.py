@@ -56,7 +56,7 @@ class JobMonitor:
         self.detectors = Detectors(job, services.warnings.add)
         self.explanation = ""  # why there is no incident, or no abort, in the job's present state
         self._default_policy = policy
-        self.policy = policy.for_job(job.stall_after, job.on_incident)
+        self.policy = policy.for_job(job.stall_after, job.on_incident, job.hard_limit)
         self._services, self._clock, self._incidents = services, services.clock, services.incidents
         self.machine = JobMachine(self.policy, self._clock(), services.started_at)
         self._collector = EvidenceCollector(job, services.registry, self._clock)
@@ -93,7 +93,7 @@ class JobMonitor:
 
     async def _tick(self) -> None:
         # A rank that has just been added may bring settings of its own.
-        self.policy = self._default_policy.for_job(self.job.stall_after, self.job.on_incident)
+        self.policy = self._default_policy.for_job(self.job.stall_after, self.job.on_incident, self.job.hard_limit)
         self.machine.set_policy(self.policy)
         event: m.Event | None = m.Tick()
         while event is not None:
@@ -136,7 +136,7 @@ class JobMonitor:
             case m.SaveEvidence():
                 verdict, evidence = effect.diagnosis.verdict, effect.diagnosis.evidence
                 wanted = self.policy.wanted_dumps(job.world_size, verdict)
-                dumps = await self._collector.dumps(effect.incident, wanted, force=True)
+                dumps = await self._collector.dumps(effect.incident, wanted, force=not evidence.part_still_s)
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():
@@ -158,9 +158,10 @@ class JobMonitor:
         is_urgent, verdict = effect.kind is WarningKind.NEAR_TIMEOUT, effect.diagnosis.verdict
         snapshot = await self._save_snapshot(effect.diagnosis, is_urgent, force=is_urgent, deadline_s=SAVING_S)
         rank = verdict.culprit_ranks[0] if verdict and len(verdict.culprits) == 1 else -1
-        message = f"{effect.message} Evidence: {snapshot.folder}"
-        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank)
-        self._services.warnings.add(warning, evidence=snapshot.folder)
+        for number, message in effect.by_rank or ((rank, effect.message),):
+            text = f"{message} Evidence: {snapshot.folder}"
+            warning = JobWarning(effect.kind, text, self.job.name, self.job.id, number)
+            self._services.warnings.add(warning, evidence=snapshot.folder)
 
     async def _save_snapshot(
         self, diagnosis: m.Diagnosis, with_dumps: bool, force: bool, deadline_s: float | None

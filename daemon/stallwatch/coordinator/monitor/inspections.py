@@ -37,13 +37,14 @@ class Inspections:
             return m.Inspected(order, same_stall, collected_at=None)
         started_at = self._clock()
         evidence = replace(await self._collector.evidence(order.request), reported=order.reported)
+        evidence = _within(order.scope, evidence)
         if order.previous and (interval_s := started_at - order.previous.collected_at) >= MIN_GAP_S * 0.9:
             evidence = replace(evidence, settled=is_settled(order.previous.evidence, evidence, interval_s))
         collected_at = self._clock()
         return m.Inspected(order, await self._diagnose(evidence), collected_at)
 
     async def confirm(self, order: m.Confirm) -> m.Confirmed:
-        first, request = order.verdict, replace(order.inspection.request, detail=True, force=True)
+        first, request = order.verdict, replace(order.inspection.request, detail=True, force=not order.verdict.partial)
         is_recorded_mismatch = first.proven and first.cause is Cause.MISMATCH and first.position > 0
         if is_recorded_mismatch and first.group:
             request = replace(request, focus_group=first.group.name, focus_position=max(1, first.position - 2))
@@ -57,7 +58,8 @@ class Inspections:
         return m.Confirmed(order, diagnosis)
 
     async def recheck(self, order: m.Recheck) -> m.Rechecked:
-        evidence = await self._collector.evidence(_IN_DETAIL)
+        request = replace(_IN_DETAIL, force=not order.scope.part_still_s)
+        evidence = _within(order.scope, await self._collector.evidence(request))
         return m.Rechecked(await self._diagnose(replace(evidence, settled=order.was_proven)))
 
     async def for_warning(self, order: m.InspectForWarning) -> m.InspectedForWarning:
@@ -87,3 +89,7 @@ class Inspections:
 
     async def _diagnose(self, evidence: Evidence) -> m.Diagnosis:
         return m.Diagnosis(await self._worker.run(lambda: diagnose(evidence)), evidence)
+
+
+def _within(scope: m.Scope, evidence: Evidence) -> Evidence:
+    return replace(evidence, idle=scope.idle, part_still_s=scope.part_still_s)

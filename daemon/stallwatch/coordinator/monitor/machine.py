@@ -32,7 +32,7 @@ from stallwatch.coordinator.monitor.timing import (
     OTHER_NODES_S,
     Due,
     fault_age_s,
-    short_of_threshold_s,
+    when_abort_is_due,
     when_due,
     with_notes,
 )
@@ -93,7 +93,7 @@ class JobMachine:
                 return self._on_dumps_collected(event)
             case m.InspectedForWarning():
                 warning = self._warnings.compose(event.kind, event.diagnosis, job)
-                return [warning or m.Explain("Half of the timeout has passed, but the evidence shows no fault.")]
+                return [warning or m.Explain("The job has waited for long, but the evidence shows no fault.")]
 
     @property
     def next_tick_at(self) -> float:
@@ -175,7 +175,8 @@ class JobMachine:
         self.unresolved = [TrackedIncident(record, self._now - age_s) for record, age_s in event.incidents]
         self.incident = next((each for each in reversed(self.unresolved) if not each.record.moved_on_at), None)
         if incident := self.incident:
-            owes_abort = self._policy.aborts(incident.record.proven) and incident.abort_outcome is None
+            may_abort = self._policy.aborts(incident.record.proven) or (self._policy.abort and self._policy.hard_limit)
+            owes_abort = bool(may_abort) and incident.abort_outcome is None
             incident.needs_recheck = incident.record.unfinished or owes_abort
             incident.has_dumps = not incident.record.unfinished
             incident.is_final = incident.abort_outcome is not None
@@ -214,7 +215,7 @@ class JobMachine:
         return [m.Explain(f"Waits like this one are usual in this job, so it is inspected only after {delay}.")]
 
     def _sample_or_warn(self) -> list[m.Effect]:
-        if self._now >= self._schedule.sample_at and self._policy.sample_every and not self._job.told_to_end:
+        if self._now >= self._schedule.sample_at and self._policy.sample_every and not self._job.all_told_to_end:
             self._schedule.plan_next_sample(self._now)
             return [m.Sample()]
         return self._follow_up()
@@ -229,7 +230,8 @@ class JobMachine:
             request = CollectEvidence((), max_entries=BLOCK, focus_group=group.name, focus_position=position)
             return [m.Inspect(self._now, request, frozenset(self._reported), self._schedule.previous, None, True)]
         threshold_s = self._policy.threshold_s(self._job)
-        kind = self._warnings.due(self._job, threshold_s, was_inspected=self._schedule.previous is not None)
+        previous = self._schedule.previous
+        kind = self._warnings.due(self._job, threshold_s, previous.evidence if previous else None)
         return [m.InspectForWarning(kind)] if kind and self._job.live else []
 
     def _during_incident(self) -> list[m.Effect]:
@@ -239,9 +241,9 @@ class JobMachine:
         if incident.held_back_until is not None and self._now >= incident.held_back_until:
             incident.held_back_until, incident.needs_recheck = None, True
         # A recheck can harm a moving job, and could mistake any short wait for the stall.
-        if incident.needs_recheck and (incident.record.proven or not incident.has_moved(job)):
+        if incident.needs_recheck and (incident.record.proven or not incident.wait_has_ended(self._now, job)):
             incident.needs_recheck = False
-            return [m.Recheck(incident.record.proven)]
+            return [m.Recheck(incident.record.proven, self._schedule.scope(job))]
         is_due = self._now >= self._schedule.inspect_at and self._schedule.is_suspect(self._now, job)
         return [self._inspect()] if incident.wants_inspection and is_due else []
 
@@ -253,10 +255,9 @@ class JobMachine:
 
     def _inspect(self) -> m.Inspect:
         self._inspected_changes = changes_in(self._job)
-        schedule = self._schedule
-        return m.Inspect(
-            self._now, reported=frozenset(self._reported), previous=schedule.previous, stall=schedule.stall
-        )
+        schedule, reported = self._schedule, frozenset(self._reported)
+        scope = schedule.scope(self._job)
+        return m.Inspect(self._now, reported=reported, previous=schedule.previous, stall=schedule.stall, scope=scope)
 
     def _on_sampled(self, event: m.Sampled) -> list[m.Effect]:
         self._schedule.plan_next_sample(self._now, event.reading_s)
@@ -295,7 +296,7 @@ class JobMachine:
             return Due(math.inf, "this mismatch already has an incident")
         if self.incident and not self.incident.is_replaced_by(verdict, evidence, self._job):
             return Due(math.inf, "it does not replace the verdict of the open incident")
-        return when_due(verdict, evidence, self._job, self._policy.threshold_s(self._job))
+        return when_due(verdict, evidence, self._job, self._policy)
 
     def _hold_back(
         self, inspection: m.Inspect, verdict: Verdict | None, due: Due, retry_s: float = math.inf
@@ -312,19 +313,19 @@ class JobMachine:
         self.incident = TrackedIncident(event.record, self._now, self._inspected_changes)
         self.unresolved.append(self.incident)
         self.state, self._disputed = State.INCIDENT, []
-        self._hold_back_abort_if_slow(event.diagnosis)
+        self._note_when_to_abort(event.diagnosis)
         if (verdict := event.diagnosis.verdict) and verdict.cause is Cause.MISMATCH and verdict.group:
             self._reported.add(verdict.group)
         return [m.SaveEvidence(event.record.id, event.diagnosis)]
 
-    def _hold_back_abort_if_slow(self, diagnosis: m.Diagnosis) -> None:
-        verdict, threshold_s = diagnosis.verdict, self._policy.threshold_s(self._job)
-        if self.incident and verdict and self._policy.aborts(verdict.proven):
-            missing_s = short_of_threshold_s(verdict, diagnosis.evidence, self._job, threshold_s)
-            self.incident.held_back_until = self._now + missing_s + TICK_S if missing_s else None
+    def _note_when_to_abort(self, diagnosis: m.Diagnosis) -> None:
+        if self.incident and diagnosis.verdict and self._policy.abort:
+            seconds, why = when_abort_is_due(diagnosis.verdict, diagnosis.evidence, self._job, self._policy)
+            self.incident.held_back_until = self._now + seconds + TICK_S if seconds > 0 else None
+            self.incident.held_back_because = why
 
     def _on_rechecked(self, event: m.Rechecked) -> list[m.Effect]:
-        self._hold_back_abort_if_slow(event.diagnosis)
+        self._note_when_to_abort(event.diagnosis)
         if self.incident and self.incident.record.unfinished:
             return [m.SaveEvidence(self.incident.record.id, event.diagnosis)]
         return self._abort_if_wanted(event.diagnosis.verdict)
@@ -341,8 +342,8 @@ class JobMachine:
             return []
         if verdict is None or verdict.cause is not incident.record.cause:
             return [m.Explain("Not aborted: a new inspection does not show the incident's fault.")]
-        if why_not := self._policy.why_no_abort(verdict.proven, only_slow=incident.held_back_until is not None):
-            return [m.Explain(why_not)]
+        if incident.held_back_until is not None:
+            return [m.Explain(incident.held_back_because)]
         # Collecting the dumps takes time, in which a rank that was only slow may have arrived.
         if not verdict.proven and incident.is_recovering(self._now, self._job):
             return [m.Explain("Not aborted: the job is moving again.")]

@@ -31,6 +31,14 @@ class PastEvidence:
     evidence: Evidence
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What the diagnosis cannot tell from one reading of the ranks. See `Evidence` for the fields."""
+
+    idle: bool = False
+    part_still_s: float = 0.0
+
+
 # Effects
 
 
@@ -58,6 +66,7 @@ class Inspect:
     previous: PastEvidence | None = None
     stall: Diagnosis | None = None  # the previous diagnosis, if it was a stall and the job has not moved since
     only_mismatch: bool = False  # it follows up a sample, so the job may well be moving
+    scope: Scope = Scope()
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class Recheck:
     """Diagnose the job of an adopted incident, to save its evidence or to abort it. Answered by `Rechecked`."""
 
     was_proven: bool
+    scope: Scope = Scope()
 
 
 @dataclass(frozen=True)
@@ -114,6 +124,7 @@ class Warn:
     kind: WarningKind
     message: str
     diagnosis: Diagnosis
+    by_rank: tuple[tuple[int, str], ...] = ()  # in place of `message`: one warning for each of these ranks
 
 
 @dataclass(frozen=True)

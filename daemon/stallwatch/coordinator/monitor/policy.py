@@ -1,5 +1,6 @@
 """The settings that decide when a job is called stalled, whether it is aborted, and which dumps are collected."""
 
+import math
 from dataclasses import dataclass, replace
 
 from stallwatch.coordinator.jobs.summary import JobSummary
@@ -10,6 +11,7 @@ from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_
 
 DEFAULT_STALL_AFTER_S = 60.0
 STARTUP_FACTOR = 5  # a job that is starting gets this many times as long
+IDLE_FACTOR = 4  # so does a job in which nobody waits in a collective, or a part of a job whose rest is moving
 WARN_AT_SHARE = 0.5  # of a timeout
 DETAILED_RANKS = 64  # the most ranks whose frames and source are read for one verdict
 
@@ -22,15 +24,21 @@ class Policy:
     abort: bool = False
     sample_every: float = DEFAULT_SAMPLE_EVERY_S
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
+    hard_limit: float | None = None
 
-    def for_job(self, stall_after: float, on_incident: str) -> "Policy":
+    def for_job(self, stall_after: float, on_incident: str, hard_limit: float = 0.0) -> "Policy":
         """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""
         abort = on_incident == OnIncident.ABORT if on_incident else self.abort
-        return replace(self, stall_after=stall_after or self.stall_after, abort=abort)
+        stall, limit = stall_after or self.stall_after, hard_limit or self.hard_limit
+        return replace(self, stall_after=stall, abort=abort, hard_limit=limit)
 
     def threshold_s(self, job: JobSummary) -> float:
         """How long a late rank may show no sign of work."""
         return (self.stall_after or DEFAULT_STALL_AFTER_S) * (1 if job.joined else STARTUP_FACTOR)
+
+    def limit_left_s(self, waited_s: float) -> float:
+        """How much longer a wait may last until it reaches the hard limit."""
+        return (self.hard_limit or math.inf) - waited_s
 
     def aborts(self, proven: bool) -> bool:
         """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
@@ -44,27 +52,13 @@ class Policy:
                 f"only {job.ranks:,} of its {ranks} (the others need STALLWATCH=1, and an agent with this coordinator)"
             )
         stall = f"a stall of {duration(self.stall_after or DEFAULT_STALL_AFTER_S)}"
+        if self.hard_limit:
+            ranks += f", with a hard limit of {duration(self.hard_limit)} on any wait"
         if not self.abort:
             return f"{ranks}. A proven hang, or {stall}, is reported here, and the job is left running."
         if self.stall_after is None:
             return f"{ranks}. A proven hang is reported here and ends the job. After {stall} it is only reported."
         return f"{ranks}. A proven hang, or {stall}, is reported here and ends the job."
-
-    def why_no_abort(self, proven: bool, only_slow: bool) -> str:
-        """Why an abort that the user has asked for is held back, and how to change that. Empty if it is not."""
-        if not self.abort or proven:
-            return ""
-        if self.stall_after is None:
-            return (
-                "Not aborted: this verdict is not proven, and stall_after is not set. "
-                "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m."
-            )
-        if not only_slow:
-            return ""
-        return (
-            f"Not aborted yet: the job has not been idle for its stall_after of {duration(self.stall_after)}. "
-            "To abort sooner, lower STALLWATCH_STALL_AFTER."
-        )
 
     def wanted_dumps(self, world_size: int, verdict: Verdict | None) -> frozenset[int]:
         """The ranks whose dumps go into the incident's folder. The others stay on their nodes."""

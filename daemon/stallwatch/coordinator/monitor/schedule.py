@@ -3,8 +3,8 @@
 from collections import deque
 
 from stallwatch.coordinator.jobs.summary import JobSummary
-from stallwatch.coordinator.monitor.messages import Diagnosis, Inspected, PastEvidence
-from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE, Policy
+from stallwatch.coordinator.monitor.messages import Diagnosis, Inspected, PastEvidence, Scope
+from stallwatch.coordinator.monitor.policy import DEFAULT_STALL_AFTER_S, WARN_AT_SHARE, Policy
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.vocabulary import Cause
 
@@ -51,6 +51,7 @@ class Schedule:
         self._gap_s = MIN_GAP_S
         self._longest_wait_s = 0.0
         self._progress = 0
+        self._part_inspect_at = 0.0  # for a part of the job that has stopped while the rest moves
         self._endings = (0, 0)
 
     def observe(self, now: float, job: JobSummary) -> bool:
@@ -75,11 +76,23 @@ class Schedule:
         return wait_has_ended
 
     def delay_s(self, now: float, job: JobSummary) -> float:
-        return self._delay.seconds(now, self.policy.threshold_s(job))
+        return self._delay.seconds(now, min(self.policy.threshold_s(job), self.policy.limit_left_s(0.0)))
 
     def is_suspect(self, now: float, job: JobSummary) -> bool:
         waits_long = job.waiting and self._wait_s(job) >= self.delay_s(now, job)
-        return waits_long or job.failed > 0 or job.timeout_share >= WARN_AT_SHARE
+        has_stopped = self.scope(job).idle or (self._is_part_overdue(job) and now >= self._part_inspect_at)
+        return waits_long or has_stopped or job.failed > 0 or job.timeout_share >= WARN_AT_SHARE
+
+    def scope(self, job: JobSummary) -> Scope:
+        """Whether the job is idle with nothing in flight, or some ranks have stopped while others move."""
+        threshold_s = self.policy.threshold_s(job)
+        if not job.waiting:
+            is_overdue = job.idle_s >= threshold_s or self.policy.limit_left_s(job.still_s) <= 0
+            return Scope(idle=is_overdue and job.distributed and job.live > 0)
+        # A rank counts as moving if it has made progress in the second half of the longest wait.
+        half_s = job.longest_still_s / 2
+        is_partial = job.longest_still_s >= RUN_AHEAD_S and job.still_s < min(half_s, threshold_s) and not job.failed
+        return Scope(part_still_s=half_s if is_partial else 0.0)
 
     def remember(self, result: Inspected, job: JobSummary) -> None:
         if result.diagnosis.verdict:
@@ -89,7 +102,7 @@ class Schedule:
             self.previous = PastEvidence(result.collected_at, result.diagnosis.evidence)
         verdict = result.diagnosis.verdict
         is_stall = verdict is not None and verdict.cause is Cause.STALLED and not result.inspection.only_mismatch
-        self.stall = result.diagnosis if is_stall else None
+        self.stall = result.diagnosis if is_stall and result.inspection.scope == Scope() else None
 
     def plan_next_inspection(self, now: float, started_at: float, due_s: float) -> None:
         """`due_s` is how long the verdict of the inspection that has just ended must still be held back."""
@@ -98,6 +111,9 @@ class Schedule:
         gap_s = min(due_s - took_s, max(self._gap_s, 4 * took_s))
         self.inspect_at = now + max(MIN_GAP_S, gap_s)
         self._gap_s = min(2 * self._gap_s, MAX_GAP_S)
+        # A rank may rightly wait all day for others that are training, so those inspections are further apart.
+        longest_gap_s = min(self.policy.stall_after or DEFAULT_STALL_AFTER_S, self.policy.limit_left_s(0.0))
+        self._part_inspect_at = now + max(MIN_GAP_S, min(due_s, longest_gap_s))
 
     def plan_next_sample(self, now: float, reading_s: float = 0.0) -> None:
         slowdown = min(max(reading_s / CHEAP_SAMPLE_S, 1), MAX_SAMPLE_SLOWDOWN)
@@ -105,6 +121,9 @@ class Schedule:
 
     def _start_over(self, inspect_at: float) -> None:
         self.inspect_at, self._gap_s, self.stall = inspect_at, MIN_GAP_S, None
+
+    def _is_part_overdue(self, job: JobSummary) -> bool:
+        return job.longest_still_s >= min(self.policy.threshold_s(job), self.policy.limit_left_s(0.0))
 
     def _is_running_ahead(self, job: JobSummary) -> bool:
         """Whether one operation is stuck on a GPU while the ranks go on queueing more behind it.

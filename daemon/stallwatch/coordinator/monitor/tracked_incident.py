@@ -28,7 +28,8 @@ class TrackedIncident:
     seen_changes: tuple[int, ...] = ()
     needs_recheck: bool = False  # an earlier coordinator stopped before it had saved the evidence or aborted the job
     has_dumps: bool = False
-    held_back_until: float | None = None  # its job may only be slow, so an abort needs a new inspection after this time
+    held_back_until: float | None = None  # its job is spared for now, and is inspected again after this time
+    held_back_because: str = ""
     is_final: bool = False  # no later verdict may replace this one
     inspections_left: int = 0
     timeout_at: float = math.inf
@@ -59,9 +60,12 @@ class TrackedIncident:
     def has_moved(self, job: JobSummary) -> bool:
         return any(job.progress_of(each.rank) not in (None, each.progress) for each in self.record.progress_markers)
 
-    def is_recovering(self, now: float, job: JobSummary) -> bool:
+    def wait_has_ended(self, now: float, job: JobSummary) -> bool:
         """Whether the job has moved, and the wait that the incident is about has ended."""
-        has_moved = self.has_moved(job) and job.waited_s < now - self.verdict_at
+        return self.has_moved(job) and max(job.waited_s, job.longest_still_s) < now - self.verdict_at
+
+    def is_recovering(self, now: float, job: JobSummary) -> bool:
+        has_moved = self.wait_has_ended(now, job)
         return has_moved and not (job.failed or job.ever_told_to_end or self.record.cause is Cause.EXITED)
 
     def has_recovered(self, now: float, job: JobSummary) -> bool:
