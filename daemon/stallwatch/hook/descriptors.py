@@ -91,7 +91,7 @@ class OwnEventLoop(asyncio.SelectorEventLoop):
     # asyncio calls the next two for the pair of sockets through which other threads wake the loop.
     def _make_self_pipe(self) -> None:
         self._ssock, self._csock = own_socket_pair()
-        self.add_reader(self._ssock.fileno(), self._read_from_self)
+        self._add_reader(self._ssock.fileno(), self._read_from_self)  # type: ignore[attr-defined]
 
     def _read_from_self(self) -> None:
         if self._ssock.is_lost or self._csock.is_lost:

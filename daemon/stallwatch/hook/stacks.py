@@ -93,7 +93,7 @@ def handled_by(thread: int) -> Failure | None:
     info = sys._current_exceptions().get(thread)  # type: ignore[attr-defined, unused-ignore]
     error = info[1] if isinstance(info, tuple) else info
     failure = failure_of(error, uncaught=False)
-    if failure is None or error.__traceback__ is None:
+    if failure is None or error is None or error.__traceback__ is None:
         return failure
     handler = error.__traceback__.tb_frame
     return replace(failure, is_fatal=_does_not_recover(handler.f_code.co_filename, handler.f_lineno or 0))
