@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from stallwatch.diagnosis.activity import ended_thread, raised
 from stallwatch.diagnosis.branches import catching_handler, quote
 from stallwatch.diagnosis.view import Finding, JobView, Why
+from stallwatch.diagnosis.wording import agree
 from stallwatch.model.blockers import BlockerKind
 from stallwatch.model.evidence import Failure, FirstError, RankEvidence
 from stallwatch.model.frames import Stack, user_frame
@@ -37,14 +38,14 @@ def exception(job: JobView, finding: Finding, rank: RankEvidence) -> Why | None:
     if not failure.uncaught and any(x and x.frames == failure.frames for x in others):
         return None  # the other ranks are in the same except block
     theirs = ((number, job.ranks[number].failure) for number in finding.culprits if number in job.ranks)
-    alike = name_ranks(number for number, x in theirs if x and (x.type, x.frames) == (failure.type, failure.frames))
-    summary = f"{sentence(alike)} raised {_named(failure)}."
+    alike = [number for number, x in theirs if x and (x.type, x.frames) == (failure.type, failure.frames)]
+    summary = f"{sentence(name_ranks(alike))} raised {_named(failure)}."
     quotes = _raised_at(job, f"Rank {rank.rank} raised the exception at", failure.frames)
     if failure.first:
         summary += f" That came from an earlier {_named(failure.first)}."
         quotes += _raised_at(job, "The earlier exception was raised at", failure.first.frames)
     if rank.exit is None and (failure.uncaught or failure.is_fatal):
-        summary += " Its process is still running."
+        summary += f" {agree(alike, 'Its process is', 'Their processes are')} still running."
     advice = "Fix that exception. Also make sure that error handling and clean-up code do not wait for other ranks."
     if finding.verdict.cause is Cause.STALLED and not (failure.uncaught or failure.is_fatal):
         advice = "The rank has caught that exception. If it tries again and again, limit the number of tries."

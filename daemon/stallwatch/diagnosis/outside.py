@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stallwatch.diagnosis.activity import holds_exception, without_followers
 from stallwatch.diagnosis.blockers import describe
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides
-from stallwatch.diagnosis.waits import WaitGraph
+from stallwatch.diagnosis.waits import Operation, WaitGraph
 from stallwatch.diagnosis.wording import agree, ranks_are
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import duration, sentence
@@ -51,7 +51,7 @@ def blame_lock_holder(job: JobView, graph: WaitGraph, cycles: Sequence[list[int]
         summary=f"{ranks_are(lock.late)} holding {lock.name}, and waiting in {blocking.in_sentence}. "
         f"{ranks_are(lock.waiters)} waiting for that lock, so {agree(lock.waiters, 'it', 'they')} cannot get there.",
         undecided=is_undecided,
-        sides=fold_sides((r, f"waiting in {graph.waits[r][0].what}", "", x.stack) for r, x in origins.items()),
+        sides=fold_sides((rank, _waiting(graph.waits[rank][0]), "", x.stack) for rank, x in origins.items()),
         waits=graph.listing(holders),
         advice="Take the locks in the same order on every rank."
         if is_undecided
@@ -77,6 +77,10 @@ def find_idle(job: JobView) -> Finding | None:
         sides=fold_sides((x.rank, describe(x.blocker) if x.blocker else "not moving", "", x.stack) for x in alive),
     )
     return Finding(verdict, {each.rank: Origin(each.stack) for each in suspects})
+
+
+def _waiting(operation: Operation) -> str:
+    return f"waiting {'for' if operation.is_lock else 'in'} {operation.what}"
 
 
 def _waiting_origin(job: JobView, graph: WaitGraph, rank: int) -> Origin:

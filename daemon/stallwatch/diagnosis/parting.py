@@ -1,6 +1,6 @@
 """Compares the stacks of two calls beyond the user's own frames: inside a framework, or on different threads."""
 
-from stallwatch.model.frames import Frame, Stack, is_standard_file, is_user_file
+from stallwatch.model.frames import Frame, Stack, is_of_python_thread, is_standard_file, is_user_file
 from stallwatch.model.text import sentence
 
 _MAX_CALLS = 4
@@ -26,7 +26,7 @@ def framework_note(ours: Stack, theirs: Stack, us: str, them: str) -> str:
 
 def second_thread(ours: Stack, theirs: Stack) -> Stack | None:
     """The one of two stacks that is on a helper thread, if they are on threads with different tasks."""
-    threaded = [stack for stack in (ours, theirs) if stack and stack[-1].function == "_bootstrap"]
+    threaded = [stack for stack in (ours, theirs) if is_of_python_thread(stack)]
     if not (threaded and _task(ours) and _task(theirs)) or _task(ours) == _task(theirs):
         return None
     is_real = all(

@@ -315,6 +315,8 @@ def _shared_group(job: JobView, finding: Finding, rank: RankEvidence) -> Why | N
         f"{sentence(first)} made that call on a second thread, which runs {task_name(helper)}, and {second} on "
         "another. Two threads share this group, so the order of their calls is left to chance.",
         "Give the background thread a group of its own, from new_group(). For async_save, pass it as process_group.",
+        _quote(job, f"{sentence(first)} called it from the second thread at", user_frame(helper))
+        + _quote(job, f"{sentence(second)} called at", user_frame(theirs if helper is mine else mine)),
     )
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence
-from stallwatch.model.frames import Stack, user_frame
+from stallwatch.model.frames import Stack, is_of_python_thread, user_frame
 from stallwatch.model.verdict import Quote, Side, Verdict
 from stallwatch.model.vocabulary import Presence, Reason
 
@@ -125,7 +125,7 @@ class JobView:
 
         An operation that autograd's thread called has no frame of the user's code, so the closest substitute is used.
         """
-        if user_frame(entry.frames):
+        if user_frame(entry.frames) or is_of_python_thread(entry.frames):
             return Origin(entry.frames)
         each = self.ranks[rank]
         if each.wait and not entry.done and each.groups[entry.group].group.on_host and entry is each.entries[-1]:

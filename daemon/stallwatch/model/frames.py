@@ -45,6 +45,11 @@ def is_standard_file(file: str) -> bool:
     return bool(_STANDARD.search(file))
 
 
+def is_of_python_thread(stack: Stack) -> bool:
+    """Whether the stack is that of a threading.Thread: not the main thread, and not one of autograd's."""
+    return bool(stack) and stack[-1].function == "_bootstrap" and stack[-1].file.endswith("threading.py")
+
+
 def user_frame(stack: Stack) -> Frame | None:
     """The innermost frame that is neither the standard library nor an installed package."""
     return next((frame for frame in stack if is_user_file(frame.file)), None)
