@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.kernel.reader import KernelReader
 from stallwatch.agent.kernel.remains import LastCallMemory, MemoryEvents
 from stallwatch.agent.kernel.system_calls import CallKind
+from stallwatch.agent.kernel.traffic import Children
 from stallwatch.agent.ranks.error_log import ErrorLogs
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.rhythm import Rhythm
@@ -52,7 +53,9 @@ class RankWatcher:
         self._kernel = KernelReader(supervisor, "traffic_sampling")
         self._rhythms: WeakValueDictionary[str, Rhythm] = WeakValueDictionary()  # by job
         self._last_calls: dict[Rank, LastCallMemory] = {}
-        self._reading_from_children: set[Rank] = set()  # as the kernel showed at the last check
+        # As the kernel showed at the last check.
+        self._reading_from_children: set[Rank] = set()
+        self._sleeping: set[Rank] = set()
         self.on_exit: Callable[[Rank, Exit], None] = lambda rank, end: None  # called as early as possible
         self.on_tick: Callable[[float], None] = lambda disconnected_s: None
 
@@ -109,9 +112,11 @@ class RankWatcher:
     async def _check_for_work(self, ranks: list[Rank]) -> None:
         awaited = {x.process.pid: Awaits.CHILDREN for x in self._reading_from_children.intersection(ranks)}
         awaited |= {x.process.pid: x.heartbeat.awaits for x in ranks if x.heartbeat.awaits is not Awaits.NOBODY}
-        children = await self._scanner.children_usage(awaited)
-        self._reading_from_children.clear()
-        await asyncio.gather(*(self._sample_traffic(x, children.get(x.process.pid, {})) for x in ranks))
+        sleeping = {x.process.pid: Awaits.CHILDREN for x in self._sleeping.intersection(ranks)}
+        children = await self._scanner.children_usage(sleeping | awaited)
+        self._reading_from_children, self._sleeping = set(), set()
+        of_rank = {x: Children(children.get(x.process.pid, {}), x.process.pid in awaited) for x in ranks}
+        await asyncio.gather(*(self._sample_traffic(rank, of_rank[rank]) for rank in ranks))
         for rank in ranks:
             pid = rank.process.pid
             if rank.exit or rank.still_s < TICK_S:
@@ -119,18 +124,20 @@ class RankWatcher:
             # If the scan failed, the rank's children may have been working, so this time must not count as idle.
             if pid in children or pid not in awaited:
                 stack = self._inspector.pyspy_stack(rank)
-                rank.check_for_work(children.get(pid, {}), stack.frames if stack else None)
+                rank.check_for_work(children[pid] if pid in awaited else {}, stack.frames if stack else None)
             if rank.is_silent and not rank.stopped:
                 self._inspector.refresh_stack_in_background(rank)
             self._reporter.report_soon_if_changed(rank)
 
-    async def _sample_traffic(self, rank: Rank, children: Collection[int]) -> None:
+    async def _sample_traffic(self, rank: Rank, children: Children) -> None:
         """A rank that waits for its peers is left out: its work decides nothing, and most ranks of a hang do wait."""
         heartbeat = rank.heartbeat
         if heartbeat.activity and not (rank.is_in_known_wait or heartbeat.paused or rank.is_silent):
             sample = rank.traffic = await self._kernel.traffic(rank.process, heartbeat.activity, children)
             if sample and (sample.call.kind is CallKind.CHILD or any(x.startswith("pipe:") for x in sample.awaited)):
                 self._reading_from_children.add(rank)
+            elif sample and sample.call.kind in (CallKind.SLEEP, CallKind.FUTEX):
+                self._sleeping.add(rank)
 
     def _log_silence(self) -> None:
         before, self._silent = self._silent, {rank for rank in self._ranks if rank.is_silent}

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from dataclasses import replace
 from types import FrameType
@@ -45,6 +46,7 @@ def watch(torch: Any) -> None:
     _watch_threads()
     _watch_futures()
     _watch_children()
+    _watch_tracebacks()
     with contextlib.suppress(AttributeError, TypeError):  # before torch 2.5 it has another name
         _watch_out_of_memory(torch.OutOfMemoryError)
     os.register_at_fork(after_in_child=_forget)
@@ -135,6 +137,19 @@ def _watch_children() -> None:
         return code
 
     multiprocessing.popen_fork.Popen.poll = noting  # type: ignore[method-assign, assignment]
+
+
+def _watch_tracebacks() -> None:
+    """Code that catches an exception often prints or logs its traceback, and then goes on."""
+    initialise = traceback.TracebackException.__init__
+
+    @functools.wraps(initialise)
+    def noting(*arguments: Any, **keywords: Any) -> None:
+        initialise(*arguments, **keywords)
+        with problems.reported("noting an exception"):
+            note_caught(stacks.failure_of(sys.exc_info()[1], uncaught=False))
+
+    traceback.TracebackException.__init__ = noting  # type: ignore[method-assign]
 
 
 def _watch_out_of_memory(kind: Any) -> None:

@@ -4,6 +4,7 @@ See model/last_call.py for why. The listener runs on the job's threads, so what 
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import struct
@@ -37,6 +38,8 @@ class LastCallWriter:
             descriptor = os.memfd_create(last_call.MEMORY_NAME)
             os.ftruncate(descriptor, last_call.SIZE)
             self._memory, self.descriptor = mmap.mmap(descriptor, last_call.SIZE), descriptor
+            # Freeing it would close its descriptor, whose number the job may have closed and used again.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
             os.register_at_fork(after_in_child=self._detach)
             tap(self._c10d, "_check_single_tensor", self._note)
 

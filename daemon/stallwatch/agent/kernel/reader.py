@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from stallwatch.agent.kernel import sockets
 from stallwatch.agent.kernel.blockers import read_waits
-from stallwatch.agent.kernel.traffic import TrafficSample, take_sample
+from stallwatch.agent.kernel.traffic import Children, TrafficSample, take_sample
 from stallwatch.agent.ranks.process import Process
 from stallwatch.model.blockers import Activity, Blocker
 from stallwatch.runtime.supervisor import Supervisor
@@ -30,11 +30,10 @@ class KernelReader:
         self._connections: tuple[float, dict[int, sockets.Connection]] | None = None
         self._running: set[int] = set()  # so that one hung process takes only one thread
 
-    async def traffic(self, process: Process, activity: Activity, children: Collection[int]) -> TrafficSample | None:
+    async def traffic(self, process: Process, activity: Activity, children: Children) -> TrafficSample | None:
         def read() -> TrafficSample | None:
             thread = process.thread_id(activity.thread)
-            readers = [process.pid, *children] if activity.fetch_is_overdue else children  # it may load on threads
-            return take_sample(process.pid, thread, activity.log_descriptors, readers, self._local_connections)
+            return take_sample(process.pid, thread, activity, children, self._local_connections)
 
         return await self._run(process.pid, read)
 

@@ -5,68 +5,85 @@ import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stallwatch.agent.kernel import descriptors, sockets
 from stallwatch.agent.kernel.sockets import Connection
 from stallwatch.agent.kernel.system_calls import CallKind, SystemCall, blocked_in
+from stallwatch.model.blockers import Activity
 
 # Bytes in a second. A retry loop that logs a traceback, or polls a store, stays below these.
+DISK_RATE = 256 << 10
 BULK_RATE = 32 << 10
 READ_RATE = 4 << 10
 STREAM_RATE = 512  # on a socket that only receives, or only sends
 ANSWER_BYTES = 32  # more than a keep-alive
-MAX_FILES = 256
+MAX_FILES, MAX_FILES_OF_CHILD = 256, 16
 MAX_CHILDREN = 32
-_LOG_NAME = re.compile(r"\.(log|out|err)$")
+_LOG_NAME = re.compile(r"\.(log|out|err)$|\blogs?\b[^/]*\.txt$")
+
+LocalConnections = Callable[[], Mapping[int, Connection]]
+
+
+class Children(NamedTuple):
+    """The child processes of a rank that is being sampled."""
+
+    pids: Collection[int] = ()
+    are_awaited: bool = False  # otherwise the rank only sleeps, and may be polling for them
+
+
+@dataclass(frozen=True)
+class FileUse:
+    """The counters of one thread or process, and the positions in its open files."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)  # the lines of its file `io`
+    positions: Mapping[tuple[int, str], int] = field(default_factory=dict)  # except in logs
+    logged_bytes: int = 0  # in those logs that are files
+
+    def rise(self, before: "FileUse", *names: str) -> int:
+        return sum(self.counts.get(name, 0) - before.counts.get(name, 0) for name in names)
 
 
 @dataclass(frozen=True)
 class TrafficSample:
-    """The counters of a rank's training thread, and of the files and sockets that it may be using."""
+    """What a rank's training thread is blocked in, and the counters of the files and sockets that it may be using."""
 
     at: float
-    thread: Mapping[str, int] = field(default_factory=dict)  # the lines of its file `io`
-    children_bytes: Mapping[int, int] = field(default_factory=dict)
-    call: SystemCall = field(default_factory=SystemCall)
-    awaited: frozenset[str] = frozenset()  # the files and sockets that the call is about
-    files: Mapping[tuple[int, str], int] = field(default_factory=dict)  # the position in each, except in logs
-    logged_bytes: int = 0  # in those logs that are files
-    connections: Mapping[str, Connection] = field(default_factory=dict)  # its children's too
+    call: SystemCall
+    awaited: frozenset[str]  # the files and sockets that the call is about
+    thread: FileUse
+    processes: Mapping[int, FileUse]  # its own, and its children
+    awaited_children: frozenset[int]
+    connections: Mapping[str, Connection]  # its children's too
+    fetch_is_overdue: bool
 
 
 def take_sample(
-    pid: int,
-    thread: int,
-    log_descriptors: Collection[int],
-    children: Collection[int],
-    local_connections: Callable[[], Mapping[int, Connection]],
+    pid: int, thread: int, activity: Activity, children: Children, local_connections: LocalConnections
 ) -> TrafficSample | None:
     """None if the agent may not read the process."""
     call, counts, opened = blocked_in(pid, thread), _io(f"/proc/{pid}/task/{thread}/io"), descriptors.targets(pid)
     if not (counts and opened):
         return None
-    logs = {opened.get(number) for number in (1, 2, *log_descriptors)}
-    files, logged = {}, {}
-    for number, target in [each for each in opened.items() if descriptors.is_file(each[1])][-MAX_FILES:]:
-        position = descriptors.open_file(pid, number).position
-        if target in logs or _LOG_NAME.search(target):
-            logged[number] = position
-        else:
-            files[number, target] = position
-    connections, children_bytes = connections_of(pid, opened, local_connections), {}
-    for child in list(children)[:MAX_CHILDREN]:
+    logs = {opened.get(number, "") for number in (1, 2, *activity.log_descriptors)}
+    connections, processes = connections_of(pid, opened, local_connections), {pid: FileUse(_io(f"/proc/{pid}/io"))}
+    for child in list(children.pids)[:MAX_CHILDREN]:
         own = {number: x for number, x in descriptors.targets(child).items() if x not in connections}
         connections |= connections_of(child, own, local_connections)
-        children_bytes[child] = sum(_io(f"/proc/{child}/io").get(name, 0) for name in ("rchar", "read_bytes"))
-    awaited = frozenset(filter(None, (call.path, *map(opened.get, call.descriptors))))
+        processes[child] = _file_use(child, _io(f"/proc/{child}/io"), own, logs, MAX_FILES_OF_CHILD)
     return TrafficSample(
-        time.monotonic(), counts, children_bytes, call, awaited, files, sum(logged.values()), connections
+        at=time.monotonic(),
+        call=call,
+        awaited=frozenset(filter(None, (call.path, *map(opened.get, call.descriptors)))),
+        thread=_file_use(pid, counts, opened, logs, MAX_FILES),
+        processes=processes,
+        awaited_children=frozenset(children.pids if children.are_awaited else ()),
+        connections=connections,
+        fetch_is_overdue=activity.fetch_is_overdue,
     )
 
 
-def connections_of(
-    pid: int, opened: Mapping[int, str], local_connections: Callable[[], Mapping[int, Connection]]
-) -> dict[str, Connection]:
+def connections_of(pid: int, opened: Mapping[int, str], local_connections: LocalConnections) -> dict[str, Connection]:
     """The TCP connections among these descriptors, by their targets."""
     numbers = {inode: number for number, target in opened.items() if (inode := descriptors.socket_inode(target))}
     if not numbers:
@@ -78,37 +95,57 @@ def connections_of(
 def data_has_moved(before: TrafficSample, now: TrafficSample) -> bool:
     """Whether the rank has moved real data between the samples."""
     seconds = max(now.at - before.at, 0.5)
-    read_by_children = sum(count - before.children_bytes.get(pid, 0) for pid, count in now.children_bytes.items())
-    return (
-        read_by_children >= BULK_RATE * seconds
-        or _files_moved(before, now, seconds)
-        or _sockets_moved(before, now, seconds)
-        or _was_answered(before, now, seconds)
-    )
+    if _files_moved(before.thread, now.thread, seconds) or _was_answered(before, now, seconds):
+        return True
+    if _waits_for_one_thing(before, now):
+        return _sockets_moved(before, now, seconds, now.awaited)
+    return _others_moved_files(before, now, seconds) or _sockets_moved(before, now, seconds, now.connections)
 
 
-def _files_moved(before: TrafficSample, now: TrafficSample, seconds: float) -> bool:
-    def rise(name: str) -> int:
-        return now.thread.get(name, 0) - before.thread.get(name, 0)
+def _waits_for_one_thing(before: TrafficSample, now: TrafficSample) -> bool:
+    """Whether the thread stays on one connection, file or lock. What its other threads move does not help it then."""
+    is_named = all(x in now.connections or descriptors.is_file(x) for x in now.awaited)
+    return bool(now.awaited) and now.awaited == before.awaited and is_named and not now.awaited_children
 
-    written = rise("wchar") - max(0, now.logged_bytes - before.logged_bytes)
-    if rise("read_bytes") > 0 or rise("rchar") >= READ_RATE * seconds or written >= BULK_RATE * seconds:
+
+def _files_moved(before: FileUse, now: FileUse, seconds: float) -> bool:
+    read, dirtied = now.rise(before, "rchar"), now.rise(before, "write_bytes")
+    written = now.rise(before, "wchar") - max(0, now.logged_bytes - before.logged_bytes)
+    if now.rise(before, "read_bytes") > 0 or read >= READ_RATE * seconds:
+        return True
+    if written >= BULK_RATE * seconds or dirtied >= DISK_RATE * seconds:
         return True
     # A few bytes count if they went to or from a file that is not a log. A pipe or a terminal gives neither sign.
-    has_advanced = any(position != before.files.get(file, 0) for file, position in now.files.items())
-    return (has_advanced and rise("rchar") + rise("wchar") > 0) or (written > 0 and rise("write_bytes") > 0)
+    has_advanced = any(position != before.positions.get(file, 0) for file, position in now.positions.items())
+    return (has_advanced and now.rise(before, "rchar", "wchar") > 0) or (written > 0 and dirtied > 0)
 
 
-def _sockets_moved(before: TrafficSample, now: TrafficSample, seconds: float) -> bool:
-    """A retry sends about as much as it receives. A download or an upload goes one way, however slowly."""
+def _others_moved_files(before: TrafficSample, now: TrafficSample, seconds: float) -> bool:
+    """Other threads and child processes. Any data counts in a child that is awaited, and otherwise only a lot."""
+    pairs = {pid: (before.processes[pid], use) for pid, use in now.processes.items() if pid in before.processes}
+    if now.fetch_is_overdue:
+        return sum(use.rise(earlier, "rchar", "read_bytes") for earlier, use in pairs.values()) >= BULK_RATE * seconds
+    awaited = (pair for pid, pair in pairs.items() if pid in now.awaited_children)
+    if any(use.rise(earlier, "rchar") > 0 or _files_moved(earlier, use, seconds) for earlier, use in awaited):
+        return True
+    return sum(use.rise(earlier, "read_bytes", "write_bytes") for earlier, use in pairs.values()) >= DISK_RATE * seconds
+
+
+def _sockets_moved(before: TrafficSample, now: TrafficSample, seconds: float, targets: Collection[str]) -> bool:
+    """A retry sends about as much as it receives. A download or an upload goes one way, however slowly.
+
+    Beside a thread that sleeps, a slow upload is more likely to be a logger's, so there it takes a lot of data.
+    """
+    is_asleep = before.call.kind is now.call.kind is CallKind.SLEEP
     total = 0
-    for target, connection in now.connections.items():
-        earlier = before.connections.get(target)
+    for target in now.connections.keys() & targets:
+        earlier, connection = before.connections.get(target), now.connections[target]
         sent = connection.sent - (earlier.sent if earlier else 0)
         received = connection.received - (earlier.received if earlier else 0)
-        if earlier and not (sent and received) and sent + received >= STREAM_RATE * seconds:
-            return True
-        total += sent + received
+        if sent + received >= STREAM_RATE * seconds:  # a store's server answers thousands of small polls
+            if earlier and not (sent and received) and (received or not is_asleep):
+                return True
+            total += sent + received
     return total >= BULK_RATE * seconds
 
 
@@ -126,6 +163,19 @@ def _was_answered(before: TrafficSample, now: TrafficSample, seconds: float) -> 
         if not (connection or earlier.is_connecting) and earlier.waited_s + seconds < before.call.timeout_s:
             return True
     return False
+
+
+def _file_use(pid: int, counts: Mapping[str, int], opened: Mapping[int, str], logs: set[str], most: int) -> FileUse:
+    """A file counts as a log by its name, by who writes to it, or because it was opened for appending."""
+    files = [each for each in opened.items() if descriptors.is_file(each[1])]
+    positions, logged = {}, 0
+    for number, target in dict([*files[:2], *files[-most:]]).items():  # the first two may be its output
+        file = descriptors.open_file(pid, number)
+        if target in logs or _LOG_NAME.search(target) or file.flags & os.O_APPEND:
+            logged += file.position
+        else:
+            positions[number, target] = file.position
+    return FileUse(counts, positions, logged)
 
 
 def _io(path: str) -> dict[str, int]:

@@ -91,7 +91,7 @@ class WorkMeter:
 
 
 def _has_computed(before: _Signs, now: _Signs, is_one_call: bool) -> bool:
-    if _children_worked(before.children, now.children) or now.helper_work != before.helper_work:
+    if _children_were_busy(before.children, now.children) or now.helper_work != before.helper_work:
         return True
     if before.usage is None or now.usage is None:
         return now.place != before.place  # some sandboxes keep no figures for a thread
@@ -105,12 +105,13 @@ def _has_moved_data(before: _Signs, now: _Signs) -> bool:
     if before.traffic and now.traffic:
         return data_has_moved(before.traffic, now.traffic)
     # Without samples nothing tells data from a log, so any byte counts.
-    return bool(before.usage and now.usage and now.usage.moved_bytes != before.usage.moved_bytes)
+    pairs = [(before.usage, now.usage), *((before.children.get(pid), usage) for pid, usage in now.children.items())]
+    return any(earlier and usage and usage.moved_bytes != earlier.moved_bytes for earlier, usage in pairs)
 
 
-def _children_worked(before: Mapping[int, ThreadUsage], now: Mapping[int, ThreadUsage]) -> bool:
+def _children_were_busy(before: Mapping[int, ThreadUsage], now: Mapping[int, ThreadUsage]) -> bool:
     return any(
-        usage.was_busy_since(before[pid]) or usage.moved_bytes != before[pid].moved_bytes
+        usage.was_busy_since(before[pid])
         if pid in before
         else usage.active_s > 0.1  # a build runs one short compiler after another
         for pid, usage in now.items()
