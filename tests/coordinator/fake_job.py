@@ -26,8 +26,10 @@ class FakeJob:
         self.machine = JobMachine(Policy(**policy), now, now - 100 if started_at is None else started_at)
         self.left_open = tuple(left_open)
         self.calls = None  # while it is stopped: what each rank waits in, or None for a rank that has not called it
-        self.step = 1
+        self.step, self._steps_apart = 1, 0
         self.is_late_rank_working = False
+        self.moving = set()  # ranks that go on training while the others are stopped
+        self.group = range(3)  # the members of the group in which the stopped ranks wait
         self.is_unreadable = False  # inspections then show no fault
         self.ranks = {number: {} for number in range(3)}  # further evidence on each rank
         self.facts = {}  # overrides in the summary
@@ -51,6 +53,7 @@ class FakeJob:
         until = self.now + seconds
         while self.now < until and self.machine.state is not State.ENDED:
             self.step += self.calls is None
+            self._steps_apart += bool(self.calls and self.moving)
             event = m.Tick()
             while event:
                 effects, event = self.machine.handle(event, self.now, self.summary()), None
@@ -89,8 +92,9 @@ class FakeJob:
             failed=dead,
             progress=sum(map(self._progress_of, range(3))),
             progress_of=self._progress_of,
-            still_s=still_s,
-            idle_s=0.0 if self.is_late_rank_working else still_s,
+            still_s=0.0 if self.moving else still_s,
+            idle_s=0.0 if self.is_late_rank_working or self.moving else still_s,
+            longest_still_s=still_s * waiting,
             waiting=waiting,
             waited_s=still_s * waiting,
             timeout_s=WORLD.timeout_s * waiting,
@@ -106,15 +110,17 @@ class FakeJob:
         return 0.0 if self.calls is None else self.now - self.stopped_at
 
     def _progress_of(self, number):
-        return 2 * self.step + bool(self.calls and self.calls[number])
+        return 2 * self.step + self._steps_apart * (number in self.moving) + bool(self.calls and self.calls[number])
 
-    def _diagnosis(self, previous=None, settled=False):
+    def _diagnosis(self, previous=None, settled=False, scope=None):
         ranks = []
         for number, call in enumerate(self.calls or [None] * 3):
             idle_s = 0.0 if self.is_late_rank_working and not call else self._still_s()
             facts = {"still_s": self._still_s(), "idle_s": idle_s, **self.ranks[number]}
-            ranks.append(rank(number, WORLD, 1, [call] if call else [], **facts))
-        evidence = live(*ranks, settled=settled)
+            facts |= {"still_s": 0.0, "idle_s": 0.0} if number in self.moving else {}
+            its_group = group(self.group) if number in self.group else group([number], name="rest")
+            ranks.append(rank(number, its_group, 1, [call] if call else [], **facts))
+        evidence = replace(live(*ranks, settled=settled), world_size=3, **vars(scope or m.Scope()))
         if previous:
             evidence = replace(
                 evidence, settled=is_settled(previous.evidence, evidence, self.now - previous.collected_at)
@@ -126,13 +132,15 @@ class FakeJob:
             case m.AdoptIncidents():
                 return m.Adopted(self.left_open)
             case m.Inspect():
-                return m.Inspected(effect, self._diagnosis(effect.previous), self.now)
+                return m.Inspected(effect, self._diagnosis(effect.previous, scope=effect.scope), self.now)
             case m.Sample():
                 return m.Sampled(self.disputed)
             case m.Confirm():
-                return m.Confirmed(effect, self._diagnosis(settled=effect.evidence.settled))
+                return m.Confirmed(
+                    effect, self._diagnosis(settled=effect.evidence.settled, scope=effect.inspection.scope)
+                )
             case m.Recheck():
-                return m.Rechecked(self._diagnosis(settled=effect.was_proven))
+                return m.Rechecked(self._diagnosis(settled=effect.was_proven, scope=effect.scope))
             case m.InspectForWarning():
                 return m.InspectedForWarning(effect.kind, self._diagnosis())
             case m.OpenIncident():

@@ -80,11 +80,12 @@ def test_the_tries_at_a_near_timeout_warning_end_at_the_timeout():
 
 
 def test_a_job_that_does_nothing_gets_one_warning_for_each_pause():
-    job = stopped([None] * 3, 600)
+    job = stopped([None] * 3, 50)
     assert "no rank is waiting" in job.explanation
+    job.run(150)
     job.resume()
     job.run(5).stop(None, None, None)
-    assert ([x.kind for x in job.run(600).seen(m.Warn)], job.verdicts) == (["no_progress"] * 2, [])
+    assert ([x.kind for x in job.run(200).seen(m.Warn)], job.verdicts) == (["no_progress"] * 2, [])
 
 
 def test_waits_that_are_usual_in_a_job_are_no_longer_inspected():

@@ -31,7 +31,7 @@ def waiting(number, world=THREE, operation="all_reduce", **facts):
             [waiting(0), waiting(1, operation="barrier"), rank(2, THREE, 1)], {"still_s": 5}, 25, id="a tie waits"
         ),
         pytest.param(
-            [waiting(0), waiting(1), waiting(2, operation="barrier", told_to_end=True)],
+            [waiting(n, operation="barrier" if n == 2 else "all_reduce", told_to_end=True) for n in range(3)],
             {},
             60,
             id="clean-up after Ctrl-C",

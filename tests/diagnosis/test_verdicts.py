@@ -230,13 +230,15 @@ finish()
         (11, 9, [8], "Only we took this branch"),
         (12, 9, [8], "They took this branch, but we did not"),
         (7, 12, [6], "Only we entered this except block"),
-        (13, 5, [1, 2], "We left this loop before they did"),
-        (5, 13, [1, 2], "We stayed in this loop after they left it"),
-        (5, 12, [2], "This line can make some ranks skip code that others run"),
+        (13, 5, [1, 2, 3, 6], "We left this loop before they did"),
+        (5, 13, [1, 2, 3, 6], "We stayed in this loop after they left it"),
+        (5, 12, [2, 3], "We took this branch (a guess)"),
     ],
 )
 def test_the_separating_line_is_quoted(ours, theirs, lines, claim):
-    quotes = separating_quotes({"t.py": SOURCE}, Frame("t.py", ours, "f"), Frame("t.py", theirs, "f"), "we", "they")
+    quotes = separating_quotes(
+        {"t.py": SOURCE}, (Frame("t.py", ours, "f"),), (Frame("t.py", theirs, "f"),), "we", "they"
+    )
     assert ([x.place.line for x in quotes], quotes[0].claim) == (lines, claim)
     assert quotes[0].text == SOURCE.lstrip("\ufeff").splitlines()[lines[0] - 1].strip()
 
@@ -307,7 +309,8 @@ def test_a_stuck_loader_worker_is_known_by_its_stack(name, frames, is_quoted):
 
 def test_an_elif_is_quoted_rather_than_the_if_that_nobody_took():
     sources = {"t.py": "if a:\n    x()\nelif b:\n    y()\nz()\n"}
-    assert separating_quotes(sources, Frame("t.py", 4, "f"), Frame("t.py", 5, "f"), "we", "they")[0].text == "elif b:"
+    ours, theirs = (Frame("t.py", 4, "f"),), (Frame("t.py", 5, "f"),)
+    assert separating_quotes(sources, ours, theirs, "we", "they")[0].text == "elif b:"
 
 
 def test_a_fault_that_the_job_outlived_is_not_blamed():

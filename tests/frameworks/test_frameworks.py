@@ -1,5 +1,6 @@
 """Code that we did not write, under its own launcher: once healthy, and once with a fault that its users meet."""
 
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,7 @@ CASES = {
     "pipeline": Case(ranks(3), 3, "deadlock", "data_imbalance", 0),
     "fsdp_tensor_parallel": Case(ranks(4), 4, "deadlock", "branch", 0, "/torch/distributed/checkpoint/"),
     "compiled": Case(ranks(3), 3, "mismatch", "branch", 1),
+    "ray_train": Case(python, 3, "mismatch", "branch", 0),
     "spawn": Case(python, 3, "mismatch", "branch", 2),
     "elastic": Case(ranks(3, "--max-restarts", "1"), 3, "stalled", "unknown", 1),
     "deepspeed_zero": Case(deepspeed, 3, "deadlock", "branch", 0, "/deepspeed/"),
@@ -78,3 +80,11 @@ def test_a_fault_is_traced_to_the_users_line_and_the_librarys(tmp_path, name):
     library = watcher.incidents()[0]["culprits"][0]["library"]
     assert case.library in library["file"] if case.library else library is None, watcher.stderr
     assert watcher.process.returncode == (0 if name == "elastic" else 86)
+
+
+def test_a_callback_that_evaluates_on_one_rank_is_found_inside_the_trainer(tmp_path):
+    watcher = launch(tmp_path, "hf_trainer", "callback")
+    [incident] = watcher.incidents()
+    assert (incident["cause"], [x["rank"] for x in incident["culprits"]]) == ("mismatch", [0]), watcher.stderr
+    assert re.search(r"stacks part in .* into .*evaluate.* into training_step", watcher.stderr), watcher.stderr
+    assert "if state.is_world_process_zero and state.global_step == 3:" in watcher.stderr

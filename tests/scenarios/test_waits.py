@@ -8,8 +8,9 @@ from dataclasses import replace
 import pytest
 
 from tests.scenarios.backends import GLOO, ON_RIG
+from tests.scenarios.harness import environment, run, start_run, torchrun
 from tests.scenarios.live import check, run_scenario
-from tests.scenarios.table import healthy, mismatch, stalled
+from tests.scenarios.table import deadlock, healthy, mismatch, stalled
 
 REPORTED = (
     stalled("event_writer_died", 2, "exception", (0,), "No space left on device"),
@@ -23,8 +24,23 @@ REPORTED = (
     healthy("upload_by_a_worker", 2),
     healthy("others_poll_for_a_download", 2),
 )
-SCENARIOS = [replace(x, script="reported.py", needs_ptrace=True) for x in REPORTED]
-IN_CI = ()
+OWN = (
+    stalled("silent_server", 2, "io", (1,), "its connection to 127.0.0.1:"),
+    stalled("retries_and_logs", 2, "unknown", (1,), "Rank 1 is sleeping"),
+    deadlock("collective_under_a_lock", 2, "unknown", (0,), "cache.lock", proven_on_gloo=False),
+    stalled("key_never_set", 2, "store", (1,), "the key `rollouts/4`"),
+    stalled("clean_up_blocks_everywhere", 2, "exception", (0, 1), "came from an earlier KeyError"),
+    mismatch("logged_and_skipped", 3, "exception", (1,), "rank 1 caught ValueError"),
+    stalled("one_part_hangs", 4, "unknown", (3,), "The rest of the job is still making progress", dumps=2),
+    healthy("waits_that_grow", 2),
+    healthy("long_numerical_call", 2),
+    healthy("allowed_wait", 2, variables={"STALLWATCH_ALLOW_WAITS_IN": "save, wait_for_*"}),
+)
+SCENARIOS = [
+    *(replace(each, script="reported.py", needs_ptrace=True) for each in REPORTED),
+    *(replace(each, script="waits.py", needs_ptrace=True) for each in OWN),
+]
+IN_CI = ("event_writer_died", "silent_server", "collective_under_a_lock", "clean_up_blocks_everywhere")
 
 
 @pytest.mark.parametrize(
@@ -41,3 +57,23 @@ IN_CI = ()
 )
 def test_scenario(tmp_path, backend, scenario):
     check(run_scenario(tmp_path, scenario, backend), scenario)
+
+
+def test_an_endless_loop_is_called_busy_and_ended_at_the_jobs_hard_limit(tmp_path):
+    env = environment(LONG_S=0, STALLWATCH_HARD_LIMIT="8s")
+    flags = ("--stall-after", "2", "--on-incident", "abort")
+    watcher = run(tmp_path, torchrun("waits.py", "endless_loop", tmp_path), *flags, env=env)
+    [warning], [incident] = watcher.warnings("busy"), watcher.incidents()
+    assert (warning["rank"], "computing at common.py:" in warning["message"]) == (1, True)
+    assert ([x["rank"] for x in incident["culprits"]], watcher.process.returncode) == ([1], 86)
+    assert "hard limit" in incident["notes"][0]
+
+
+@pytest.mark.exhaustive
+def test_a_rank_in_a_debugger_is_reported_and_left_alone(tmp_path):
+    command, flags = torchrun("waits.py", "forgotten_breakpoint", tmp_path), ("--hard-limit", "3")
+    with start_run(tmp_path, command, *flags, "--on-incident", "abort", env=environment(LONG_S=0)) as watcher:
+        watcher.until(lambda: "Evidence:" in watcher.stderr)
+        (tmp_path / "keyboard").write_text("continue\n")
+        assert watcher.wait() == 0, watcher.stderr
+    assert [(x["reason"], x["actions"]) for x in watcher.incidents()] == [("debugger", [])]

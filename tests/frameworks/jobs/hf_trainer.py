@@ -1,9 +1,16 @@
-"""Hugging Face's Trainer. The fault: a last evaluation on the main process only."""
+"""Hugging Face's Trainer. The faults: an evaluation on the main process only, at the end or from a callback."""
 
 import sys
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+
+class EvaluateEarly(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.is_world_process_zero and state.global_step == 3:
+            control.should_evaluate = True
+
 
 is_faulty, folder = sys.argv[1] == "fault", sys.argv[2]
 torch.manual_seed(0)
@@ -24,6 +31,8 @@ arguments = TrainingArguments(
 )
 model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=16, n_layer=2, n_head=2))
 trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:11])
+if sys.argv[1] == "callback":
+    trainer.add_callback(EvaluateEarly)
 trainer.train()
 if trainer.is_world_process_zero() or not is_faulty:
     trainer.evaluate()  # culprit
