@@ -18,6 +18,12 @@ def python(script):
     return [sys.executable, script]
 
 
+def without_network(script):
+    """Ray looks for the machine's outside address and for a cloud's metadata service. Here it has only loopback."""
+    shell = ("sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    return ["unshare", "--net", "--map-root-user", *shell, *python(script)]
+
+
 def accelerate(script):
     # Without MPI, this is the only mode in which it starts several processes.
     master = ("--main_process_ip", "127.0.0.1", "--main_process_port", free_port())
@@ -48,7 +54,7 @@ CASES = {
     "pipeline": Case(ranks(3), 3, "deadlock", "data_imbalance", 0),
     "fsdp_tensor_parallel": Case(ranks(4), 4, "deadlock", "branch", 0, "/torch/distributed/checkpoint/"),
     "compiled": Case(ranks(3), 3, "mismatch", "branch", 1),
-    "ray_train": Case(python, 3, "mismatch", "branch", 0),
+    "ray_train": Case(without_network, 3, "mismatch", "branch", 0),
     "spawn": Case(python, 3, "mismatch", "branch", 2),
     "elastic": Case(ranks(3, "--max-restarts", "1"), 3, "stalled", "unknown", 1),
     "deepspeed_zero": Case(deepspeed, 3, "deadlock", "branch", 0, "/deepspeed/"),

@@ -4,13 +4,6 @@ import os
 import sys
 import time
 
-# Ray would look for this machine's outside address, and for a cloud's metadata service.
-os.environ |= {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
-}
-
 import ray
 import ray.train.torch
 import torch
@@ -37,6 +30,7 @@ def train():
         ray.train.report({"epoch": epoch})
 
 
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
 scaling, run = ScalingConfig(num_workers=3), RunConfig(storage_path=folder)
 ray.train.torch.TorchTrainer(train, scaling_config=scaling, run_config=run).fit()
