@@ -16,7 +16,7 @@ from stallwatch.model.evidence import RankEvidence
 from stallwatch.model.frames import Frame, Stack, is_user_file, library_frame, user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import counted, duration, sentence
-from stallwatch.model.verdict import Culprit, Quote, Verdict
+from stallwatch.model.verdict import Culprit, Quote, Side, Verdict
 from stallwatch.model.vocabulary import BackendError, Cause, Reason, WaitKind
 
 _MAX_EXAMINED = 16
@@ -68,12 +68,18 @@ def explain(job: JobView, finding: Finding) -> Verdict:
         notes=notes,
         summary=f"{verdict.summary} {why.summary}".strip(),
         culprits=culprits,
+        sides=tuple(replace(side, approximate=_is_guessed(finding, side)) for side in verdict.sides),
         reason=why.reason,
         failure=why.failure,
         quotes=quotes,
         in_debugger=any(map(blockers.in_debugger, job.ranks.values())),
         advice=verdict.advice or why.advice or (_NO_LINE_ADVICE if has_no_line else _ADVICE[verdict.cause]),
     )
+
+
+def _is_guessed(finding: Finding, side: Side) -> bool:
+    origins = (finding.culprits.get(rank) or finding.others.get(rank) for rank in side.ranks)
+    return side.place is not None and any(x and x.approximate and user_frame(x.stack) == side.place for x in origins)
 
 
 def _own_line(job: JobView, verdict: Verdict, culprit: Culprit) -> tuple[Quote, ...]:

@@ -139,6 +139,7 @@ class SideRecord(Place):
     ranks: str  # ranges, such as '0-2, 5'
     action: str
     arguments: str = ""
+    approximate: bool = False  # the line is a guess
 
 
 class WaitRecord(Part):
@@ -361,6 +362,7 @@ def _verdict_fields(verdict: Verdict | None) -> Document:
         "collective": verdict.position or None,
         "sides": [
             {"ranks": rank_ranges(side.ranks), "action": side.action, "arguments": side.arguments, **_place(side.place)}
+            | {"approximate": side.approximate}
             for side in verdict.sides
         ],
         "waits": [

@@ -28,6 +28,7 @@ class Side:
     arguments: str = ""
     place: Frame | None = None
     has_no_entry: bool = False  # in a mismatch: what these ranks call at that position is not known
+    approximate: bool = False  # the place is a guess
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,8 @@ from stallwatch.incidents.record import (
     CulpritRecord,
     IncidentRecord,
     Outcome,
-    Place,
     Revision,
+    SideRecord,
     Status,
 )
 from stallwatch.model.text import counted, duration, printable
@@ -102,9 +102,10 @@ def history_text(record: IncidentRecord) -> str:
     return _joined([f"  History of incident {record.id} ({record.status}):", *lines])
 
 
-def short_place(place: Place) -> str:
+def short_place(place: CulpritRecord | SideRecord) -> str:
     """Such as 'train.py:12 in main'. Empty if the place is not known."""
-    return f"{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
+    near = "near " if place.approximate else ""
+    return f"{near}{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
 
 
 def ranks_label(ranges: str) -> str:

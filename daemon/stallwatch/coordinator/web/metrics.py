@@ -195,7 +195,8 @@ def _job_labels(job: JobAttempt) -> list[str]:
 
 def _incident_labels(record: IncidentRecord) -> list[str]:
     names = record.job, record.job_id, record.namespace, record.workload, record.id, record.cause, record.reason
-    lines = (printable(f"{x.file.rpartition('/')[2]}:{x.line}", 100) for x in record.culprits if x.file)
+    places = ((x.file.rpartition("/")[2], x.line, x.approximate) for x in record.culprits if x.file)
+    lines = (printable(f"{file}:{line}{' (a guess)' if is_guess else ''}", 100) for file, line, is_guess in places)
     return [
         *(str(name or "") for name in names),
         str(record.proven).lower(),
