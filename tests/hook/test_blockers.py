@@ -45,7 +45,7 @@ def test_a_queue_is_known_by_its_object(kind):
 
 def test_a_future_is_a_wait_for_a_thread():
     result = Future()
-    with blocked(result.result, lambda: result.set_result(1)) as frames:
+    with blocked(lambda: result.result(), lambda: result.set_result(1)) as frames:
         assert blocker(frames, "thread").name == ""
 
 

@@ -22,10 +22,10 @@ class JobSettings(NamedTuple):
 
     stall_after: float = 0.0
     on_incident: str = ""
-    hard_limit: float = 0.0
-    allow_waits_in: tuple[str, ...] = ()  # patterns for the names of functions
     worker_server: bool | None = None  # None leaves it to the hook
     complaints: tuple[str, ...] = ()  # for the job's log
+    hard_limit: float = 0.0
+    allow_waits_in: tuple[str, ...] = ()  # patterns for the names of functions
 
 
 def _duration(text: str) -> float:
