@@ -3,6 +3,7 @@
 import json
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
 from stallwatch.coordinator.notify.listener import Notifier
 from stallwatch.incidents.record import WarningRecord, now
@@ -10,8 +11,10 @@ from stallwatch.incidents.repository import IncidentRepository
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import WarningKind
 
-WARNINGS_PER_MINUTE = 120  # for one job; further ones are only counted
+WARNINGS_PER_MINUTE = 120  # for one job; further ones are only counted, except the first of a kind
 MAX_RECENT = 500
+MAX_OF_ONE_KIND = 3  # that are kept with their job
+MAX_JOBS = 4096
 
 
 class WarningLog:
@@ -21,6 +24,7 @@ class WarningLog:
         self.recent: deque[WarningRecord] = deque(maxlen=MAX_RECENT)
         self.counts: Counter[WarningKind] = Counter()
         self._repository, self._notifier, self._clock = repository, notifier, clock
+        self._by_job: dict[str, dict[WarningKind, deque[tuple[float, WarningRecord]]]] = {}  # the latest job is last
         self._minute = 0
         self._in_this_minute: Counter[str] = Counter()
 
@@ -29,8 +33,10 @@ class WarningLog:
         if (minute := int(self._clock() // 60)) != self._minute:
             self._minute, self._in_this_minute = minute, Counter()
         self._in_this_minute[warning.job_id] += 1
-        if self._in_this_minute[warning.job_id] > WARNINGS_PER_MINUTE:
+        is_new_kind = warning.kind not in self._by_job.get(warning.job_id, ())
+        if self._in_this_minute[warning.job_id] > WARNINGS_PER_MINUTE and not is_new_kind:
             return
+        optional: dict[str, Any] = {"node": node, "evidence": evidence, "owner_uid": warning.owner_uid}
         record = WarningRecord(
             time=now(),
             kind=warning.kind,
@@ -38,8 +44,20 @@ class WarningLog:
             job_id=warning.job_id or None,
             rank=warning.rank if warning.rank >= 0 else None,
             message=warning.message,
-            **{key: value for key, value in {"node": node, "evidence": evidence}.items() if value is not None},
+            **{key: value for key, value in optional.items() if value is not None},
         )
         self.recent.append(record)
+        self._keep_with_job(warning.job_id, record)
         self._repository.append_warning(json.dumps(record.to_json()).encode() + b"\n")
         self._notifier.notify(lambda listener: listener.on_warning(record))
+
+    def of_job(self, job_id: str, since: float) -> list[WarningRecord]:
+        """A job's latest warnings of each kind, oldest first. Those of other jobs or kinds do not push them out."""
+        kept = (each for of_kind in self._by_job.get(job_id, {}).values() for each in of_kind)
+        return [record for at, record in sorted(kept, key=lambda each: each[0]) if at >= since]
+
+    def _keep_with_job(self, job_id: str, record: WarningRecord) -> None:
+        kinds = self._by_job[job_id] = self._by_job.pop(job_id, {})
+        kinds.setdefault(record.kind, deque(maxlen=MAX_OF_ONE_KIND)).append((self._clock(), record))
+        if len(self._by_job) > MAX_JOBS:
+            del self._by_job[next(iter(self._by_job))]

@@ -84,7 +84,10 @@ def _finding(job: JobView, conflicts: list[_Conflict], proven: bool) -> Finding:
     ]
     finished = all(entry.done for entry in main.entries.values())
     if aborted := _aborted(job, main.group):
-        notes.insert(0, abort_note(aborted))
+        is_to_blame = decided and set(aborted) <= set(culprits)
+        notes.insert(
+            0, f"Gloo then aborted {name_ranks(aborted)} with SIGABRT." if is_to_blame else abort_note(aborted)
+        )
     elif finished and not any(r.failure for r in job.ranks.values()):
         notes.insert(0, _CORRUPT_NOTE)
     verdict = Verdict(

@@ -256,7 +256,8 @@ def _busy_with(job: JobView, finding: Finding, rank: RankEvidence) -> Why | None
         return Why(
             Reason.DATALOADER,
             f"Rank {rank.rank} is waiting for its DataLoader.{detail}",
-            "Check the storage or service that the dataset reads, and give the DataLoader a timeout.",
+            "Check the storage or service that the dataset reads. Also look for a loop that resamples for ever, or a "
+            "lock that was held when the worker was forked. Give the DataLoader a timeout.",
             quotes,
         )
     if in_compiler(rank):

@@ -12,6 +12,7 @@ from stallwatch.incidents.record import (
     CulpritRecord,
     IncidentRecord,
     Outcome,
+    QuoteRecord,
     Revision,
     SideRecord,
     Status,
@@ -49,6 +50,8 @@ def short_verdict_text(record: IncidentRecord) -> str:
     lines += [f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_SHORT_ROWS]]
     if len(record.culprits) > MAX_SHORT_ROWS:
         lines.append(f"  and {counted(len(record.culprits) - MAX_SHORT_ROWS, f'more {role.lower()}')}")
+    if record.reason is Reason.BRANCH:  # the line to fix is then not the culprit's own
+        lines += map(_quote, record.quotes[:2])
     if any(action.action is ActionKind.ABORT for action in record.actions):
         lines.append("  stallwatch ended the job, because on_incident is abort.")
     return _joined([*lines, f"  The full verdict is earlier in the job's log, and in incident {record.id}."])
@@ -170,8 +173,7 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
     yield from table([[ranks_label(x.ranks), x.action, x.arguments, short_place(x)] for x in sides], "    ")
     if len(record.sides) > MAX_ROWS:
         yield f"    and {len(record.sides) - MAX_ROWS:,} more, in the report"
-    for quote in record.quotes:
-        yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
+    yield from map(_quote, record.quotes)
     yield from (f"  {note}" for note in record.notes)
     role = "Candidate" if record.undecided else "Culprit"
     yield from (f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_ROWS])
@@ -179,6 +181,10 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         yield f"  and {counted(len(record.culprits) - MAX_ROWS, f'more {role.lower()}')}"
     if record.advice:
         yield f"  Next: {record.advice}"
+
+
+def _quote(quote: QuoteRecord) -> str:
+    return f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
 
 
 def _culprit(culprit: CulpritRecord) -> str:

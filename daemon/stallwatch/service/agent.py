@@ -17,6 +17,7 @@ from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.notify.console import Console
+from stallwatch.coordinator.web.api import job_routes
 from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
@@ -25,7 +26,7 @@ from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
 from stallwatch.service.security import agent_credentials
-from stallwatch.service.sockets import private_folder
+from stallwatch.service.sockets import private_folder, shared_api_socket
 from stallwatch.settings.schema import AGENT_HTTP, Settings
 from stallwatch.wire.endpoints import SYSTEM_SOCKET, CannotListen, user_folder, user_socket
 
@@ -67,6 +68,8 @@ async def open_agent(
     recover: bool = True,
     must_listen: bool = True,
     beside_job: bool = False,
+    listener: socket.socket | None = None,
+    shared_socket: Path | None = None,
 ) -> AsyncIterator[Agent]:
     """Runs an agent that accepts hooks at `path` until the block ends.
 
@@ -74,6 +77,7 @@ async def open_agent(
     `beside_job` says that this process shares standard error with the job.
     """
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
+    http_server.shared_socket = shared_socket
     agent = build_agent(settings, clock, http_server.supervisor)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     with _shared_log(agent) if beside_job else contextlib.nullcontext() as job_log:
@@ -81,7 +85,7 @@ async def open_agent(
             running = _with_remote_coordinator(settings, settings.coordinator, agent, http_server)
         else:
             running = _with_own_coordinator(settings, clock, agent, http_server, recover, job_log)
-        async with server.serve(agent, path), agent.supervisor.running(clock=clock.keep_running), running:
+        async with server.serve(agent, path, listener), agent.supervisor.running(clock=clock.keep_running), running:
             yield agent
             await agent.drain()
 
@@ -126,7 +130,7 @@ async def _with_remote_coordinator(
         raise web.HTTPMisdirectedRequest(text=advice)
 
     cluster_agent = ClusterAgent(agent, settings, address, agent_credentials(settings, address), build_store(settings))
-    http_server.routes.append(web.route("*", "/{rest:.*}", refer_to_coordinator))
+    http_server.routes += [*job_routes(cluster_agent.ask), web.route("*", "/{rest:.*}", refer_to_coordinator)]
     http_server.sources.append(lambda: agent_metrics.collect(agent, cluster_agent))
     async with http_server.serve(), cluster_agent.running():
         yield
@@ -145,7 +149,9 @@ def socket_path(settings: Settings) -> Path:
 
 async def serve_agent(settings: Settings) -> None:
     path = socket_path(settings)
-    async with open_agent(settings, path, AGENT_HTTP):
+    # In Kubernetes a uid is no person: the pods of different teams run under the same one.
+    shared_socket = None if settings.kubernetes.enabled else shared_api_socket(path)
+    async with open_agent(settings, path, AGENT_HTTP, shared_socket=shared_socket):
         kept = "dumps" if settings.coordinator else "incidents"
         log.info("listening for ranks on %s; %s go to %s", path, kept, settings.state_dir)
         await until_told_to_end()

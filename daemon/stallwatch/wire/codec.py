@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from stallwatch.model.collectives import Call, Group
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
+from stallwatch.model.text import escape_surrogates
 from stallwatch.wire.parts import check_parts
 from stallwatch.wire.v1 import stallwatch_pb2
 
@@ -148,8 +149,9 @@ def _encoder(kind: Any) -> _Convert:
         written = _writing(_bare(hint), names)
         if _is_many(hint) and written != "item":
             written = f"[{written} for item in item]"
-        # proto3 leaves out what is zero or empty.
-        lines.append(f"if item := value.{name}: fields[{wire_name(name, hint)!r}] = {written}")
+        # proto3 leaves out what is zero or empty, except in an optional field.
+        is_set = "is not None" if isinstance(hint, types.UnionType) else ""
+        lines.append(f"if (item := value.{name}) {is_set}: fields[{wire_name(name, hint)!r}] = {written}")
     return _compile([*lines, "return fields"], names)
 
 
@@ -173,7 +175,7 @@ def _write_members(members: Members) -> list[int]:
 
 def _write_text(text: str) -> str:
     # File names can hold lone surrogates, which are not UTF-8.
-    return str(text) if text.isascii() else text.encode(errors="replace").decode()
+    return str(text) if text.isascii() else escape_surrogates(text)
 
 
 @cache

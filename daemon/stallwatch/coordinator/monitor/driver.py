@@ -160,7 +160,7 @@ class JobMonitor:
         rank = verdict.culprit_ranks[0] if verdict and len(verdict.culprits) == 1 else -1
         for number, message in effect.by_rank or ((rank, effect.message),):
             text = f"{message} Evidence: {snapshot.folder}"
-            warning = JobWarning(effect.kind, text, self.job.name, self.job.id, number)
+            warning = JobWarning(effect.kind, text, self.job.name, self.job.id, number, self.job.owner_uid)
             self._services.warnings.add(warning, evidence=snapshot.folder)
 
     async def _save_snapshot(

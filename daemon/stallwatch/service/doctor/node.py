@@ -1,20 +1,22 @@
-"""The checks behind `stallwatch doctor`. Each one actually tries something that stallwatch depends on."""
+"""Checks what watching a rank on this node needs: the hook, the Flight Recorder, an agent and ptrace."""
 
 import asyncio
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from importlib.util import find_spec
 
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
 
+from stallwatch import bundle
 from stallwatch.agent.inspection.errors import Unavailable
 from stallwatch.agent.inspection.pyspy import read_stack
-from stallwatch.settings.schema import Settings
-from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE, find_socket
+from stallwatch.service.doctor.result import CheckResult
+from stallwatch.wire.endpoints import ENABLE_VARIABLE, SOCKET_VARIABLE
 
 # This runs in a new process, so that torch is imported just as it is in a rank.
 _TRY_TORCH = """
@@ -38,31 +40,15 @@ print(json.dumps(found))
 """
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    """The result of one check. `fix` is shown only if it failed."""
-
-    subject: str
-    ok: bool
-    detail: str
-    fix: str = ""
-
-
-def run_checks(settings: Settings) -> list[CheckResult]:
-    """Checks the hook, the Flight Recorder, the agent, and the permission to read another process's stack."""
-    return [
-        *_check_torch(),
-        asyncio.run(_check_agent(str(settings.socket or find_socket()))),
-        asyncio.run(_check_ptrace()),
-    ]
-
-
-def _check_torch() -> list[CheckResult]:
+def check_torch() -> list[CheckResult]:
     environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: os.devnull, "GLOO_SOCKET_IFNAME": "lo"}
+    python, how = sys.executable, ""
+    if not find_spec("torch") and (of_job := shutil.which("python") or shutil.which("python3")):
+        # stallwatch has an environment of its own, as with pipx, and `run` brings the hook to the job's.
+        python, how = of_job, f" (tried in {of_job}, as under `stallwatch run`)"
+        environment |= bundle.variables(environment)
     try:
-        tried = subprocess.run(
-            [sys.executable, "-c", _TRY_TORCH], env=environment, capture_output=True, text=True, timeout=180
-        )
+        tried = subprocess.run([python, "-c", _TRY_TORCH], env=environment, capture_output=True, text=True, timeout=180)
         found = json.loads(tried.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return [
@@ -74,8 +60,8 @@ def _check_torch() -> list[CheckResult]:
             CheckResult(
                 "hook",
                 False,
-                f"a test run of torch failed: {why}",
-                "install stallwatch in the Python environment that your job uses, and run this there",
+                f"a test run of torch in {python} failed: {why}",
+                "activate the Python environment that your job uses, and run this there",
             )
         ]
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
@@ -84,7 +70,7 @@ def _check_torch() -> list[CheckResult]:
         complaint = next((line for line in tried.stderr.splitlines() if line.startswith("stallwatch:")), "")
         fix = f"use torch 2.5 or newer, and install stallwatch with pip in the same environment. {complaint}".strip()
     recorders, loads = found["recorders"], "loads" if found["hook"] else "does not load"
-    hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress"
+    hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress{how}"
     recorder = f"on for {' and '.join(recorders)}" if recorders else "off"
     return [
         CheckResult("hook", found["hook"], hook, fix),
@@ -98,7 +84,7 @@ def _check_torch() -> list[CheckResult]:
     ]
 
 
-async def _check_agent(path: str) -> CheckResult:
+async def check_agent(path: str) -> CheckResult:
     fix = (
         f"start `stallwatch agent`, or set {SOCKET_VARIABLE} to the socket of one that is running. "
         "You can ignore this if you use `stallwatch run`, which has its own agent"
@@ -112,7 +98,7 @@ async def _check_agent(path: str) -> CheckResult:
     return CheckResult("agent", True, f"an agent answers on {path}")
 
 
-async def _check_ptrace() -> CheckResult:
+async def check_ptrace() -> CheckResult:
     """Checks that py-spy may read a process that it did not start, as it must for a rank."""
     fix = (
         "give the agent CAP_SYS_PTRACE, or set kernel.yama.ptrace_scope=0. Without this, stallwatch cannot name the "
