@@ -82,7 +82,7 @@ class Settings(BaseModel):
         "reported as stalled. If unset, 60. Setting it also lets `on_incident: abort` act on verdicts "
         "that are not proven.",
     )
-    hard_limit: Number | None = Field(
+    hard_limit: Seconds | None = Field(
         default=None,
         gt=0,
         description="Seconds for which a job, or a rank that others wait for, may call no collective. After that it "
