@@ -55,7 +55,7 @@ _WATCHING_OPTIONS = {
     "hard_limit": Annotated[
         str | None,
         typer.Option(
-            metavar="SECONDS",
+            metavar="DURATION",
             help="Report any wait that lasts this long, even if the late rank is working (default: no limit).",
         ),
     ],
