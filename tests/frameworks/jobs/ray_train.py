@@ -30,7 +30,7 @@ def train():
         ray.train.report({"epoch": epoch})
 
 
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "HOME": folder}
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")
 scaling, run = ScalingConfig(num_workers=3), RunConfig(storage_path=folder)
 ray.train.torch.TorchTrainer(train, scaling_config=scaling, run_config=run).fit()
