@@ -27,6 +27,7 @@ REPORTED = (
 OWN = (
     stalled("silent_server", 2, "io", (1,), "its connection to 127.0.0.1:"),
     stalled("retries_and_logs", 2, "unknown", (1,), "Rank 1 is sleeping"),
+    stalled("retries_in_a_pool", 2, "unknown", (1,), "time.sleep(0.25)"),
     deadlock("collective_under_a_lock", 2, "unknown", (0,), "cache.lock", proven_on_gloo=False),
     stalled("key_never_set", 2, "store", (1,), "the key `rollouts/4`"),
     stalled("clean_up_blocks_everywhere", 2, "exception", (0, 1), "came from an earlier KeyError"),
@@ -76,4 +77,4 @@ def test_a_rank_in_a_debugger_is_reported_and_left_alone(tmp_path):
         watcher.until(lambda: "Evidence:" in watcher.stderr)
         (tmp_path / "keyboard").write_text("continue\n")
         assert watcher.wait() == 0, watcher.stderr
-    assert [(x["reason"], x["actions"]) for x in watcher.incidents()] == [("debugger", [])]
+    assert [(x["reason"], x["status"]) for x in watcher.incidents()] == [("debugger", "resolved")]

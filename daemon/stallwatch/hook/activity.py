@@ -26,6 +26,7 @@ from stallwatch.model.vocabulary import Awaits
 
 MAX_HELPERS = 64
 MAX_LOG_HANDLERS = 64
+SMALL_TRANSFER_RATE = 4 << 10  # bytes in a second
 _TASKS = Path("/proc/self/task")
 _LOADER = ("/utils/data/dataloader.py", "/torchdata/")
 _CHILDREN = (
@@ -80,7 +81,7 @@ class ActivityTracker:
         self.awaits = Awaits.NOBODY
         self.activity: Activity | None = None
         self._probe = _InterpreterProbe()
-        self._position = self._own_work = 0
+        self._position = self._own_work = self._small_transfers = 0
         self._helpers: dict[int, tuple[ThreadUsage, int]] = {}
         self._backward: ThreadUsage | None = None
         self._blocks: dict[Path, int] = {}
@@ -122,6 +123,7 @@ class ActivityTracker:
             fetch_is_overdue=loaders.fetch_is_overdue(),
             log_descriptors=_log_descriptors(),
             own_work=self._own_work,
+            small_transfers=self._small_transfers,
         )
 
     def _has_blocked(self, tasks: Sequence[Path]) -> bool:
@@ -164,6 +166,8 @@ class ActivityTracker:
                 if computes or ((joins or thread.ident == training) and usage.moved_bytes != earlier.moved_bytes):
                     self.helper_work += 1
                     self._own_work += thread.ident == training
+                    is_small = usage.moved_bytes - earlier.moved_bytes < SMALL_TRANSFER_RATE * (usage.at - earlier.at)
+                    self._small_transfers += is_small and not computes and thread.ident != training
 
 
 def position_of(frames: Sequence[FrameType]) -> int:

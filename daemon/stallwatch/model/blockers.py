@@ -51,3 +51,4 @@ class Activity:
     fetch_is_overdue: bool = False  # its DataLoader is taking far longer than for any earlier batch
     log_descriptors: tuple[int, ...] = ()  # those to which the logging module writes
     own_work: int = 0  # the part of the heartbeat's helper_work that is this thread's own, for older agents
+    small_transfers: int = 0  # the part of it that is only a few bytes of a helper thread, which may be a log

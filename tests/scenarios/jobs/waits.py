@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -36,6 +37,17 @@ def retries_and_logs():
     while rank == 1:
         logging.warning("the shard is not there, trying again")
         time.sleep(0.3)  # retries_and_logs
+    steps(1)
+
+
+def retries_in_a_pool():
+    def fetch():
+        while rank == 1:
+            logging.warning("the shard is not there, trying again")
+            time.sleep(0.25)
+
+    join()
+    ThreadPoolExecutor().submit(fetch).result()  # retries_in_a_pool
     steps(1)
 
 

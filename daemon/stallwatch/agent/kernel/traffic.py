@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stallwatch.agent.kernel import descriptors, sockets
@@ -43,6 +43,9 @@ class FileUse:
     def rise(self, before: "FileUse", *names: str) -> int:
         return sum(self.counts.get(name, 0) - before.counts.get(name, 0) for name in names)
 
+    def written(self, before: "FileUse") -> int:
+        return self.rise(before, "wchar") - max(0, self.logged_bytes - before.logged_bytes)
+
 
 @dataclass(frozen=True)
 class TrafficSample:
@@ -52,7 +55,8 @@ class TrafficSample:
     call: SystemCall
     awaited: frozenset[str]  # the files and sockets that the call is about
     thread: FileUse
-    processes: Mapping[int, FileUse]  # its own, and its children
+    process: FileUse
+    children: Mapping[int, FileUse]
     awaited_children: frozenset[int]
     connections: Mapping[str, Connection]  # its children's too
     fetch_is_overdue: bool
@@ -66,17 +70,20 @@ def take_sample(
     if not (counts and opened):
         return None
     logs = {opened.get(number, "") for number in (1, 2, *activity.log_descriptors)}
-    connections, processes = connections_of(pid, opened, local_connections), {pid: FileUse(_io(f"/proc/{pid}/io"))}
+    use = _file_use(pid, counts, opened, logs, MAX_FILES)
+    whole = replace(use, counts=_io(f"/proc/{pid}/io"))
+    connections, of_children = connections_of(pid, opened, local_connections), {}
     for child in list(children.pids)[:MAX_CHILDREN]:
         own = {number: x for number, x in descriptors.targets(child).items() if x not in connections}
         connections |= connections_of(child, own, local_connections)
-        processes[child] = _file_use(child, _io(f"/proc/{child}/io"), own, logs, MAX_FILES_OF_CHILD)
+        of_children[child] = _file_use(child, _io(f"/proc/{child}/io"), own, logs, MAX_FILES_OF_CHILD)
     return TrafficSample(
         at=time.monotonic(),
         call=call,
         awaited=frozenset(filter(None, (call.path, *map(opened.get, call.descriptors)))),
-        thread=_file_use(pid, counts, opened, logs, MAX_FILES),
-        processes=processes,
+        thread=use,
+        process=whole,
+        children=of_children,
         awaited_children=frozenset(children.pids if children.are_awaited else ()),
         connections=connections,
         fetch_is_overdue=activity.fetch_is_overdue,
@@ -92,9 +99,14 @@ def connections_of(pid: int, opened: Mapping[int, str], local_connections: Local
     return {opened[number]: found[inode] for inode, number in numbers.items() if inode in found}
 
 
-def data_has_moved(before: TrafficSample, now: TrafficSample) -> bool:
-    """Whether the rank has moved real data between the samples."""
+def data_has_moved(before: TrafficSample, now: TrafficSample, helper_moved_bytes: bool = False) -> bool:
+    """Whether the rank has moved real data between the samples.
+
+    `helper_moved_bytes`: the hook has seen a few bytes of a thread that the training thread waits for.
+    """
     seconds = max(now.at - before.at, 0.5)
+    if helper_moved_bytes and _few_bytes_moved(before.process, now.process):
+        return True
     if _files_moved(before.thread, now.thread, seconds) or _was_answered(before, now, seconds):
         return True
     if _waits_for_one_thing(before, now):
@@ -109,26 +121,32 @@ def _waits_for_one_thing(before: TrafficSample, now: TrafficSample) -> bool:
 
 
 def _files_moved(before: FileUse, now: FileUse, seconds: float) -> bool:
-    read, dirtied = now.rise(before, "rchar"), now.rise(before, "write_bytes")
-    written = now.rise(before, "wchar") - max(0, now.logged_bytes - before.logged_bytes)
-    if now.rise(before, "read_bytes") > 0 or read >= READ_RATE * seconds:
-        return True
-    if written >= BULK_RATE * seconds or dirtied >= DISK_RATE * seconds:
-        return True
-    # A few bytes count if they went to or from a file that is not a log. A pipe or a terminal gives neither sign.
+    return (
+        now.rise(before, "read_bytes") > 0
+        or now.rise(before, "rchar") >= READ_RATE * seconds
+        or now.written(before) >= BULK_RATE * seconds
+        or now.rise(before, "write_bytes") >= DISK_RATE * seconds
+        or _few_bytes_moved(before, now)
+    )
+
+
+def _few_bytes_moved(before: FileUse, now: FileUse) -> bool:
+    """They count if they went to or from a file that is not a log. A pipe or a terminal gives neither sign."""
+    has_written = now.written(before) > 0 and now.rise(before, "write_bytes") > 0
     has_advanced = any(position != before.positions.get(file, 0) for file, position in now.positions.items())
-    return (has_advanced and now.rise(before, "rchar", "wchar") > 0) or (written > 0 and dirtied > 0)
+    return has_written or (has_advanced and now.rise(before, "rchar", "wchar") > 0)
 
 
 def _others_moved_files(before: TrafficSample, now: TrafficSample, seconds: float) -> bool:
     """Other threads and child processes. Any data counts in a child that is awaited, and otherwise only a lot."""
-    pairs = {pid: (before.processes[pid], use) for pid, use in now.processes.items() if pid in before.processes}
+    pairs = {pid: (before.children[pid], use) for pid, use in now.children.items() if pid in before.children}
+    everyone = [(before.process, now.process), *pairs.values()]
     if now.fetch_is_overdue:
-        return sum(use.rise(earlier, "rchar", "read_bytes") for earlier, use in pairs.values()) >= BULK_RATE * seconds
+        return sum(use.rise(earlier, "rchar", "read_bytes") for earlier, use in everyone) >= BULK_RATE * seconds
     awaited = (pair for pid, pair in pairs.items() if pid in now.awaited_children)
     if any(use.rise(earlier, "rchar") > 0 or _files_moved(earlier, use, seconds) for earlier, use in awaited):
         return True
-    return sum(use.rise(earlier, "read_bytes", "write_bytes") for earlier, use in pairs.values()) >= DISK_RATE * seconds
+    return sum(use.rise(earlier, "read_bytes", "write_bytes") for earlier, use in everyone) >= DISK_RATE * seconds
 
 
 def _sockets_moved(before: TrafficSample, now: TrafficSample, seconds: float, targets: Collection[str]) -> bool:

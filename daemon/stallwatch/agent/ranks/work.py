@@ -24,6 +24,7 @@ class _Signs(NamedTuple):
     thread: int
     usage: ThreadUsage | None
     helper_work: int
+    small_transfers: int
     place: tuple[int, Stack | None]
     children: Mapping[int, ThreadUsage]
     traffic: TrafficSample | None
@@ -72,8 +73,9 @@ class WorkMeter:
         activity = heartbeat.activity or Activity()
         thread = activity.thread
         usage = self._process.usage_of(thread, now) if thread else self._process.main_thread_usage(now)
-        helper_work = heartbeat.helper_work - (activity.own_work if thread and usage else 0)
-        signs = _Signs(thread, usage, helper_work, (heartbeat.stack_moves, pyspy_frames), children, traffic)
+        helper_work = heartbeat.helper_work - activity.small_transfers - (activity.own_work if thread and usage else 0)
+        place = heartbeat.stack_moves, pyspy_frames
+        signs = _Signs(thread, usage, helper_work, activity.small_transfers, place, children, traffic)
         earlier, self._signs = self._signs, signs
         if earlier is None:
             return False
@@ -102,11 +104,12 @@ def _has_computed(before: _Signs, now: _Signs, is_one_call: bool) -> bool:
 def _has_moved_data(before: _Signs, now: _Signs) -> bool:
     if before.thread != now.thread:
         return False
+    helper_moved_bytes = now.small_transfers != before.small_transfers
     if before.traffic and now.traffic:
-        return data_has_moved(before.traffic, now.traffic)
+        return data_has_moved(before.traffic, now.traffic, helper_moved_bytes)
     # Without samples nothing tells data from a log, so any byte counts.
     pairs = [(before.usage, now.usage), *((before.children.get(pid), usage) for pid, usage in now.children.items())]
-    return any(earlier and usage and usage.moved_bytes != earlier.moved_bytes for earlier, usage in pairs)
+    return helper_moved_bytes or any(old and new and new.moved_bytes != old.moved_bytes for old, new in pairs)
 
 
 def _children_were_busy(before: Mapping[int, ThreadUsage], now: Mapping[int, ThreadUsage]) -> bool:
