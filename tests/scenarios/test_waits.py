@@ -32,7 +32,7 @@ OWN = (
     stalled("key_never_set", 2, "store", (1,), "the key `rollouts/4`"),
     stalled("clean_up_blocks_everywhere", 2, "exception", (0, 1), "came from an earlier KeyError"),
     mismatch("logged_and_skipped", 3, "exception", (1,), "rank 1 caught ValueError"),
-    stalled("one_part_hangs", 4, "unknown", (3,), "The rest of the job is still making progress", dumps=2),
+    stalled("one_part_hangs", 4, "unknown", (3,), "The rest of the job is still making progress", dumps=1),
     healthy("waits_that_grow", 2),
     healthy("long_numerical_call", 2),
     healthy("allowed_wait", 2, variables={"STALLWATCH_ALLOW_WAITS_IN": "save, wait_for_*"}),
