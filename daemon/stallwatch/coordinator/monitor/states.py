@@ -9,7 +9,7 @@ class State(Enum):
     WAITING_FOR_NODES = "The job is older than the coordinator, and some of its nodes have not reported yet."
     STARTING = "Some rank has not returned from init_process_group."
     PROGRESSING = "No rank has been kept waiting for longer than is usual in this job."
-    SUSPECT = "A rank waits while nothing moves, or a rank has failed, or half of a timeout has passed."
+    SUSPECT = "A rank waits for long, the job is idle, a rank has failed, or half of a timeout has passed."
     CONFIRMING = "A verdict is due, and a detailed inspection is checking it."
     INCIDENT = "An incident is open, and the job has not moved on."
     SUSPENDED = "Every rank is stopped, for example by Ctrl-Z or by the scheduler."
