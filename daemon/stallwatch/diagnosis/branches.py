@@ -110,9 +110,9 @@ def steering_guard(sources: Sources, ours: Stack) -> list[Quote]:
         outline = _outline(sources, frame)
         for block in outline.branches:
             sets = (x for x in ast.walk(block.node) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
-            if outline.function_of(block.line) and any(sets) and outline.suspicion(block):
+            if any(sets) and outline.suspicion(block) and (function := outline.function_of(block.line)):
                 claim = "This condition depends on the rank, and changes what the framework does"
-                quotes.append(quote(sources, claim, replace(frame, function=""), block.line, guessed=True))
+                quotes.append(quote(sources, claim, replace(frame, function=function.name), block.line, guessed=True))
     return list(dict.fromkeys(quotes))[:MAX_GUESSES]
 
 

@@ -76,9 +76,9 @@ class Outline:
                 blocks = [] if isinstance(block.node, _FUNCTIONS) else [*blocks, block]
         return blocks
 
-    def function_of(self, line: int) -> int:
-        """The line that defines the function around this one, or 0."""
-        return max((x.line for x in self._blocks if isinstance(x.node, _FUNCTIONS) and line in x), default=0)
+    def function_of(self, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+        """The innermost function around a line."""
+        return next((x.node for x in reversed(self._blocks) if isinstance(x.node, _FUNCTIONS) and line in x), None)
 
     def handlers_for(self, line: int) -> list[Block]:
         """The `except` blocks of each `try` around a line, the innermost first."""

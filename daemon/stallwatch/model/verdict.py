@@ -42,7 +42,7 @@ class WaitsFor:
 
 @dataclass(frozen=True, slots=True)
 class Quote:
-    """A line of the user's source that explains the verdict."""
+    """A line of the user's source that explains the verdict, or of a log. A log's line has no function."""
 
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
@@ -72,6 +72,7 @@ class Verdict:
     quotes: tuple[Quote, ...] = ()
     notes: tuple[str, ...] = ()  # further evidence, a sentence each
     advice: str = ""
+    nodes: tuple[str, ...] = ()  # to blame, where a log shows the node and perhaps none of its ranks
     idle: bool = False  # no rank waits in a collective or holds an exception, so the job may only be waiting
     in_debugger: bool = False  # some rank is, so somebody may be working on the job
     partial: bool = False  # other ranks of the job are still making progress

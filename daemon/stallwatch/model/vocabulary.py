@@ -47,6 +47,14 @@ class Reason(Word):
     DEBUGGER = "debugger"
 
 
+class Confidence(Word):
+    """How sure a verdict on saved files is of whom it blames."""
+
+    PROVEN = "proven"
+    LIKELY = "likely"
+    UNKNOWN = "unknown"  # it blames nobody
+
+
 class WarningKind(Word):
     """What a warning is about. A warning is not an incident, and never ends a job."""
 
