@@ -11,7 +11,7 @@ from stallwatch.model.blockers import Blocker, BlockerKind
 from stallwatch.model.evidence import Evidence, Exit, FailedChild, RankEvidence, Wait
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import WaitKind
-from tests.support.scenes import OWN_ERROR, at, group, live, rank
+from tests.support.scenes import OWN_ERROR, at, blocked_in_transfer, group, live, rank
 
 TWO, THREE = group(2), group(3)
 QUEUE, LOCK = Blocker(BlockerKind.QUEUE), Blocker(BlockerKind.FILE_LOCK, "/data/cache.lock")
@@ -71,6 +71,22 @@ def test_in_an_idle_job_ranks_that_only_poll_are_not_blamed():
     ranks = [rank(n, THREE, 1, blocker=blocker) for n, blocker in enumerate(blockers)]
     verdict = diagnose(live(*ranks, idle=True))
     assert (verdict.culprit_ranks, verdict.idle, diagnose(live(*ranks))) == ((0,), True, None)
+
+
+def in_recv(number, peer, still_s):
+    return blocked_in_transfer(number, group(4), "recv", peer, still_s=still_s)
+
+
+@pytest.mark.parametrize(("peer", "is_partial"), [(0, False), (2, True)])
+def test_ranks_that_wait_for_a_moving_rank_through_others_are_no_hung_part(peer, is_partial):
+    ranks = rank(0, group(4)), in_recv(1, peer, 300), in_recv(2, 1, 300), rank(3, group(4))
+    verdict = diagnose(live(*ranks, settled=False, part_still_s=150, part_settled=True))
+    assert (verdict.partial, verdict.proven) == (is_partial, is_partial)
+
+
+def test_the_passing_waits_of_moving_ranks_prove_nothing_because_a_stopped_part_has_settled():
+    ranks = in_recv(0, 1, 0), in_recv(1, 0, 0), in_recv(2, 1, 300), in_recv(3, 2, 300)
+    assert not diagnose(live(*ranks, settled=False, part_still_s=150, part_settled=True)).proven
 
 
 def test_a_note_says_where_the_stacks_part_inside_a_framework():

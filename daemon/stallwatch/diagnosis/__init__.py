@@ -46,7 +46,7 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     if finding is None:
         graph = WaitGraph(job)
         finding = find_exit(job, graph) or find_creation_mismatch(job) or find_wrong_world_size(job)
-        finding = finding or _find_partial_hang(job) or find_hang(job, graph) or find_idle(job)
+        finding = finding or _find_partial_hang(job, graph) or find_hang(job, graph) or find_idle(job)
         if finding and finding.verdict.cause is Cause.STUCK and not finding.culprits:
             finding = suspect_mismatch(job) or finding
     if finding is None:
@@ -55,10 +55,14 @@ def diagnose(evidence: Evidence) -> Verdict | None:
     return _unproven_if_untested(job, replace(explain(job, finding), idle=may_only_wait))
 
 
-def _find_partial_hang(job: JobView) -> Finding | None:
+def _find_partial_hang(job: JobView, graph: WaitGraph) -> Finding | None:
     """A hang among some ranks while others go on. The passing waits of those others must not hide it."""
-    still_s = job.evidence.part_still_s
-    if not still_s or (finding := find_hang(job, WaitGraph(job, still_s))) is None:
+    evidence = job.evidence
+    if not evidence.part_still_s:
+        return None
+    moving = [rank for rank, each in job.ranks.items() if each.still_s < evidence.part_still_s]
+    part = JobView(replace(evidence, settled=evidence.part_settled))
+    if (finding := find_hang(part, WaitGraph(part, left_out=graph.with_waiters(moving)))) is None:
         return None
     note = "The rest of the job is still making progress."
     return replace(finding, verdict=replace(finding.verdict, partial=True, notes=(*finding.verdict.notes, note)))

@@ -5,7 +5,7 @@ pointed straight at each other, the graph would grow with the square of the job'
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -55,18 +55,15 @@ class Operation:
 class WaitGraph:
     """The operations that each rank is waiting in, and the ranks that are late for each operation."""
 
-    def __init__(self, job: JobView, still_s: float = 0.0) -> None:
-        """With `still_s`, it has only the waits among ranks that have made no progress for that long."""
+    def __init__(self, job: JobView, left_out: Container[int] = ()) -> None:
         self._job = job
         self._operations: dict[Hashable, Operation] = {}
         self._peer_is_ahead: dict[Hashable, bool] = {}
         self.gpu_blockers = {rank: _blocking_gpu_entry(each) for rank, each in job.ranks.items()}
         self.waits: dict[int, list[Operation]] = {}
-        moving = {rank for rank, each in job.ranks.items() if each.still_s < still_s}
         for rank, each in job.ranks.items():
-            if each.current and each.exit is None and rank not in moving:
-                waits = dict.fromkeys((*self._lock_waits(each), *self._waits_of(each)))
-                self.waits[rank] = [x for x in waits if not moving or moving.isdisjoint(x.late)]
+            if each.current and each.exit is None and rank not in left_out:
+                self.waits[rank] = list(dict.fromkeys((*self._lock_waits(each), *self._waits_of(each))))
                 for operation in self.waits[rank]:
                     operation.waiters.append(rank)
 
@@ -147,6 +144,18 @@ class WaitGraph:
             yield from self._host_waits(rank, wait, found)
         if not (found or rank.entries) and (rank.at_device_sync or (wait and wait.kind is WaitKind.WORK)):
             yield from self._waits_by_counters(rank)
+
+    def with_waiters(self, ranks: Iterable[int]) -> set[int]:
+        """These ranks, and all that wait for them, directly or through others."""
+        found = set(ranks)
+        seen: set[Operation] = set()
+        pending = list(found)
+        while pending:
+            for operation in set(self.awaited.get(pending.pop(), ())) - seen:
+                seen.add(operation)
+                pending += [rank for rank in operation.waiters if rank not in found]
+                found.update(operation.waiters)
+        return found
 
     def _lock_waits(self, rank: RankEvidence) -> Iterator[Operation]:
         """A file lock that another rank holds. One path is one file only on one node, or on a network file system."""

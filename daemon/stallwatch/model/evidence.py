@@ -165,6 +165,7 @@ class Evidence:
     has_dumps: bool = True  # false where a log is all there is
     idle: bool = False  # the job has stopped for long, although no rank waits in a collective
     part_still_s: float = 0.0  # if set, the job moves, and the question is about ranks that have not for this long
+    part_settled: bool = False  # as `settled`, but of those ranks only
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,3 +179,4 @@ class SavedEvidence:
     reported: tuple[Group, ...] = ()
     idle: bool = False
     part_still_s: float = 0.0
+    part_settled: bool = False

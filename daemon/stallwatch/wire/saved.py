@@ -12,7 +12,8 @@ def pack(evidence: Evidence) -> bytes:
     saved = SavedEvidence(
         evidence.world_size, tuple(evidence.ranks.values()), evidence.settled, sources, tuple(evidence.reported)
     )
-    return codec.encode(replace(saved, idle=evidence.idle, part_still_s=evidence.part_still_s))
+    saved = replace(saved, idle=evidence.idle, part_still_s=evidence.part_still_s, part_settled=evidence.part_settled)
+    return codec.encode(saved)
 
 
 def unpack(data: bytes) -> Evidence:
@@ -33,4 +34,5 @@ def unpack(data: bytes) -> Evidence:
         reported=frozenset(saved.reported),
         idle=saved.idle,
         part_still_s=saved.part_still_s,
+        part_settled=saved.part_settled,
     )

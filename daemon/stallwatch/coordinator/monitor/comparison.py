@@ -30,15 +30,18 @@ def is_unchanged(before: RankEvidence, now: RankEvidence) -> bool:
     return facts(before) == facts(now)
 
 
-def is_settled(earlier: Evidence, later: Evidence, interval_s: float) -> bool:
-    """Whether every blocked rank is exactly where it was, and is neither sending nor receiving data."""
+def is_settled(earlier: Evidence, later: Evidence, interval_s: float, still_s: float = 0.0) -> bool:
+    """Whether every blocked rank is exactly where it was, and is neither sending nor receiving data.
+
+    Ranks that have made progress within `still_s` are left out.
+    """
 
     def place(rank: RankEvidence) -> object:
         return rank.wait, rank.stack, [x[:4] for x in rank.entries[-4:]], rank.groups_created
 
     for rank, now in later.ranks.items():
         before = earlier.ranks.get(rank)
-        if now.exit or not is_blocked(now) or now.still_s < later.part_still_s:
+        if now.exit or not is_blocked(now) or now.still_s < still_s:
             continue
         if before is None or now.still_s < interval_s or place(before) != place(now):
             return False

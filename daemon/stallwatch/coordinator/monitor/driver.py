@@ -136,7 +136,7 @@ class JobMonitor:
             case m.SaveEvidence():
                 verdict, evidence = effect.diagnosis.verdict, effect.diagnosis.evidence
                 wanted = self.policy.wanted_dumps(job.world_size, verdict)
-                dumps = await self._collector.dumps(effect.incident, wanted, force=not evidence.part_still_s)
+                dumps = await self._collector.dumps(effect.incident, wanted, force=not (verdict and verdict.partial))
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():

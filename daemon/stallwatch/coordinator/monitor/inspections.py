@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from stallwatch.coordinator.evidence.collector import EvidenceCollector
 from stallwatch.coordinator.jobs.attempt import JobAttempt
@@ -39,7 +40,9 @@ class Inspections:
         evidence = replace(await self._collector.evidence(order.request), reported=order.reported)
         evidence = _within(order.scope, evidence)
         if order.previous and (interval_s := started_at - order.previous.collected_at) >= MIN_GAP_S * 0.9:
-            evidence = replace(evidence, settled=is_settled(order.previous.evidence, evidence, interval_s))
+            settled = partial(is_settled, order.previous.evidence, evidence, interval_s)
+            part_settled = bool(evidence.part_still_s) and settled(evidence.part_still_s)
+            evidence = replace(evidence, settled=settled(), part_settled=part_settled)
         collected_at = self._clock()
         return m.Inspected(order, await self._diagnose(evidence), collected_at)
 
@@ -60,7 +63,9 @@ class Inspections:
     async def recheck(self, order: m.Recheck) -> m.Rechecked:
         request = replace(_IN_DETAIL, force=not order.scope.part_still_s)
         evidence = _within(order.scope, await self._collector.evidence(request))
-        return m.Rechecked(await self._diagnose(replace(evidence, settled=order.was_proven)))
+        return m.Rechecked(
+            await self._diagnose(replace(evidence, settled=order.was_proven, part_settled=order.was_proven))
+        )
 
     async def for_warning(self, order: m.InspectForWarning) -> m.InspectedForWarning:
         if order.kind is WarningKind.NEAR_TIMEOUT:

@@ -103,7 +103,8 @@ def _when_stall_is_due(verdict: Verdict, evidence: Evidence, job: JobSummary, th
         return Due(math.inf, "no rank is blocked, so the operation may have been left open on purpose")
     if verdict.cause is Cause.STALLED and not verdict.culprits and not verdict.undecided:
         return Due(math.inf, "no agent watches the late rank, so it may be working")
-    if verdict.cause in (Cause.STUCK, Cause.DEADLOCK) and not evidence.settled and all(map(is_on_host, ranks)):
+    is_settled = evidence.part_settled if verdict.partial else evidence.settled
+    if verdict.cause in (Cause.STUCK, Cause.DEADLOCK) and not is_settled and all(map(is_on_host, ranks)):
         return Due(threshold_s, "gloo may still be moving data")
     if _waits_for_busy_gpu(verdict, ranks):
         return Due(threshold_s, "a GPU is still computing")
