@@ -51,6 +51,6 @@ def run_command(settings: Settings, command: list[str], output: IO[bytes] | None
 def _job_environment(socket_path: str) -> dict[str, str]:
     environment = process.inherited_environment()
     # The agent has read these and applies them to the job. In the job's environment they would override a flag.
-    for name in ("STALLWATCH_STALL_AFTER", "STALLWATCH_ON_INCIDENT"):
+    for name in ("STALLWATCH_STALL_AFTER", "STALLWATCH_HARD_LIMIT", "STALLWATCH_ON_INCIDENT"):
         environment.pop(name, None)
     return {**environment, **bundle.variables(environment), ENABLE_VARIABLE: "1", SOCKET_VARIABLE: socket_path}
