@@ -8,6 +8,7 @@ commands.py          carries out the coordinator's commands
 abort.py             ends ranks
 job_log/             writes to the jobs' own logs
 inspection/          reads stacks and Flight Recorder entries
+kernel/              reads system calls, open files, sockets and locks
 """
 
 import contextlib
@@ -121,6 +122,7 @@ class Agent:
             rank.on_inspection(message.inspection)
             if message.inspection.is_exit_report:
                 self.watcher.on_exit_report(rank, is_first=not had_exit_report)
+        self.watcher.keep_last_call(rank)
         if rank.heartbeat.problems != known_problems:
             self._log_problems(rank)
         if message.printed:

@@ -52,6 +52,13 @@ _WATCHING_OPTIONS = {
             "such as 90s or 25m (default: 60s).",
         ),
     ],
+    "hard_limit": Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Report any wait that lasts this long, even if the late rank is working (default: no limit).",
+        ),
+    ],
     "on_incident": Annotated[
         str | None,
         typer.Option(

@@ -6,7 +6,15 @@ Text that came from a job is untrusted, so every line has its control characters
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
-from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, Place, Revision, Status
+from stallwatch.incidents.record import (
+    ActionRecord,
+    CulpritRecord,
+    IncidentRecord,
+    QuoteRecord,
+    Revision,
+    SideRecord,
+    Status,
+)
 from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import counted, duration, listed, printable
 from stallwatch.model.vocabulary import Confidence, Reason
@@ -63,6 +71,8 @@ def short_verdict_text(record: IncidentRecord) -> str:
     lines += [f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_SHORT_ROWS]]
     if len(record.culprits) > MAX_SHORT_ROWS:
         lines.append(f"  and {counted(len(record.culprits) - MAX_SHORT_ROWS, f'more {role.lower()}')}")
+    if record.reason is Reason.BRANCH:  # the line to fix is then not the culprit's own
+        lines += [_quote(quote) for quote in record.quotes[:2]]
     if ending := record.ending:
         lines.append(f"  stallwatch ended the job, {_why_ended(record, ending)}.")
     return _joined([*lines, f"  The full verdict is earlier in the job's log, and in incident {record.id}."])
@@ -123,9 +133,10 @@ def history_text(record: IncidentRecord) -> str:
     return _joined([f"  History of incident {record.id} ({record.status}):", *lines])
 
 
-def short_place(place: Place) -> str:
+def short_place(place: CulpritRecord | SideRecord) -> str:
     """Such as 'train.py:12 in main'. Empty if the place is not known."""
-    return f"{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
+    near = "near " if place.approximate else ""
+    return f"{near}{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
 
 
 def ranks_label(ranges: str) -> str:
@@ -194,7 +205,7 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         if quote.function == "":  # a line of a log
             yield from (f"  {quote.claim}:", f"    {quote.file}:{quote.line}: {quote.text}")
         else:
-            yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
+            yield _quote(quote)
     yield from (f"  {note}" for note in record.notes)
     role = "Candidate" if record.undecided else "Culprit"
     yield from (f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_ROWS])
@@ -204,6 +215,10 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         yield f"  Next: {record.advice}"
     if record.action:
         yield f"  Action: {action_advice(record)}"
+
+
+def _quote(quote: QuoteRecord) -> str:
+    return f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
 
 
 def _culprit(culprit: CulpritRecord) -> str:

@@ -1,5 +1,6 @@
 """The settings that decide when a job is called stalled, whether it is aborted, and which dumps are collected."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from stallwatch.coordinator.jobs.summary import JobSummary
@@ -11,6 +12,7 @@ from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_
 
 DEFAULT_STALL_AFTER_S = 60.0
 STARTUP_FACTOR = 5  # a job that is starting gets this many times as long
+IDLE_FACTOR = 4  # so does a job in which nobody waits in a collective, or a part of a job whose rest is moving
 WARN_AT_SHARE = 0.5  # of a timeout
 DETAILED_RANKS = 64  # the most ranks whose frames and source are read for one verdict
 
@@ -25,12 +27,14 @@ class Policy:
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
     recover: bool = False
     recovery: RecoverySettings = field(default_factory=RecoverySettings)
+    hard_limit: float | None = None
 
-    def for_job(self, stall_after: float, on_incident: str) -> "Policy":
+    def for_job(self, stall_after: float, on_incident: str, hard_limit: float = 0.0) -> "Policy":
         """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""
         abort = on_incident in (OnIncident.ABORT, OnIncident.RECOVER) if on_incident else self.abort
         recover = on_incident == OnIncident.RECOVER if on_incident else self.recover
-        return replace(self, stall_after=stall_after or self.stall_after, abort=abort, recover=recover)
+        stall, limit = stall_after or self.stall_after, hard_limit or self.hard_limit
+        return replace(self, stall_after=stall, abort=abort, recover=recover, hard_limit=limit)
 
     def threshold_s(self, job: JobSummary) -> float:
         """How long a late rank may show no sign of work."""
@@ -39,6 +43,10 @@ class Policy:
     def ending_threshold_s(self, job: JobSummary) -> float:
         """How long a job must be idle before a verdict that is not proven may end it."""
         return self.threshold_s(job) + (self.recovery.delay if self.recover and self.stall_after is None else 0.0)
+
+    def limit_left_s(self, waited_s: float) -> float:
+        """How much longer a wait may last until it reaches the hard limit."""
+        return (self.hard_limit or math.inf) - waited_s
 
     def aborts(self, proven: bool) -> bool:
         """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
@@ -52,6 +60,8 @@ class Policy:
                 f"only {job.ranks:,} of its {ranks} (the others need STALLWATCH=1, and an agent with this coordinator)"
             )
         stall = f"a stall of {duration(self.stall_after or DEFAULT_STALL_AFTER_S)}"
+        if self.hard_limit:
+            ranks += f", with a hard limit of {duration(self.hard_limit)} on any wait"
         if not self.abort:
             return f"{ranks}. A proven hang, or {stall}, is reported here, and the job is left running."
         if self.recover:
