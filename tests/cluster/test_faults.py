@@ -29,7 +29,7 @@ async def test_a_node_with_no_agent_is_unwatched_and_not_guilty(tmp_path):
         job.strike("stalled", 3)
         await until(lambda: sum(bool(command.look) for command in job.members[0].commands) >= 4)
         assert not rig.records
-        assert job_view(monitor, rig.coordinator.now())["unwatched_ranks"] == 2
+        assert job_view(monitor, rig.coordinator.warnings, rig.coordinator.now())["unwatched_ranks"] == 2
         assert "unwatched</span>: ranks 2-3" in (await rig.ask(f"/jobs/{job.id}"))[1]
 
 
