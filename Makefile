@@ -9,8 +9,11 @@ NCCL_TESTS ?=
 # The Python version of the machine that has the GPU.
 GPU_PYTHON ?= 3.12
 BIN := $(abspath $(VENV))/bin
+# Tests spend much of their time waiting for jobs, so two run at once.
+WORKERS ?= 2
+PARALLEL = --numprocesses $(WORKERS) --dist worksteal
 # These folders need more than `make setup` installs, and have targets of their own.
-PYTEST = $(BIN)/pytest $(addprefix --ignore tests/,deploy frameworks gpu nccl)
+PYTEST = $(BIN)/pytest $(PARALLEL) $(addprefix --ignore tests/,deploy frameworks gpu nccl)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo test test-all check test-nccl recordings test-gpu gpu-wheels test-frameworks test-versions bench soak stubs
@@ -40,7 +43,7 @@ check: setup
 	PYTHON=$(PYTHON) scripts/generate-stubs --check
 
 test-nccl: setup .venv-nccl/.ready .venv-nccl2/.ready
-	$(BIN)/pytest tests/nccl $(NCCL_TESTS)
+	$(BIN)/pytest $(PARALLEL) tests/nccl $(NCCL_TESTS)
 
 recordings: setup .venv-nccl/.ready .venv-nccl2/.ready
 	RECORD_TO=tests/recordings $(BIN)/pytest tests/nccl/test_scenarios.py tests/scenarios/test_faults.py::test_scenario
