@@ -129,6 +129,7 @@ class SideRecord(Place):
     ranks: str  # ranges, such as '0-2, 5'
     action: str
     arguments: str = ""
+    approximate: bool = False  # the line is a guess
 
 
 class WaitRecord(Part):
@@ -155,6 +156,7 @@ class QuoteRecord(Part):
     file: str
     line: Number
     function: str | None = None
+    guessed: bool = False  # no rank was seen on this line
 
 
 class MissingDump(Part):
@@ -372,6 +374,7 @@ def _verdict_fields(verdict: Verdict | None) -> Document:
         "collective": verdict.position or None,
         "sides": [
             {"ranks": rank_ranges(side.ranks), "action": side.action, "arguments": side.arguments, **_place(side.place)}
+            | {"approximate": side.approximate}
             for side in verdict.sides
         ],
         "waits": [
@@ -380,7 +383,7 @@ def _verdict_fields(verdict: Verdict | None) -> Document:
         ],
         "exception": failure
         and {"type": failure.type, "message": failure.message, "frames": [_place(frame) for frame in failure.frames]},
-        "quotes": [{"claim": quote.claim, "text": quote.text, **_place(quote.place)} for quote in verdict.quotes],
+        "quotes": [{"claim": x.claim, "text": x.text, **_place(x.place), "guessed": x.guessed} for x in verdict.quotes],
         "notes": list(verdict.notes),
         "advice": verdict.advice,
         "fingerprint": fingerprint(verdict),

@@ -56,6 +56,7 @@ class RankIdentity:
     slurm_job: str = ""  # as the kernel told the agent
     restarts_left: int = 0  # how often its launcher would start it again
     owner_uid: int | None = None  # as the kernel told the agent
+    hard_limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

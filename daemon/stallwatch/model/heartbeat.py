@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from stallwatch.model.blockers import Activity, Blocker
 from stallwatch.model.collectives import Group, Root, TransferCount
-from stallwatch.model.evidence import Failure, LoaderPass, LoopCounter, Source, Thread, Wait
+from stallwatch.model.evidence import FailedChild, Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.ras import RasStatus
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
@@ -32,6 +33,7 @@ class Hello:
     job_is_script_name: bool = False  # nobody has named the job
     nccl_ras: bool = False  # the job allows its NCCL to be asked after a verdict
     restarts_left: int = 0  # how often its launcher would start it again
+    hard_limit: float = 0.0  # the job's own setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +92,8 @@ class Heartbeat:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
     blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+    activity: Activity | None = None  # set while it calls no collectives
+    last_call_fd: int = 0  # a descriptor of the rank that leads to its latest call on gloo
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +142,10 @@ class Inspection:
     created_from: Stack = ()  # its latest call of new_group
     calls: tuple[Calls, ...] = ()
     reading_s: float = 0.0  # how long the dumps held the GIL
+    blocker: Blocker | None = None
+    earlier_failures: tuple[Failure, ...] = ()
+    failed_child: FailedChild | None = None
+    launched_world_size: int = 0
 
     @property
     def is_exit_report(self) -> bool:

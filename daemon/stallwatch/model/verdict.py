@@ -28,6 +28,7 @@ class Side:
     arguments: str = ""
     place: Frame | None = None
     has_no_entry: bool = False  # in a mismatch: what these ranks call at that position is not known
+    approximate: bool = False  # the place is a guess
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class Quote:
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
     text: str
+    guessed: bool = False  # the source suggests it, but no rank was seen on this line
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,9 @@ class Verdict:
     notes: tuple[str, ...] = ()  # further evidence, a sentence each
     advice: str = ""
     nodes: tuple[str, ...] = ()  # to blame, where a log shows the node and perhaps none of its ranks
+    idle: bool = False  # no rank waits in a collective or holds an exception, so the job may only be waiting
+    in_debugger: bool = False  # some rank is, so somebody may be working on the job
+    partial: bool = False  # other ranks of the job are still making progress
 
     @property
     def culprit_ranks(self) -> tuple[int, ...]:
