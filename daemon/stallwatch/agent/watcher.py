@@ -12,6 +12,7 @@ from stallwatch.agent.kernel.remains import LastCallMemory, MemoryEvents
 from stallwatch.agent.kernel.system_calls import CallKind
 from stallwatch.agent.kernel.traffic import Children
 from stallwatch.agent.ranks.error_log import ErrorLogs
+from stallwatch.agent.ranks.origin import find_launcher
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.rhythm import Rhythm
 from stallwatch.agent.ranks.state import Rank
@@ -62,6 +63,7 @@ class RankWatcher:
     def start_watching(self, rank: Rank) -> None:
         self._tasks.start("error_log_opening", self._error_logs.open(rank))
         rank.work.rhythm = self._rhythms.setdefault(rank.identity.job_id, rank.work.rhythm)
+        rank.launcher = find_launcher(rank.process)  # now, as nothing shows it once the rank has ended
         rank.memory = MemoryEvents(rank.process.cgroup())
         if rank.process.pidfd is not None:
             asyncio.get_running_loop().add_reader(rank.process.pidfd, self._on_exit, rank)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from stallwatch.agent.extension import RankInfo
 from stallwatch.agent.kernel.remains import MemoryEvents
 from stallwatch.agent.kernel.traffic import TrafficSample
-from stallwatch.agent.ranks.origin import find_launcher
+from stallwatch.agent.ranks.origin import Launcher
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
@@ -56,7 +56,7 @@ class Rank:
         self.process, self.identity, self._clock = process, identity, clock
         self.send: Callable[[ToHook], None] | None = None  # set while its hook is connected
         self.server_fd = -1  # the rank's descriptor that leads to torch's _WorkerServer
-        self.launcher = find_launcher(process)  # now, as nothing shows it once the rank has ended
+        self.launcher: Launcher | None = None
         self.withdrawn = False  # the process turned out to be a wrapper around the real rank
         # The latest of each kind that the hook has sent.
         self.heartbeat = Heartbeat()
