@@ -26,7 +26,7 @@ from tests.support.coordinator import coordinator_in, in_loop
         ("STALLWATCH", "enabled", "expected 1, true, yes, on", "set STALLWATCH=1"),
         ("STALLWATCH_WORKER_SERVER", "never", "or auto, not 'never'", "set STALLWATCH_WORKER_SERVER=auto"),
         ("STALLWATCH_STALL_AFTER", "25 moments", "expected a duration", "correct STALLWATCH_STALL_AFTER"),
-        ("STALLWATCH_ON_INCIDENT", "kill", "'abort', not 'kill'", "correct STALLWATCH_ON_INCIDENT"),
+        ("STALLWATCH_ON_INCIDENT", "kill", "'recover', not 'kill'", "correct STALLWATCH_ON_INCIDENT"),
         ("STALLWATCH_ON_INCIDENT", "ABROT", "not 'abrot'", "set STALLWATCH_ON_INCIDENT=abort"),
         ("STALLWATCH_GPU_INTERVAL", "10", "at least twice interval", "correct STALLWATCH_GPU_INTERVAL"),
         ("STALLWATCH_STAL_AFTER", "9", "no such variable", "did you mean STALLWATCH_STALL_AFTER?"),
