@@ -16,7 +16,7 @@ from stallwatch.coordinator.monitor.machine import JobMachine
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.states import State
 from stallwatch.coordinator.notify.job_log import JobLog
-from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.incident import JobWarning
@@ -43,7 +43,7 @@ class Services:
     incidents: IncidentManager
     warnings: WarningLog
     job_log: JobLog
-    aborter: Aborter
+    recovery: Executor
     supervisor: Supervisor
     diagnosis: Worker
 
@@ -84,7 +84,7 @@ class JobMonitor:
                 await asyncio.sleep(AFTER_FAILURE_S)
             await self._wait_for_next_tick()
         for record in self.open_incidents:
-            self._incidents.close(record.id)
+            self._incidents.close(record.id, self.job)
 
     async def snapshot(self, force: bool) -> Snapshot:
         """Saves evidence because a user has asked for it."""
@@ -140,12 +140,13 @@ class JobMonitor:
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():
-                await self._services.aborter.abort(job, effect.incident)
+                await self._services.recovery.end_job(job, effect.incident, self.policy)
             case m.NoteRecovery():
                 incidents.note_recovery(effect.incident, effect.resolves)
             case m.Warn():
                 await self._warn(effect)
             case m.Greet() if job.ranks:
+                incidents.link(job)
                 self._services.job_log.greet(job, f"stallwatch: watching job {printable(job.name)}, {effect.text}")
             case m.RunDetectors():
                 self.detectors.check(self._clock())

@@ -12,8 +12,10 @@ from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.coordinator.monitor.comparison import is_blocked, is_on_host
 from stallwatch.coordinator.monitor.policy import STARTUP_FACTOR, Policy
 from stallwatch.diagnosis.exits import was_killed
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.heartbeat import HEARTBEAT_S
+from stallwatch.model.recovery import Action
 from stallwatch.model.text import duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause, Presence, Reason, WaitKind
@@ -54,6 +56,36 @@ def when_due(verdict: Verdict, evidence: Evidence, job: JobSummary, threshold_s:
     return Due(min(threshold_s - quiet_s, near_timeout_s), why)
 
 
+def when_abort_is_due(
+    verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy, action: Action | str | None = None
+) -> Due:
+    """How much longer the job of an incident must be spared, with a sentence for its log. It is then read again.
+
+    This alone decides whether a live job may be ended, under `abort` and `recover` alike.
+    """
+    due = _when_ending_is_safe(verdict, evidence, job, policy)
+    return max(due, _when_recovery_is_due(verdict, evidence, job, policy, action)) if policy.recover else due
+
+
+def _when_ending_is_safe(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy) -> Due:
+    if verdict.proven:
+        return Due(0.0, "")
+    if not policy.aborts(verdict.proven):
+        return Due(
+            math.inf,
+            "Not aborted: this verdict is not proven, and stall_after is not set. "
+            "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m.",
+        )
+    idle_s = policy.ending_threshold_s(job)
+    if policy.stall_after is None:
+        why = f"Not ended yet: this verdict is not proven, so the job must first be idle for {duration(idle_s)}. "
+        why += "To end it sooner, set STALLWATCH_STALL_AFTER."
+    else:
+        why = f"Not aborted yet: the job has not been idle for its stall_after of {duration(policy.stall_after)}. "
+        why += "To abort sooner, lower STALLWATCH_STALL_AFTER."
+    return Due(short_of_threshold_s(verdict, evidence, job, idle_s), why)
+
+
 def fault_age_s(verdict: Verdict, evidence: Evidence, job: JobSummary) -> float:
     """How long ago the fault happened."""
     exits = [each.exit.age_s for rank in verdict.culprit_ranks if (each := evidence.ranks.get(rank)) and each.exit]
@@ -70,6 +102,34 @@ def short_of_threshold_s(verdict: Verdict, evidence: Evidence, job: JobSummary, 
     return 0.0 if verdict.proven else max(0.0, threshold_s - quiet_s)
 
 
+def _when_recovery_is_due(
+    verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy, action: Action | str | None
+) -> Due:
+    """The further reasons to wait that `recover` has."""
+    if job.recovers_itself():
+        return Due(math.inf, "Left alone: this job gets over the loss of a rank by itself. To end it, use `abort`.")
+    delays = [Due(0.0, "")]
+    if verdict.cause is Cause.EXITED and any(map(_may_carry_on, evidence.ranks.values())):
+        why = "Not ended yet: the other ranks may carry on without the rank that has exited."
+        delays.append(Due(policy.ending_threshold_s(job) - job.idle_s, why))
+    if action in (Action.RETRY, Action.REPLACE_NODE):
+        why = f"Not ended yet: retries are at least {duration(policy.recovery.cool_down)} apart (recovery.cool_down)."
+        delays.append(Due(policy.recovery.cool_down - job.since_retry_s, why))
+    return max(delays)
+
+
+def recovers_after_end(record: IncidentRecord, job: JobSummary, policy: Policy) -> bool:
+    """Whether to act on a job whose ranks have all ended. One that has finished, or was cancelled, is left so."""
+    return policy.recover and bool(record.action) and not job.live and job.has_crashed() and not job.recovers_itself()
+
+
+def _may_carry_on(rank: RankEvidence) -> bool:
+    """Whether a rank is alive, and has either caught its peer's error or is not waiting for that peer."""
+    if rank.exit or rank.told_to_end:
+        return False
+    return not rank.failure.uncaught if rank.failure else not is_blocked(rank)
+
+
 def with_notes(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Policy) -> Verdict:
     """Says so if the verdict is due only because the timeout is near, and if an abort is held back."""
     only_slow = short_of_threshold_s(verdict, evidence, job, policy.threshold_s(job)) > 0
@@ -77,7 +137,8 @@ def with_notes(verdict: Verdict, evidence: Evidence, job: JobSummary, policy: Po
         f"The job may only be slow. It is reported because it has waited for {duration(job.waited_s)}, "
         f"and its timeout is {duration(job.timeout_s)}."
     )
-    held_back = policy.why_no_abort(verdict.proven, only_slow) if job.live else ""
+    seconds, why = when_abort_is_due(verdict, evidence, job, policy)
+    held_back = why if policy.abort and job.live and seconds > 0 else ""
     return replace(verdict, notes=tuple(filter(None, (slow if only_slow else "", *verdict.notes, held_back))))
 
 

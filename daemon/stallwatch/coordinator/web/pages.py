@@ -104,8 +104,10 @@ class Pages:
 
     async def _nodes(self, request: web.Request) -> web.Response:
         connected = {agent.name for agent in self._coordinator.agents}
+        nodes = self._coordinator.nodes
+        unfit = {node: nodes.by_node[node].summary for node in sorted(nodes.unfit())}
         blamed = await asyncio.to_thread(blamed_nodes, visible_incidents(self._coordinator))
-        return _render(request, "nodes", blamed, connected=connected)
+        return _render(request, "nodes", blamed, connected=connected, unfit=unfit)
 
 
 def _render(
