@@ -10,6 +10,7 @@ from stallwatch.agent.inspection.evidence import with_exit_as_of
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.job_log.core import JobLogs
 from stallwatch.agent.job_log.root_cause import RootCauses
+from stallwatch.agent.measuring import Measuring
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.uplink.reporter import Reporter
@@ -46,6 +47,7 @@ class Commands:
         self._ranks, self._inspector, self._reporter, self._extensions = ranks, inspector, reporter, extensions
         self._ender, self._job_logs, self._root_causes = ender, job_logs, root_causes
         self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
+        self._measuring = Measuring(ranks, inspector, sample_legacy_nccl)
 
     @property
     def has_aborted(self) -> bool:
@@ -68,6 +70,8 @@ class Commands:
             self._root_causes.keep(verdict, self._ranks.select(verdict.processes))
         elif command.resend:
             self._reporter.resend()
+        else:
+            answer = await self._measuring.execute(command)
         return replace(answer, id=command.id)
 
     async def take_dumps(self, request: SaveDumps) -> list[Dump]:

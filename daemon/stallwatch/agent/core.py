@@ -5,6 +5,7 @@ ranks/table.py       admits ranks and keeps them
 watcher.py           notices exits, and checks ranks that make no progress
 uplink/reporter.py   reports the ranks to the coordinator
 commands.py          carries out the coordinator's commands
+measuring.py         carries out those that measure a moving job
 abort.py             ends ranks
 job_log/             writes to the jobs' own logs
 inspection/          reads stacks and Flight Recorder entries
@@ -124,6 +125,7 @@ class Agent:
             self._log_problems(rank)
         if message.printed:
             self.job_logs.on_printed(rank, message.printed)
+        rank.measurements.on_message(message)
         for each in message.notes:
             self.extension_runner.deliver(rank.info, each)
         self.reporter.report_soon_if_changed(rank)

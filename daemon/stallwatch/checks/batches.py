@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stallwatch.checks import channel, readback
+from stallwatch.checks import channel
+from stallwatch.hook import readback
 from stallwatch.model.checks import Breach
 
 Problem = tuple[str, str]  # the rule that is broken, and what was found

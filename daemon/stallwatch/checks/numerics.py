@@ -4,7 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
-from stallwatch.checks import channel, readback
+from stallwatch.checks import channel
+from stallwatch.hook import readback
 from stallwatch.model.checks import BadNumber, Breach
 
 COLLAPSED_SCALE = 1.0

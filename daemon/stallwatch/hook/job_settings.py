@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stallwatch.model.spelling import parse_duration, parse_switch
 from stallwatch.model.text import printable
-from stallwatch.model.vocabulary import OnIncident
+from stallwatch.model.vocabulary import OnIncident, ReplicaChecks
 
 _PREFIX = "STALLWATCH_"
 _LIKENESS = 0.8  # of a name to a known one, from which it counts as misspelt
@@ -22,6 +22,7 @@ class JobSettings(NamedTuple):
     stall_after: float = 0.0
     on_incident: str = ""
     worker_server: bool | None = None  # None leaves it to the hook
+    check_replicas: ReplicaChecks = ReplicaChecks.ON
     complaints: tuple[str, ...] = ()  # for the job's log
 
 
@@ -41,10 +42,20 @@ def _worker_server(text: str) -> bool | None:
     return None if text.lower() == "auto" else parse_switch(text)
 
 
+def _check_replicas(text: str) -> ReplicaChecks:
+    if text.lower() == ReplicaChecks.GPU:
+        return ReplicaChecks.GPU
+    try:
+        return ReplicaChecks.ON if parse_switch(text) else ReplicaChecks.OFF
+    except ValueError:
+        raise ValueError("expected on, off or gpu") from None
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_after": _stall_after,
     "on_incident": _on_incident,
     "worker_server": _worker_server,
+    "check_replicas": _check_replicas,
 }
 _DECIDE_ON_ABORT = ("stall_after", "on_incident")
 

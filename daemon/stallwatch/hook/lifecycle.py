@@ -86,6 +86,7 @@ class _Hook:
             if self._missing_taps:
                 problems.report(f"this torch has no {' or '.join(self._missing_taps)}; some waits will not be seen")
             self._observer = Observer(self._torch, self._calls, is_blind="_update_default_pg" in self._missing_taps)
+            self._observer.measurements.start()
             self._link = Link(self._observer, hello)
             self._link.start()
         else:
@@ -136,6 +137,7 @@ class _Hook:
     def _on_fork(self) -> None:
         if self._observer and self._link:
             self._observer.signals.detach()
+            self._observer.measurements.stop()
             _inherited.append(self._link)
         self._observer = self._link = self._launched = self._server_fd = None
         mailbox.outbox.clear()

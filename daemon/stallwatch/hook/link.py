@@ -30,6 +30,7 @@ THREAD_NAME = "stallwatch"
 RETRY_S = 1.0
 AGENT_GRACE_S = 10.0  # an agent may start a little after the job, or be restarting
 EXIT_REPORT_S = 1.5  # the most that a frozen agent can delay each step of an exit
+MAX_MEASURING = 8  # profiles and traces at one time
 _TRIES = 3  # torch may change its tables while the hook reads them
 _JITTER = 0.5  # so that heartbeats do not lock onto the training step
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
@@ -47,6 +48,8 @@ class Link:
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
         self._requests: list[InspectRank] = []
+        self._measuring: set[asyncio.Task[None]] = set()
+        self._measured: list[FromHook] = []  # their answers, until they are sent
         self._acknowledged = threading.Event()
         self._connected = False
         self._protocol = versions.FIRST  # the agent's
@@ -148,15 +151,20 @@ class Link:
             while hello == self.hello and not listener.done():
                 while self._printed:
                     await stream.send_message(self._encode(FromHook(printed=self._printed.pop(0))))
+                while self._measured:
+                    await stream.send_message(self._encode(self._measured.pop(0)))
                 # Only heartbeats look for signs of work, so requests must not delay them.
                 request = self._requests.pop(0) if self._requests and now() < beat_at else None
                 message, sent = self._build_message_or_report_failure(request, sent)
                 await stream.send_message(message)
                 if request is None:
                     beat_at = now() + HEARTBEAT_S * (1 + self._random.uniform(-_JITTER, _JITTER))
-                if not (self._requests or self._printed):
+                if not (self._requests or self._printed or self._measured):
                     await self._sleep(beat_at - now())
         finally:
+            for task in self._measuring:
+                task.cancel()
+            self._measured.clear()
             if listener.done() and (refusal := listener.result()):
                 raise refusal
             listener.cancel()
@@ -187,7 +195,8 @@ class Link:
         # The first heartbeat on a stream always has the groups, as the agent may remember those of an earlier one.
         if sent and len(beat.groups) == len(sent.groups) and all(map(operator.is_, beat.groups, sent.groups)):
             to_send = replace(beat, groups_changed=False, groups=())
-        return self._encode(FromHook(heartbeat=to_send, notes=mailbox.take())), beat
+        checks = self._observer.measurements.take_checks()
+        return self._encode(FromHook(heartbeat=to_send, notes=mailbox.take(), weight_checks=checks)), beat
 
     async def _listen(self, stream: Any) -> GRPCError | None:
         """Handles the agent's messages until the stream ends. Returns the agent's refusal, if that ended it."""
@@ -210,8 +219,22 @@ class Link:
                 mailbox.deliver(message.note)
         if message.say:
             self._print(message.say)
+        if (message.profile or message.trace_weights) and len(self._measuring) < MAX_MEASURING:
+            task = asyncio.ensure_future(self._measure(message))
+            self._measuring.add(task)
+            task.add_done_callback(self._measuring.discard)
         if message.heard_last_words:
             self._acknowledged.set()
+
+    async def _measure(self, request: ToHook) -> None:
+        measurements = self._observer.measurements
+        with problems.reported("measuring the rank"):
+            if request.profile:
+                answer = FromHook(profile=await measurements.profile(request.profile, self._observer.sample))
+            elif request.trace_weights:
+                answer = FromHook(weight_trace=await measurements.trace(request.trace_weights))
+            self._measured.append(answer)
+            self._wake_up()
 
     def _print(self, say: Say) -> None:
         if time.time() < say.by_time and stderr.say(say.text):

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import sys
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -29,6 +30,16 @@ class _Pass:
     batches: int = 0
 
 
+@dataclass(slots=True)
+class Fetched:
+    """What the training thread has taken from loaders. Another thread that waits for one costs the job nothing."""
+
+    thread: int | None
+    batches: int = 0
+    seconds: float = 0.0
+
+
+fetched = Fetched(threading.main_thread().ident)
 _passes: deque[_Pass] = deque(maxlen=MAX_PASSES)
 _passes_at: dict[str, int] = {}
 _skipped: Any = None  # in shared memory, so that forked workers add to it
@@ -78,6 +89,7 @@ def watch(torch: Any) -> None:
         # Persistent workers reuse one iterator, and reset its count for each epoch.
         if current is None or (current.batches and not state.get("_num_yielded")):
             current = state["_stallwatch_pass"] = _begin(iterator, torch)
+        started = clock()
         try:
             batch = draw(iterator)
         except StopIteration:
@@ -85,7 +97,10 @@ def watch(torch: Any) -> None:
             current.used_at = clock()
             raise
         current.batches += 1
-        current.used_at = clock()
+        now = current.used_at = clock()
+        if threading.get_ident() == fetched.thread:
+            fetched.batches += 1
+            fetched.seconds += now - started
         return batch
 
     iterator_class.__next__ = __next__

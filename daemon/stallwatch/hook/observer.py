@@ -12,16 +12,18 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from stallwatch.hook import loaders, pause, problems, stacks
+from stallwatch.hook import job_settings, loaders, pause, problems, stacks
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
+from stallwatch.hook.measurements import Measurements
 from stallwatch.hook.read_safety import ReadSafety
+from stallwatch.hook.sampler import Sample, host_use
 from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.threads import ThreadFinder, Training
-from stallwatch.hook.waits import WaitReader, is_at_device_sync
+from stallwatch.hook.waits import WaitReader, is_at_device_sync, may_wait_for_device
 from stallwatch.model.collectives import Group, shared_numbers
 from stallwatch.model.evidence import Failure, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
@@ -35,7 +37,7 @@ from stallwatch.model.heartbeat import (
     SequenceCounter,
 )
 from stallwatch.model.text import printable
-from stallwatch.model.vocabulary import Phase
+from stallwatch.model.vocabulary import Phase, TimeUse
 
 GPU_EVERY_S = 5.0
 WATCHDOG_POLLS, WATCHDOG_POLL_S = 15, 0.02  # legacy NCCL's watchdog polls every 0.1 s
@@ -61,6 +63,7 @@ class Observer:
         self._threads = ThreadFinder()
         self._waits = WaitReader(torch.distributed.distributed_c10d, self._table, calls)
         self.signals = SignalWatch()
+        self.measurements = Measurements(torch, job_settings.read().check_replicas)
         self.phase = Phase.STARTING
         self._generation = 0
         self._readings: list[GroupReading] = []
@@ -125,6 +128,23 @@ class Observer:
     def heartbeat(self) -> Heartbeat:
         return self._heartbeat(self._threads.find(), detail=False)
 
+    def sample(self) -> Sample:
+        """What the training thread is doing now, for a profile. It is much cheaper than a heartbeat."""
+        frames = self._threads.find().frames
+        on_host = {each.group: 0 for each in self._readings if each.group.on_host}
+        use = host_use(frames)
+        if self._waits.observed(frames, detail=False) or (
+            self._waits.guessed(frames, on_host, may_be_busy=True)
+            and (
+                self._waits.guessed(frames, on_host, may_be_busy=False)
+                or any(lane.outstanding for lane in self._lanes([x for x in self._readings if x.group.on_host]))
+            )
+        ):
+            use = TimeUse.COMMUNICATION
+        elif use is TimeUse.CODE and len(on_host) < len(self._readings) and may_wait_for_device(frames):
+            use = TimeUse.GPU
+        return Sample(use, stacks.user_place(frames))
+
     def inspect(self, request: InspectRank) -> Inspection:
         if not request.id:
             self._wait_for_watchdog()
@@ -186,6 +206,7 @@ class Observer:
             at_device_sync=not all(each.group.on_host for each in readings) and is_at_device_sync(frames),
             problems=problems.current(),
             blind=self._is_blind,
+            totals=self.measurements.totals(training.thread, frames),
         )
         self._read_safety.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat

@@ -42,6 +42,7 @@ _WAIT_CALL = re.compile(r"\.wait\(")
 _OTHER_WAIT = re.compile(r"(store\w*|\bos|event|stream)(\(\))?\.wait\(", re.IGNORECASE)
 _SYNC_METHODS = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 _SYNC_CALL = re.compile(r"\.(item|cpu|tolist|numpy|(_cuda_)?synchronize)\(")
+_MAY_SYNC = re.compile(r"\.(to|cuda|wait|nonzero)\(|\b(float|int|bool)\(")
 
 
 class WaitReader:
@@ -137,6 +138,20 @@ def is_at_device_sync(frames: Sequence[FrameType]) -> bool:
     if not frames or _SYNC_METHODS.isdisjoint(frames[0].f_code.co_names):
         return False
     return _line_syncs(frames[0].f_code.co_filename, frames[0].f_lineno)
+
+
+def may_wait_for_device(frames: Sequence[FrameType]) -> bool:
+    """A wider guess. Any call into torch blocks once the GPU's queue is full, and so do copies and conversions."""
+    return bool(frames) and (
+        is_at_device_sync(frames) or _line_may_sync(frames[0].f_code.co_filename, frames[0].f_lineno)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _line_may_sync(file: str, line: int | None) -> bool:
+    if "/torch/" in file or GENERATED.search(file):
+        return True
+    return not is_standard_file(file) and bool(_MAY_SYNC.search(linecache.getline(file, line or 0)))
 
 
 @lru_cache(maxsize=256)

@@ -7,6 +7,8 @@ from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
 from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
+from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -77,6 +79,7 @@ class RankStatus:
     pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
+    totals: StepTotals | None = None
 
     @property
     def collectives(self) -> int:
@@ -91,6 +94,7 @@ class NodeReport:
     ranks: tuple[RankStatus, ...] = ()
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
+    weight_checks: tuple[RankChecks, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +181,9 @@ class Command:
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
     short_verdict: ShortVerdict | None = None
+    profile: TakeProfile | None = None
+    trace_weights: TraceWeights | None = None
+    read_calls: ReadCalls | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +200,8 @@ class Answer:
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
+    profiles: tuple[RankProfile, ...] = ()
+    weight_traces: tuple[WeightTrace, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -171,3 +171,4 @@ class Entry(NamedTuple):
     created_ns: int = 0  # on the rank's own clock
     frames: Stack = ()
     started: bool = False  # its kernel is known to be running, which only TORCH_NCCL_ENABLE_TIMING=1 shows
+    duration_ns: int = 0  # of its kernel, likewise

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from stallwatch.model.collectives import Group, Root, TransferCount
 from stallwatch.model.evidence import Failure, LoaderPass, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
+from stallwatch.model.replicas import TraceWeights, WeightCheck, WeightTrace
+from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
 HEARTBEAT_S = 0.5
@@ -85,6 +87,7 @@ class Heartbeat:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
     blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+    totals: StepTotals | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +158,9 @@ class FromHook:
     inspection: Inspection | None = None
     notes: tuple[ExtensionMessage, ...] = ()
     printed: int = 0  # the id of a `Say` whose text is now in the log
+    weight_checks: tuple[WeightCheck, ...] = ()
+    profile: RankProfile | None = None
+    weight_trace: WeightTrace | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,3 +181,5 @@ class ToHook:
     heard_last_words: bool = False  # acknowledges an exit report; the proto fixes the name
     protocol: int = 0
     say: Say | None = None
+    profile: TakeProfile | None = None
+    trace_weights: TraceWeights | None = None

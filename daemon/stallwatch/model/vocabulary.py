@@ -54,6 +54,8 @@ class WarningKind(Word):
     NON_FINITE = "non_finite"
     DATA_CONTRACT = "data_contract"
     GPU = "gpu"
+    SLOW = "slow"
+    DIVERGED = "diverged"
 
 
 class Phase(Word):
@@ -100,6 +102,28 @@ class Awaits(Word):
     NOBODY = "nobody"
     LOADER = "loader"
     CHILDREN = "children"
+
+
+class TimeUse(Word):
+    """What a rank's time goes to."""
+
+    UNKNOWN = "unknown"
+    CODE = "code"  # a line of the host's code
+    LOADER = "loader"
+    GC = "garbage_collection"
+    CHECKPOINT = "checkpoint"
+    THROTTLING = "cpu_throttling"  # by a cgroup's quota
+    CPU_WAIT = "cpu_wait"  # other threads and processes have the CPUs
+    GPU = "gpu"  # waiting for the GPU, or launching its work
+    COMMUNICATION = "communication"  # which includes waiting for other ranks
+
+
+class ReplicaChecks(Word):
+    """Whether a job's replicas are compared."""
+
+    OFF = "off"
+    ON = "on"
+    GPU = "gpu"  # also by the weights that lie on a GPU
 
 
 class OnIncident(Word):

@@ -65,7 +65,7 @@ def build_recording(
 
 
 def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None]) -> tuple[Entry, ...]:
-    group_numbers, position, call, state, created_ns, stack = (array("q", column) for column in table["rows"])
+    group_numbers, position, call, state, created_ns, stack, duration_ns = (array("q", x) for x in table["rows"])
     stacks = [_stack(frames) for frames in table["stacks"]]
     calls = {}
     for group_number, call_number in set(zip(group_numbers, call, strict=True)):
@@ -83,6 +83,7 @@ def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None
         created_ns,
         map(stacks.__getitem__, stack),
         map(STARTED.__eq__, state),
+        duration_ns,
         strict=True,
     )
     return tuple(map(partial(tuple.__new__, Entry), compress(rows, [index is not None for index in group])))

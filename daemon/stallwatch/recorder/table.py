@@ -34,7 +34,7 @@ Table = dict[str, Any]
     stacks   a tuple of (file, line, function) for each distinct stack
     configs  group name -> (description, ranges of members)
     status   group id -> (last enqueued, last completed)
-    rows     the entries, as six columns of 64-bit integers: group, position, call, state, created_ns and stack.
+    rows     the entries, as columns of 64-bit integers: group, position, call, state, created_ns, stack, duration_ns.
              Group, call and stack are indexes into the lists above.
 """
 
@@ -67,7 +67,8 @@ def _tabulate(dump: Raw) -> Table:
     for key, entry, stack in zip(keys, entries, stacks.indexes(list(column("frames"))), strict=True):
         group = group_of[key]
         position = int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
-        row = [group.index, position, call_of[key], OPEN, int(entry.get("time_created_ns") or 0), stack, entry]
+        created_ns, duration_ns = int(entry.get("time_created_ns") or 0), int((entry.get("duration_ms") or 0) * 1e6)
+        row = [group.index, position, call_of[key], OPEN, created_ns, stack, duration_ns, entry]
         group.rows.append(row)
         rows.append(row)
 

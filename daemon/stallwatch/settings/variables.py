@@ -18,6 +18,9 @@ JOB_VARIABLES = {
     "`_WorkerServer`. That server lets the agent read the Flight Recorder of a rank whose Python interpreter is "
     "frozen. It starts one thread for each CPU, so `auto` leaves it off if the node's ranks would use more than a "
     "tenth of the free process ids, or of the free address space.",
+    "STALLWATCH_CHECK_REPLICAS": "`on` (the default), `off` or `gpu`: whether the job's replicas are compared, for the "
+    "`diverged` warning. `on` reads only weights that lie on the CPU. `gpu` also reads those on a GPU, which has not "
+    "been tried on a real one.",
     "STALLWATCH_CLAIM": "Do not set it. The hook sets it in each rank, so that the rank's child processes, such as "
     "DataLoader workers, are not mistaken for that rank.",
 }

@@ -35,6 +35,8 @@ NEW_WORDS = (
     NewWord(WaitKind.UNKNOWN, 2),
     NewWord(WaitKind.DESTROY, 2),
     NewWord(WarningKind.UNKNOWN, 2),
+    NewWord(WarningKind.SLOW, 2),
+    NewWord(WarningKind.DIVERGED, 2),
 )
 # Words of different kinds are equal when their text is, so the kind is part of the key.
 _BY_WORD = {(type(each.word), each.word): each for each in NEW_WORDS}

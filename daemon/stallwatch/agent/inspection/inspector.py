@@ -19,7 +19,7 @@ from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.model.cluster import CollectEvidence, Dump
-from stallwatch.model.collectives import Group
+from stallwatch.model.collectives import Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file
 from stallwatch.model.heartbeat import InspectRank, RawDump
@@ -83,13 +83,23 @@ class Inspector:
                 return evidence, ()
             if in_loader(evidence) and rank.exit is None:
                 evidence = replace(evidence, threads=(*await self._loader_stacks(rank), *evidence.threads))
-            return evidence, await self._sources(rank, evidence)
+            return evidence, await self.sources(rank, evidence)
 
     async def dump(self, rank: Rank, force: bool) -> Dump:
         """The rank's Flight Recorder dump in the form that torchfrtrace reads, or the reason why there is none."""
         dump = await self._dump(rank, force)
         log.debug("dump of %s: %s", rank, dump.problem or f"{len(dump.data):,} bytes")
         return dump
+
+    async def latest_entries(self, rank: Rank, max_entries: int, frames: bool, force: bool) -> RankEvidence:
+        """The groups and entries of a moving rank, and nothing else. It has none if its hook does not answer."""
+        async with self._cache(rank).lock:
+            answer = await rank.ask(InspectRank(entries=True, frames=frames, force=force), ANSWER_S)
+            parsed = await self._parse_latest(rank, []) if answer and answer.dumps and not answer.gaps else None
+        if parsed is None:
+            return RankEvidence(rank.identity.rank, current=False)
+        groups, entries = tuple(map(GroupState, parsed.groups)), parsed.recording.entries[-max(max_entries, 1) :]
+        return RankEvidence(rank.identity.rank, groups=groups, entries=entries)
 
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
@@ -241,7 +251,7 @@ class Inspector:
         workers = (await self._scanner.loader_workers(rank.process.pid))[:MAX_WORKER_STACKS]
         return [thread for thread in await asyncio.gather(*map(read, workers)) if thread]
 
-    async def _sources(self, rank: Rank, evidence: RankEvidence) -> tuple[Source, ...]:
+    async def sources(self, rank: Rank, evidence: RankEvidence) -> tuple[Source, ...]:
         """Asks the hook for the user's source files, because the agent may not be able to see them."""
         stacks = [
             evidence.failure.frames if evidence.failure else (),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
+from stallwatch.agent.ranks.measurements import RankMeasurements
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
@@ -69,6 +70,7 @@ class Rank:
         self.times_moved = 0  # heartbeats that showed progress
         self.group_names: set[str] = set()  # of all the groups that it has had, up to a limit
         self.errors: dict[Group, BackendError] = {}  # the first error of each group
+        self.measurements = RankMeasurements()
         self._wait_share = WaitShareMeter()
         self._work = WorkMeter(process)
         self._heard_at = self._moved_at = self._worked_at = clock()
@@ -246,6 +248,7 @@ class Rank:
 
     def on_detach(self) -> None:
         self.send = None
+        self.measurements.on_detach()
         for answer in self._requests.values():
             answer.cancel()
 
@@ -297,6 +300,7 @@ class Rank:
             withdrawn=self.withdrawn,
             pace=self._wait_share.report(slowdown),
             loader=heartbeat.loader,
+            totals=heartbeat.totals,
         )
 
     def urgent_facts(self) -> object:

@@ -11,6 +11,7 @@ from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.model.cluster import NodeReport, RankStatus
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.replicas import RankChecks
 
 MAX_QUEUED_WARNINGS = 256
 
@@ -101,7 +102,8 @@ class Reporter:
             statuses.append(status)
         warnings = tuple(self._warnings)
         self._warnings.clear()
-        return NodeReport(tuple(statuses), warnings)
+        checks = (RankChecks(x.process.key, new) for x in self._ranks if (new := x.measurements.take_checks()))
+        return NodeReport(tuple(statuses), warnings, weight_checks=tuple(checks))
 
     def _has_changed(self, rank: Rank) -> bool:
         reported = self._reported.get(rank)

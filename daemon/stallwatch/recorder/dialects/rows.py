@@ -10,7 +10,7 @@ from stallwatch.model.collectives import RECV, SEND
 Raw = dict[str, Any]
 Row = list[Any]
 """One entry, indexed by the constants below. Setting its ENTRY to None drops it. It is a list for speed."""
-GROUP, POSITION, CALL, STATE, CREATED_NS, STACK, ENTRY = range(7)
+GROUP, POSITION, CALL, STATE, CREATED_NS, STACK, DURATION_NS, ENTRY = range(8)
 OPEN, DONE, STARTED = range(3)
 
 
