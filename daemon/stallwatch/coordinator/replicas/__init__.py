@@ -1,0 +1,1 @@
+"""Finds replicas that no longer train the same model."""

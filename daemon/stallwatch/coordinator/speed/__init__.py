@@ -1,0 +1,1 @@
+"""Finds jobs that are slower than they should be, and says where their time goes."""
