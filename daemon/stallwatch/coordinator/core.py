@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 
+from stallwatch.coordinator.detectors.core import DetectorServices
 from stallwatch.coordinator.evidence.collector import ANSWER_S, ask_one
 from stallwatch.coordinator.incidents import IncidentManager
 from stallwatch.coordinator.jobs.attempt import AgentConnection, AgentLink, JobAttempt
@@ -15,6 +17,7 @@ from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
 from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.speed.history import History
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Command, NodeReport, RankIdentity
@@ -31,10 +34,16 @@ READMIT_EVERY_S = 5.0
 SLOW_DIAGNOSIS_S = 120.0
 
 
+def find_job(monitors: list[JobMonitor], wanted: str) -> list[JobMonitor]:
+    """By id, or else by name."""
+    return [x for x in monitors if x.job.id == wanted] or [x for x in monitors if x.job.name == wanted]
+
+
 class Coordinator:
     """Joins the ranks that agents report into jobs, and watches each job."""
 
     def __init__(self, store: Store, policy: Policy, supervisor: Supervisor, clock: Callable[[], float]) -> None:
+        self.id = secrets.token_hex(4)  # by which a command notices that two answers are from one coordinator
         self.now = clock
         self.agents: set[AgentConnection] = set()
         self.monitors: dict[JobAttempt, JobMonitor] = {}
@@ -46,6 +55,7 @@ class Coordinator:
         self.notifier.listeners.append(self.job_log)
         self.aborter = Aborter(self.registry, self.incidents, self.job_log, clock)
         diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
+        self.speed_disk = supervisor.add_worker(Worker("disk_speed"))  # for step times and profiles
         self._services = Services(
             clock,
             clock(),
@@ -56,6 +66,7 @@ class Coordinator:
             self.aborter,
             supervisor,
             diagnosis,
+            DetectorServices(clock, self.warnings.add, supervisor, History(store.root), self.speed_disk),
         )
         self._policy = policy
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
@@ -77,6 +88,10 @@ class Coordinator:
         # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self.registry.update(agent, status)
+        for each in report.weight_checks:
+            if (process := agent.processes.get(each.process)) and (monitor := self.monitors.get(process.job)):
+                for check in each.checks:
+                    monitor.detectors.replicas.weights.add(self.now(), process.identity.rank, check)
         for warning in report.warnings:
             self.warnings.add(warning, node=agent.name)
 
@@ -86,8 +101,7 @@ class Coordinator:
 
     def find(self, wanted: str) -> list[JobMonitor]:
         """Live jobs by id, or else by name."""
-        current = self.current()
-        return [x for x in current if x.job.id == wanted] or [x for x in current if x.job.name == wanted]
+        return find_job(self.current(), wanted)
 
     async def readmit_refused_ranks(self) -> None:
         """An agent sends a rank's identity only once. If that was refused for lack of room, we ask for it again."""
@@ -137,5 +151,6 @@ class Coordinator:
         try:
             await monitor.run()
         finally:
+            monitor.detectors.stop()
             del self.monitors[monitor.job], self._tasks[monitor.job]
             self.registry.remove(monitor.job)

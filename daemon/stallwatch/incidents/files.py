@@ -3,6 +3,8 @@
 incidents/ID/     incident.json (pending.json until the evidence is saved), report.html, evidence.binpb, dumps/
 snapshots/ID/     the same, for evidence that was saved without an incident
 node-dumps/ID/    dumps that an agent keeps on its own node
+profiles/ID/      profile.json and report.html, from `stallwatch profile`
+step-times/       the step times of each job name's latest runs
 warnings.jsonl
 """
 
@@ -29,10 +31,11 @@ DOCUMENT, PENDING, EVIDENCE, REPORT, WARNINGS = (
     "report.html",
     "warnings.jsonl",
 )
+PROFILES, PROFILE = "profiles", "profile.json"
 DUMPS = "dumps"  # the folder within an incident or a snapshot
 _DUMP_PREFIX = "trace_"  # torchfrtrace reads the rank from what follows
 # An agent and a coordinator may share a folder, so each deletes only what it has written itself.
-COORDINATOR_KINDS = (INCIDENTS, SNAPSHOTS)
+COORDINATOR_KINDS = (INCIDENTS, SNAPSHOTS, PROFILES)
 MAX_WARNINGS_BYTES = 16 << 20
 ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{4}")
 _ID_TIME = "%Y%m%dT%H%M%SZ"

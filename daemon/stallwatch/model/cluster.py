@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import LoaderPass, RankEvidence, Source
-from stallwatch.model.frames import Frame
+from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
+from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
+from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -39,6 +40,7 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    owner_uid: int | None = None  # as the kernel told the agent
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,8 @@ class RankStatus:
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
     totals: StepTotals | None = None
+    place: Frame | None = None  # the user's line that it is on
+    place_is_old: bool = False  # it was last seen there, and may have moved on
 
     @property
     def collectives(self) -> int:
@@ -169,6 +173,23 @@ class ShortVerdict:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadStacks:
+    """A command to read the stacks of some processes, and not their Flight Recorders."""
+
+    processes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RankStack:
+    """Where one rank is now."""
+
+    rank: int
+    frames: Stack = ()  # of the training thread
+    threads: tuple[Thread, ...] = ()  # the other threads that run the user's code
+    note: str = ""  # why its hook did not answer, or why there are no frames
+
+
+@dataclass(frozen=True, slots=True)
 class Command:
     """A request from the coordinator to an agent. Exactly one part is set besides the id."""
 
@@ -184,6 +205,7 @@ class Command:
     profile: TakeProfile | None = None
     trace_weights: TraceWeights | None = None
     read_calls: ReadCalls | None = None
+    read_stacks: ReadStacks | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,6 +224,7 @@ class Answer:
     printed: bool = False  # after a notice: whether it has reached the job's log
     profiles: tuple[RankProfile, ...] = ()
     weight_traces: tuple[WeightTrace, ...] = ()
+    stacks: tuple[RankStack, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,6 +236,7 @@ class FromAgent:
     answer: Answer | None = None
     wants_to_leave: bool = False
     protocol: int = 0  # in the first message
+    query: Query | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,3 +247,5 @@ class ToAgent:
     report_gap_s: float = 0.0  # the least time between two reports, which grows with the cluster
     may_leave: bool = False  # nothing more is needed about the ranks that have ended
     protocol: int = 0  # in the first message
+    reply: QueryReply | None = None
+    answers_queries: bool = False  # in the first message

@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 
 from stallwatch.model.frames import Frame
+from stallwatch.model.spelling import parse_duration
 from stallwatch.model.vocabulary import TimeUse
 
-MAX_PROFILE_S = 60.0
+MIN_PROFILE_S, MAX_PROFILE_S = 0.5, 60.0
 MAX_PROFILE_ITEMS = 256
+_LONGEST_S = 1e7
+
+
+def parse_profile_length(text: str) -> float:
+    """Seconds, from a duration as a user has typed it. Raises ValueError."""
+    if not MIN_PROFILE_S <= (seconds := parse_duration(text)) <= MAX_PROFILE_S:
+        raise ValueError(f"expected {MIN_PROFILE_S:g} to {MAX_PROFILE_S:g} seconds")
+    return seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +73,13 @@ class RankProfile:
     timing_is_on: bool = False  # TORCH_NCCL_ENABLE_TIMING
     collective_share: float = 0.0  # of its GPU's time, from the entries' durations; 0 if they were not read
     reading_s: float = 0.0  # how long reading those held the GIL
+
+    @property
+    def is_well_formed(self) -> bool:
+        """Whether its times are possible. They come from the job."""
+        times = (self.step_s, self.cpu_wait_s, self.throttled_s, *(x.seconds for x in (*self.spent, *self.delays)))
+        is_in_range = all(0 <= each < _LONGEST_S for each in times) and 0 <= self.collective_share <= 1
+        return is_in_range and 0.01 < self.seconds < _LONGEST_S and 0 <= self.first_step <= self.last_step
 
     def share(self, *uses: TimeUse) -> float:
         return min(1.0, sum(each.seconds for each in self.spent if each.use in uses) / self.seconds)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stallwatch.coordinator.detectors.core import Detectors
+from stallwatch.coordinator.detectors.core import Detectors, DetectorServices
 from stallwatch.coordinator.evidence.collector import EvidenceCollector
 from stallwatch.coordinator.incidents import IncidentManager, Snapshot
 from stallwatch.coordinator.jobs.attempt import JobAttempt
@@ -46,6 +46,7 @@ class Services:
     aborter: Aborter
     supervisor: Supervisor
     diagnosis: Worker
+    detectors: DetectorServices
 
 
 class JobMonitor:
@@ -53,7 +54,7 @@ class JobMonitor:
 
     def __init__(self, job: JobAttempt, policy: Policy, services: Services) -> None:
         self.job = job
-        self.detectors = Detectors(job, services.warnings.add)
+        self.detectors = Detectors(job, services.detectors, reads_entries=policy.sample_every > 0)
         self.explanation = ""  # why there is no incident, or no abort, in the job's present state
         self._default_policy = policy
         self.policy = policy.for_job(job.stall_after, job.on_incident)
@@ -85,6 +86,7 @@ class JobMonitor:
             await self._wait_for_next_tick()
         for record in self.open_incidents:
             self._incidents.close(record.id)
+        await self.detectors.finish()
 
     async def snapshot(self, force: bool) -> Snapshot:
         """Saves evidence because a user has asked for it."""
@@ -159,7 +161,7 @@ class JobMonitor:
         snapshot = await self._save_snapshot(effect.diagnosis, is_urgent, force=is_urgent, deadline_s=SAVING_S)
         rank = verdict.culprit_ranks[0] if verdict and len(verdict.culprits) == 1 else -1
         message = f"{effect.message} Evidence: {snapshot.folder}"
-        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank)
+        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank, self.job.owner_uid)
         self._services.warnings.add(warning, evidence=snapshot.folder)
 
     async def _save_snapshot(

@@ -49,7 +49,7 @@ class SpeedDetector:
         self.rate, self.suspects = StepRate(), Suspects()
         self.earlier_runs: tuple[Run, ...] = ()
         self.costs: Mapping[TimeUse, float] = {}  # the share of the job's time that is lost now, by cause
-        self._restarts, self._world_size = -1, 0
+        self.world_size, self._restarts = 0, -1
         self._is_moving = self._is_paused = self._window_had_pause = self._on_device = False
         self._first: list[JobProfile] = []
         self._recent: deque[JobProfile] = deque(maxlen=MAX_PROFILES)
@@ -74,7 +74,7 @@ class SpeedDetector:
 
     def observe(self, now: float, statuses: Mapping[int, RankStatus]) -> list[str]:
         """Takes the latest status of each live rank, and returns the messages of new `slow` warnings."""
-        self._world_size = len(statuses)
+        self.world_size = max(self.world_size, len(statuses))
         self._is_paused = any(x.paused or x.told_to_end or not x.phase.is_active for x in statuses.values())
         self._window_had_pause |= self._is_paused
         window = self.rate.observe(statuses)
@@ -144,7 +144,7 @@ class SpeedDetector:
         reading_s = max(each.reading_s for each in profile.ranks.values()) if profile else 0.0
         gap_s = max(self.profile_s / ROUTINE_SHARE, min(reading_s / MAX_READING_SHARE, 3600.0))
         gap_s = FIRST_EVERY_S if is_first and profile else gap_s
-        self._routine_at = now + gap_s * max(1.0, self._world_size / RANKS_PER_ROUTINE)
+        self._routine_at = now + gap_s * max(1.0, self.world_size / RANKS_PER_ROUTINE)
 
     def _is_slower_than_usual(self, profile: JobProfile | None = None) -> bool:
         has_own = profile is not None and self.rate.has_optimizer
@@ -191,7 +191,7 @@ class SpeedDetector:
         return all(item in half and half[item].cost >= MIN_LOSS / 2 for half in halves)
 
     def _earlier_runs_s(self) -> float:
-        alike = [each.step_s for each in self.earlier_runs if each.is_like(self._world_size, self.rate.setup)]
+        alike = [each.step_s for each in self.earlier_runs if each.is_like(self.world_size, self.rate.setup)]
         return median(alike[-COMPARED_RUNS:]) / self.rate.per_step if alike and self.rate.per_step else 0.0
 
     def _warnings(self, now: float) -> list[str]:
