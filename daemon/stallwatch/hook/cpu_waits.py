@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-# For cgroup versions 2 and 1: where it is mounted, the quota's file, and the throttled time's name and unit in cpu.stat.
+# For cgroup versions 2 and 1: the mount, the quota's file, and the name and unit of the throttled time in cpu.stat.
 _VERSIONS = (("", "cpu.max", "throttled_usec", 1e-6), ("cpu", "cpu.cfs_quota_us", "throttled_time", 1e-9))
 _NO_QUOTA = ("max", "-1")
 

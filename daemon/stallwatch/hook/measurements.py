@@ -45,6 +45,7 @@ class Measurements:
             before_each_step(self._torch, self._note_step)
             if self._compares:
                 tap(self._torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", self._weights.note_ddp)
+                tap(self._torch.cuda.CUDAGraph, "capture_begin", self._weights.note_graph)
                 tap(importlib.import_module("torch.distributed.algorithms.join").Join, "__enter__", self._note_join)
 
     def stop(self) -> None:

@@ -70,6 +70,11 @@ class WeightChecker:
         others = [each for each in self._wrappers if each[0]() is not None and each[0]() is not wrapper]
         self._wrappers = [*others, (weakref.ref(wrapper), {id(x): weakref.ref(x) for x in parameters}, ranks)]
 
+    def note_graph(self, caller: FrameType, arguments: tuple[Any, ...], _: None) -> None:
+        """A CUDA graph replays collectives unseen, so their absence says nothing. Only the weights can tell then."""
+        if not self._on_gpu:
+            self._wrappers = []
+
     def note_step(self, optimizer: Any) -> None:
         followed = self._followed.get(optimizer)
         if followed is None:

@@ -7,9 +7,9 @@ from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
-from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement

@@ -4,7 +4,7 @@ An optimizer's parameters are cut into pieces. Every few seconds, just before a 
 pieces. Which ones depends only on the step's number, so replicas check the same pieces without having to agree.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stallwatch.model.ranks import Members
 
@@ -20,7 +20,7 @@ class WeightCheck:
     optimizer: int  # a checksum of its parameters' shapes, which is equal on replicas
     step: int  # how many steps it has taken
     position: int = 0  # collectives so far in its DDP group, or else in the default group
-    ddp_ranks: Members = Members()  # the group over which DDP keeps the marked pieces equal
+    ddp_ranks: Members = field(default_factory=Members)  # the group over which DDP keeps the marked pieces equal
     elements: int = 0  # of all its parameters
     first_piece: int = 0  # the others follow it
     parameters: tuple[int, ...] = ()  # the number of the piece's parameter within the optimizer

@@ -32,7 +32,9 @@ def duration(seconds: float) -> str:
 
 def step_time(seconds: float) -> str:
     """A duration with three digits, as a small change in it matters."""
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 999 else duration(seconds)
+    return (
+        f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s" if seconds < 999 else duration(seconds)
+    )
 
 
 def sentence(text: str) -> str:

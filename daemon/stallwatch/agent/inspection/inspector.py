@@ -18,8 +18,8 @@ from stallwatch.agent.inspection.stack_reader import StackReader
 from stallwatch.agent.ranks.process_tree import ProcessScanner
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.diagnosis.activity import in_loader
-from stallwatch.model.collectives import Group, GroupState
 from stallwatch.model.cluster import CollectEvidence, Dump, RankStack
+from stallwatch.model.collectives import Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file, user_frame
 from stallwatch.model.heartbeat import InspectRank, RawDump

@@ -31,7 +31,9 @@ class Measurer:
 
     async def trace(self, ranks: Collection[int], optimizer: int, piece: int, seconds: float) -> dict[int, WeightTrace]:
         answers = await self._ask(
-            ranks, lambda own: Command(trace_weights=TraceWeights(optimizer, piece, seconds, own)), seconds + TRACE_GRACE_S
+            ranks,
+            lambda own: Command(trace_weights=TraceWeights(optimizer, piece, seconds, own)),
+            seconds + TRACE_GRACE_S,
         )
         return {each.rank: each for own, answer in answers for each in answer.weight_traces if each.rank in own}
 

@@ -132,7 +132,9 @@ class ReplicaDetector:
             return
         if not found.weights.differs:
             # Sends and receives may raise the counter, and they differ from rank to rank.
-            if self._repeats[key] >= REPEATS_WITHOUT_WEIGHTS and not (found.positions.differs and self._has_transfers()):
+            if self._repeats[key] >= REPEATS_WITHOUT_WEIGHTS and not (
+                found.positions.differs and self._has_transfers()
+            ):
                 yield _divergence(found, "")
             return
         known = [each for each in self.found if each.sign is not Sign.ORDER]

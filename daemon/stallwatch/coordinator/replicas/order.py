@@ -117,7 +117,9 @@ def _swaps_at_depth(calls: Mapping[int, Sequence[Entry]], code: _Code, depth: in
                 and not code.may_be_alternatives(own[first].frames, own[later].frames)
             ):
                 lines = (_own(each[first].frames)[:depth][-1] for each in (own, theirs))
-                yield Swap(tuple(ranks), tuple(others), has_majority, own[first], next(lines), next(lines), len(repeats))
+                yield Swap(
+                    tuple(ranks), tuple(others), has_majority, own[first], next(lines), next(lines), len(repeats)
+                )
                 break
 
 

@@ -121,7 +121,8 @@ def _compare(known: Optimizer, checks: Mapping[int, WeightCheck]) -> Difference 
     first = next(iter(checks.values()))
     known.is_read = any(any(each.weights) for each in checks.values())
     _note_start(known, checks)
-    differences, agreed = [], False
+    differences: list[Difference] = []
+    agreed = False
     for index in range(len(first.parameters)):
         piece, count = first.first_piece + index, len(differences)
         _learn_replicas(known, checks, index)
@@ -147,7 +148,9 @@ def _note_start(known: Optimizer, checks: Mapping[int, WeightCheck]) -> None:
         sides = _grouped(checks, lambda rank: checks[rank].weights)
         known.equal_at_start = frozenset(max((x for sums, x in sides.items() if any(sums)), key=len, default=()))
     elif len(began_equal := [checks[rank].weights for rank in known.equal_at_start if rank in checks]) > 1:
-        known.is_apart = all(len(set(column)) == len(column) for column in zip(*began_equal, strict=True) if any(column))
+        known.is_apart = all(
+            len(set(column)) == len(column) for column in zip(*began_equal, strict=True) if any(column)
+        )
 
 
 def _learn_replicas(known: Optimizer, checks: Mapping[int, WeightCheck], index: int) -> None:
@@ -158,7 +161,9 @@ def _learn_replicas(known: Optimizer, checks: Mapping[int, WeightCheck], index: 
         # Before the first step, equal weights say nothing, and one small gradient can be equal by chance.
         return (check.weights[index], check.gradients[index]) if check.step else (check.weights, check.gradients)
 
-    seen = frozenset(frozenset(ranks) for value, ranks in _grouped(checks, evidence).items() if value and len(ranks) > 1)
+    seen = frozenset(
+        frozenset(ranks) for value, ranks in _grouped(checks, evidence).items() if value and len(ranks) > 1
+    )
     parameter = next(iter(checks.values())).parameters[index]
     if not seen <= (before := known.replicas.get(parameter, frozenset())):
         merged = _merged(before | seen)

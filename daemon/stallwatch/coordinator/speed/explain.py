@@ -16,8 +16,8 @@ EXPLAINS = 1 / 3  # of the lost time
 MAX_COMPARED = 256  # ranks
 _OVERLAPPING = (TimeUse.THROTTLING, TimeUse.CPU_WAIT)  # they make all other items longer, so they are asked first
 _ADVICE = {
-    TimeUse.GC: "Call gc.freeze() after start-up, or turn automatic collection off and collect on all ranks in the same "
-    "step.",
+    TimeUse.GC: "Call gc.freeze() after start-up, or turn automatic collection off and collect on all ranks in "
+    "the same step.",
     TimeUse.LOADER: "Give the DataLoader more workers, or check the storage that it reads from.",
     TimeUse.CHECKPOINT: "Save less often, or in the background, as torch.distributed.checkpoint.async_save does.",
     TimeUse.THROTTLING: "Raise the job's CPU limit, or use fewer threads and workers.",
@@ -118,7 +118,8 @@ def explain_slowdown(found: Slowdown, usual: Sequence[JobProfile], now: Sequence
         for item, by_rank in growth.items()
         if item.use not in WAITS
     }
-    if item := _best(costs, found.loss):
+    if best := _best(costs, found.loss):
+        item = best
         most = max(growth[item].values())
         named = [rank for rank, share in growth[item].items() if share >= most / 2]
         text = f"The extra time goes to {item}"

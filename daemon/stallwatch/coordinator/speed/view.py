@@ -90,7 +90,9 @@ def _findings(profile: JobProfile, slow: Mapping[int, Lag]) -> Iterator[str]:
         yield "No rank was clearly slower than the others."
     for item, turns in profile.turns.items():
         if turns.moves and turns.cost >= MIN_LOSS and turns.slowest.total() > 2:
-            yield sentence(f"{item} fell on {name_ranks(turns.slowest)} in turn, and took {turns.cost:.0%} of the time.")
+            yield sentence(
+                f"{item} fell on {name_ranks(turns.slowest)} in turn, and took {turns.cost:.0%} of the time."
+            )
     if not slow and profile.waiting >= explain.EXPLAINS and (hint := explain.how_to_time_gpus(profile)):
         yield hint
     if any(each.cpu_wait_s >= MIN_ROW * each.seconds for each in profile.ranks.values()):

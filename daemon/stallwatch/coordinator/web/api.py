@@ -30,7 +30,9 @@ def job_routes(answer: Callable[[Query], Awaitable[QueryReply]]) -> list[web.Rou
             seconds = parse_profile_length(request.query["seconds"]) if "seconds" in request.query else 0.0
         except ValueError as error:
             raise web.HTTPBadRequest(text=f"seconds: {error}") from None
-        reply = await answer(Query(subject, CALLER.get(), job, ranks, request.query.get("force") == "1", seconds=seconds))
+        reply = await answer(
+            Query(subject, CALLER.get(), job, ranks, request.query.get("force") == "1", seconds=seconds)
+        )
         kind = "application/json" if reply.status == 200 else "text/plain"
         return web.Response(status=reply.status, body=reply.body, content_type=kind, charset="utf-8")
 

@@ -17,7 +17,7 @@ from stallwatch.coordinator.web.visible import may_see_incident, visible_inciden
 from stallwatch.incidents.files import ID, INCIDENTS, REPORT
 from stallwatch.model.incident import timestamp
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import duration, printable
+from stallwatch.model.text import duration, printable, step_time
 from stallwatch.runtime.worker import Worker, WorkerBusy
 from stallwatch.wire.callers import CALLER
 
@@ -147,5 +147,5 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(duration=duration, number="{:,}".format, name_ranks=name_ranks)
+    environment.filters.update(duration=duration, step_time=step_time, number="{:,}".format, name_ranks=name_ranks)
     return environment
