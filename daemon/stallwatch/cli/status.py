@@ -11,8 +11,8 @@ import typer
 from stallwatch.cli.api import asking, reading_answer
 from stallwatch.cli.options import Config, Http, Json, settings_from
 from stallwatch.model.frames import Frame
-from stallwatch.model.incident import Document
-from stallwatch.model.text import duration, printable
+from stallwatch.model.incident import Document, parse_timestamp
+from stallwatch.model.text import duration, printable, step_time
 
 MAX_RANKS = 32
 WATCH_EVERY_S = 1.0
@@ -71,6 +71,8 @@ def _job_text(job: Document) -> str:
     if warnings:
         facts.append(f"with warnings ({', '.join(dict.fromkeys(x['kind'] for x in warnings))})")
     lines = [printable(f"job {job['name']} ({job['id']}): {', '.join(facts)}")]
+    if job.get("steps"):
+        lines.append(f"  {_steps_text(job['steps'])}")
     if job["incidents"]:
         lines.append(printable(f"  incident {job['incidents'][-1]}: {job['summary'] or 'still open'}"))
     lines += (printable(f"  warning ({x['kind']}) at {x['time']}: {x['message']}") for x in warnings)
@@ -93,6 +95,20 @@ def _job_text(job: Document) -> str:
     if len(job["ranks"]) > MAX_RANKS:
         lines.append(f"  and {len(job['ranks']) - MAX_RANKS:,} more; --json lists every rank")
     return "\n".join(lines)
+
+
+def _steps_text(steps: Document) -> str:
+    if not steps["step_s"]:
+        return f"{steps['collectives_per_s']:,.1f} collectives a second"
+    source = "" if steps["source"] == "optimizer" else " (by the pattern of its collectives)"
+    parts = [f"step {steps['count']:,}{source}", f"{step_time(steps['step_s'])} a step"]
+    if steps["usual_step_s"]:
+        parts.append(f"usually {step_time(steps['usual_step_s'])}")
+    if runs := [each for each in steps["earlier_runs"] if each["same_setup"]] or steps["earlier_runs"]:
+        age = duration(max(0.0, time.time() - parse_timestamp(runs[-1]["started_at"]).timestamp()))
+        setup = "" if runs[-1]["same_setup"] else ", which had other arguments or another size"
+        parts.append(f"{step_time(runs[-1]['step_s'])} in the run of {age} ago{setup}")
+    return ", ".join(parts)
 
 
 def _place_text(place: Document | None) -> str:

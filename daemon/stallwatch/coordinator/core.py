@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 
+from stallwatch.coordinator.detectors.core import DetectorServices
 from stallwatch.coordinator.evidence.collector import ANSWER_S, ask_one
 from stallwatch.coordinator.incidents import IncidentManager
 from stallwatch.coordinator.jobs.attempt import AgentConnection, AgentLink, JobAttempt
@@ -17,6 +18,7 @@ from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
 from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.recovery.node_health import NodeFitness
+from stallwatch.coordinator.speed.history import History
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.files import Store
 from stallwatch.model.cluster import Command, NodeReport, RankIdentity
@@ -56,6 +58,7 @@ class Coordinator:
         self.nodes = NodeFitness(self.notifier)
         self.incidents.history.unfit_nodes = self.nodes.unfit
         diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
+        self.speed_disk = supervisor.add_worker(Worker("disk_speed"))  # for step times and profiles
         self._services = Services(
             clock,
             clock(),
@@ -66,6 +69,7 @@ class Coordinator:
             self.recovery,
             supervisor,
             diagnosis,
+            DetectorServices(clock, self.warnings.add, supervisor, History(store.root), self.speed_disk),
         )
         self._policy = policy
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
@@ -90,6 +94,10 @@ class Coordinator:
         # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self.registry.update(agent, status)
+        for each in report.weight_checks:
+            if (process := agent.processes.get(each.process)) and (monitor := self.monitors.get(process.job)):
+                for check in each.checks:
+                    monitor.detectors.replicas.weights.add(self.now(), process.identity.rank, check)
         for warning in report.warnings:
             self.warnings.add(warning, node=agent.name)
 
@@ -154,5 +162,6 @@ class Coordinator:
         try:
             await monitor.run()
         finally:
+            monitor.detectors.stop()
             del self.monitors[monitor.job], self._tasks[monitor.job]
             self.registry.remove(monitor.job)

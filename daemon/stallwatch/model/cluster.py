@@ -9,6 +9,8 @@ from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.queries import Query, QueryReply
+from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
+from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -84,6 +86,7 @@ class RankStatus:
     pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
+    totals: StepTotals | None = None
     place: Frame | None = None  # the user's line that it is on
     place_is_old: bool = False  # it was last seen there, and may have moved on
 
@@ -109,6 +112,7 @@ class NodeReport:
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
     state: NodeState | None = None  # sent when new
+    weight_checks: tuple[RankChecks, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,6 +229,9 @@ class Command:
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
     short_verdict: ShortVerdict | None = None
+    profile: TakeProfile | None = None
+    trace_weights: TraceWeights | None = None
+    read_calls: ReadCalls | None = None
     read_stacks: ReadStacks | None = None
 
 
@@ -244,6 +251,8 @@ class Answer:
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
+    profiles: tuple[RankProfile, ...] = ()
+    weight_traces: tuple[WeightTrace, ...] = ()
     stacks: tuple[RankStack, ...] = ()
 
 

@@ -29,6 +29,7 @@ class Subject(Word):
     JOB = "job"
     STACK = "stack"
     DUMP = "dump"
+    PROFILE = "profile"
     UNKNOWN = "unknown"
 
 
@@ -42,6 +43,7 @@ class Query:
     ranks: str = ""  # for a stack, such as '0,8-15'; empty means all
     force: bool = False  # for a dump
     id: int = 0
+    seconds: float = 0.0  # for a profile; 0 leaves it to the coordinator
 
 
 @dataclass(frozen=True, slots=True)

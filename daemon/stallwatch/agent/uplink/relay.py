@@ -38,7 +38,7 @@ class Relay:
             return QueryReply.refusal(HTTPStatus.TOO_MANY_REQUESTS, "too many requests are waiting; try again later")
         number, loop = next(self._ids), asyncio.get_running_loop()
         waiting = self._open[number] = _OpenQuery(query.caller.uid, loop.create_future())
-        deadline_s = DUMP_S if query.subject is Subject.DUMP else READ_S
+        deadline_s = DUMP_S if query.subject in (Subject.DUMP, Subject.PROFILE) else READ_S
         timer = loop.call_later(deadline_s, self._give_up, waiting, f"it did not answer in {deadline_s:.0f} s")
         try:
             self._send(replace(query, id=number))

@@ -11,6 +11,7 @@ from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.model.cluster import NodeReport, NodeState, RankStatus
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.replicas import RankChecks
 
 MAX_QUEUED_WARNINGS = 256
 
@@ -106,7 +107,10 @@ class Reporter:
         self._warnings.clear()
         state, reported = NodeState(self._extensions.fitness(), self.slurm_actions), self._reported_state
         self._reported_state = state
-        return NodeReport(tuple(statuses), warnings, state=None if state == reported else state)
+        checks = (RankChecks(x.process.key, new) for x in self._ranks if (new := x.measurements.take_checks()))
+        return NodeReport(
+            tuple(statuses), warnings, state=None if state == reported else state, weight_checks=tuple(checks)
+        )
 
     def _has_changed(self, rank: Rank) -> bool:
         reported = self._reported.get(rank)

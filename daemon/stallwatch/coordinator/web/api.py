@@ -1,4 +1,4 @@
-"""The JSON API, which the commands `status`, `stack`, `dump` and `incidents` use."""
+"""The JSON API, which the commands `status`, `stack`, `profile`, `dump` and `incidents` use."""
 
 import asyncio
 import json
@@ -14,6 +14,7 @@ from stallwatch.coordinator.web.visible import visible_incidents, visible_warnin
 from stallwatch.incidents.files import INCIDENTS
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.queries import Query, QueryReply, Subject
+from stallwatch.model.steps import parse_profile_length
 from stallwatch.wire.callers import CALLER
 from stallwatch.wire.codec import MAX_TEXT
 
@@ -25,7 +26,13 @@ def job_routes(answer: Callable[[Query], Awaitable[QueryReply]]) -> list[web.Rou
         job, ranks = request.match_info.get("job", ""), request.query.get("ranks", "")
         if len(ranks) > MAX_TEXT:
             raise web.HTTPBadRequest(text=f"the list of ranks is longer than {MAX_TEXT:,} characters")
-        reply = await answer(Query(subject, CALLER.get(), job, ranks, request.query.get("force") == "1"))
+        try:
+            seconds = parse_profile_length(request.query["seconds"]) if "seconds" in request.query else 0.0
+        except ValueError as error:
+            raise web.HTTPBadRequest(text=f"seconds: {error}") from None
+        reply = await answer(
+            Query(subject, CALLER.get(), job, ranks, request.query.get("force") == "1", seconds=seconds)
+        )
         kind = "application/json" if reply.status == 200 else "text/plain"
         return web.Response(status=reply.status, body=reply.body, content_type=kind, charset="utf-8")
 
@@ -37,6 +44,7 @@ def job_routes(answer: Callable[[Query], Awaitable[QueryReply]]) -> list[web.Rou
         web.get("/api/jobs/{job}", partial(serve, Subject.JOB)),
         # A POST, because it makes the ranks do something, which a web page must not be able to ask for.
         web.post("/api/jobs/{job}/stack", partial(serve, Subject.STACK)),
+        web.post("/api/jobs/{job}/profile", partial(serve, Subject.PROFILE)),
         web.post("/api/jobs/{job}/dump", partial(serve, Subject.DUMP)),
     ]
 

@@ -14,6 +14,7 @@ from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs.attempt import JobAttempt, RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE
+from stallwatch.coordinator.web.speed_metrics import speed_metrics
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.incidents.record import IncidentRecord, Status
@@ -62,6 +63,7 @@ class CoordinatorMetrics:
     def collect(self) -> Iterator[Metric]:
         monitors, unix_now = self._monitors(), time.time()
         yield from self._jobs(monitors)
+        yield from speed_metrics([(_job_labels(each.job), each.detectors) for each in monitors], _gauge)
         yield from self._incidents(monitors, unix_now)
         yield from self._costs(unix_now)
         yield from self._counts()
@@ -90,7 +92,7 @@ class CoordinatorMetrics:
                 timeout_left.add_metric(labels, summary.timeout_left_s)
             for rank, value in figures.worst_lags:
                 lag.add_metric([*labels, str(rank)], value)
-            for rank, value in _worst(monitor.detectors.stragglers.current):
+            for rank, value in _worst(monitor.detectors.straggler_costs):
                 straggler.add_metric([*labels, str(rank), *_where(job, rank)], value)
         yield from (*gauges, timeout_left, lag, straggler)
 

@@ -10,6 +10,7 @@ from stallwatch.coordinator.core import Coordinator, find_job
 from stallwatch.coordinator.evidence.dump_fetcher import parse_ranks
 from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.coordinator.monitor.driver import JobMonitor
+from stallwatch.coordinator.web.profiles import take_profile
 from stallwatch.coordinator.web.stacks import stacks_view
 from stallwatch.coordinator.web.views import job_view, job_view_with_ranks
 from stallwatch.model.incident import Document
@@ -62,6 +63,11 @@ async def _document(
         except ValueError as error:
             raise _Refused(HTTPStatus.BAD_REQUEST, str(error)) from None
         return await stacks_view(job, ranks, now)
+    if query.subject is Subject.PROFILE:
+        if (profile := await take_profile(coordinator, monitor, query.seconds)) is None:
+            why = "no rank sent a profile. They may be frozen (try `stallwatch stack`), or run an older stallwatch."
+            raise _Refused(HTTPStatus.CONFLICT, why)
+        return profile
     if query.subject is Subject.DUMP:
         log_dump(log, query, f"{printable(job.name)} ({printable(job.id)})", node)
         snapshot = await monitor.snapshot(query.force)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from stallwatch.coordinator.jobs.attempt import RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
+from stallwatch.coordinator.speed.view import steps_view
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.coordinator.web.job_state import shown_state
 from stallwatch.model.collectives import Group
@@ -35,6 +36,7 @@ def job_view(monitor: JobMonitor, warnings: WarningLog, now: float) -> Document:
         "unwatched_ranks": job.world_size - len(job.ranks),
         "still_s": round(summary.still_s, 1),
         "timeout_left_s": None if summary.timeout_left_s is None else round(summary.timeout_left_s, 1),
+        "steps": steps_view(monitor.detectors.speed),
         "incidents": [record.id for record in monitor.open_incidents],
         "summary": incident.summary if incident else None,
         "explanation": monitor.explanation or None,
