@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from stallwatch.agent.extension import RankInfo
-from stallwatch.agent.ranks.origin import find_launcher
 from stallwatch.agent.ranks.measurements import RankMeasurements
+from stallwatch.agent.ranks.origin import find_launcher
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
