@@ -9,6 +9,7 @@ from stallwatch.agent.ranks.origin import command_line, find_slurm_job
 from stallwatch.agent.ranks.process import Process, boot_id
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
+from stallwatch.model.owner import Owner, owner_name
 from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import OnIncident
@@ -21,7 +22,7 @@ class Refused(Exception):
     """The agent will not watch a process, at least for now. The message says why."""
 
 
-def identify(hello: Hello, process: Process, workload: Workload | None) -> RankIdentity:
+def identify(hello: Hello, process: Process, workload: Workload | None, user: str = "") -> RankIdentity:
     """Checks a hook's hello and computes the id of its job. Raises Refused."""
     if hello.pid != process.own_pid():
         raise Refused(f"pid {hello.pid} is not the process that connected")
@@ -37,12 +38,15 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     slurm_job, owner = find_slurm_job(process), workload.owner if workload else ""
     # A scheduler names the job. Without one, a restart is the same user running the same command.
     origin = slurm_job or owner or command_line(process.pid)
+    claimed = hello.owner or Owner()
+    names = user, (workload and workload.team) or claimed.team, claimed.slurm_account, slurm_job or claimed.slurm_job
     return RankIdentity(
         job_id=_hash(facts),
         series=_hash((process.uid, workload is not None, namespace, hello.job, origin)),
         slurm_job=slurm_job,
         restarts_left=max(hello.restarts_left, 0),
         owner_uid=process.uid,
+        owner=Owner(*map(owner_name, names)),
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
         world_size=hello.world_size,

@@ -22,12 +22,14 @@ from stallwatch.cli.profile import profile
 from stallwatch.cli.run import run
 from stallwatch.cli.stack import stack
 from stallwatch.cli.status import status
+from stallwatch.cli.summary import summary
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (agent, coordinator, status, stack, profile, dump, analyze, lint, probe, check_index, mcp, doctor, demo):
     app.command()(command)
 app.command()(node_check)
+app.command()(summary)
 incidents.command()(fetch)
 app.add_typer(incidents, name="incidents")
 

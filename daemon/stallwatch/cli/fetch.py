@@ -1,13 +1,14 @@
 """`stallwatch incidents fetch` copies the dumps that were left on the nodes into an incident's folder."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from stallwatch.cli.api import call
-from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, fail
+from stallwatch.cli.api import asking, call
+from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, fail, settings_from
 from stallwatch.model.text import counted, printable
 
 
@@ -15,11 +16,14 @@ def fetch(
     context: typer.Context,
     incident: IncidentId,
     ranks: Annotated[str, typer.Option(metavar="0,8-15", help="The ranks whose dumps to fetch (default: all).")] = "",
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE.zip", help="Then download the whole incident to this new file.")
+    ] = None,
     as_json: Json = False,
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Copy an incident's remaining dumps from the nodes to the coordinator.
+    """Copy an incident's remaining dumps from the nodes to the coordinator, and with --output to this machine.
 
     A dump is PyTorch's log of a rank's recent collectives. In a large job, most dumps stay on their nodes at first.
     """
@@ -31,6 +35,8 @@ def fetch(
         incident, fetched = result["id"], fetched + result["fetched"]
         if not (result["remaining"] and result["fetched"]):
             break
+    if output:
+        _download(incident, output, http, config)
     if as_json or outer.as_json:
         print(json.dumps({**result, "fetched": fetched}, indent=1))
     else:
@@ -38,5 +44,23 @@ def fetch(
         print(
             printable(f"Fetched {counted(fetched, 'dump')}. {result['folder']}/dumps/ now holds the dumps of {held}.")
         )
+        how = "To copy the incident to this machine, add --output FILE.zip."
+        print(printable(f"Saved the incident as {output}. `stallwatch analyze` reads it.") if output else how)
     if result["problem"] or result["missing"]:
         fail(result["problem"] or f"no connected node has a dump of these ranks: {result['missing']}", 1)
+
+
+def _download(incident: str, output: Path, http: str | None, config: Path | None) -> None:
+    from stallwatch.service.client import download
+
+    settings = settings_from(config, http=http)
+    try:
+        file = output.open("xb")
+    except OSError as error:
+        fail(f"cannot create {output}: {error.strerror}")
+    try:
+        with file, asking():
+            download(settings, f"/incidents/{quote(incident, safe='')}/archive", file)
+    except BaseException:
+        output.unlink()
+        raise

@@ -2,18 +2,24 @@
 
 import json
 import sys
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from stallwatch.cli.api import call_all
-from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, StateDir, fail, settings_from
-from stallwatch.model.ranks import rank_ranges
-from stallwatch.model.text import printable
+from stallwatch.cli import stored
+from stallwatch.cli.api import asking
+from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, StateDir, fail
+from stallwatch.model.incident import Document
+from stallwatch.model.text import listed
 
 if TYPE_CHECKING:
-    from stallwatch.incidents.saved import FoundIncident, SavedIncident
+    from stallwatch.incidents.filters import Filter
+    from stallwatch.incidents.rows import Row
+    from stallwatch.incidents.saved import SavedIncident, UnreadableIncident
+    from stallwatch.settings.schema import Settings
 
 incidents = typer.Typer(
     help="List or show incidents: the hangs and other faults that stallwatch has found.\n\n"
@@ -24,28 +30,37 @@ incidents = typer.Typer(
 
 @incidents.callback(invoke_without_command=True)
 def list_incidents(
-    context: typer.Context, as_json: Json = False, state_dir: StateDir = None, http: Http = None, config: Config = None
+    context: typer.Context,
+    job: stored.Job = None,
+    node: stored.Node = None,
+    cause: stored.CauseWord = None,
+    since: stored.Since = None,
+    team: stored.Team = None,
+    bug: stored.Bug = None,
+    search: stored.Search = None,
+    as_json: Json = False,
+    state_dir: StateDir = None,
+    http: Http = None,
+    config: Config = None,
 ) -> None:
     """List past incidents, newest last."""
+    wanted = stored.filter_from(job=job, node=node, cause=cause, since=since, team=team, bug=bug, search=search)
     if context.invoked_subcommand:
+        if wanted.given:
+            fail(f"--{min(wanted.given)} filters the list, and cannot be given with `{context.invoked_subcommand}`")
         context.obj = IncidentsOptions(state_dir, http, config, as_json)
         return
-    from stallwatch.incidents.saved import SavedIncident
     from stallwatch.report.terminal import table
 
-    found, _ = _load(state_dir, http, config)
-    readable = []
-    for incident in found:
-        if isinstance(incident, SavedIncident):
-            readable.append(incident)
-        else:
-            print(printable(f"stallwatch: {incident.problem}"), file=sys.stderr)
+    settings, asks_server = stored.source_of(state_dir, http, config)
+    rows, documents, unreadable = (_list_from_server if asks_server else _list_from_folder)(settings, wanted)
+    stored.report_unreadable(unreadable)
     if as_json:
-        print(json.dumps({"incidents": [saved.written for saved in readable]}, indent=1))
-    elif readable:
-        print("\n".join(table([["ID", "JOB", "STATUS", "CAUSE", "REASON", "RANKS", "PLACE"], *map(_row, readable)])))
+        print(json.dumps({"incidents": list(documents)}, indent=1))
+    elif rows:
+        print("\n".join(table([["ID", "JOB", "STATUS", "CAUSE", "REASON", "RANKS", "NODE", "PLACE"], *_cells(rows)])))
     else:
-        print("No readable incidents." if found else "No incidents.")
+        print("No incident matches." if wanted.given else "No readable incidents." if unreadable else "No incidents.")
 
 
 @incidents.command()
@@ -60,76 +75,87 @@ def show(
     http: Http = None,
     config: Config = None,
 ) -> None:
-    """Show one incident: its verdict, where its evidence is, and what has happened since."""
-    from stallwatch.incidents.saved import UnreadableIncident, matching
-    from stallwatch.report.terminal import evidence_text, history_text, verdict_text
+    """Show one incident or snapshot: its verdict, its evidence, its cost, and what has happened since."""
+    from stallwatch.report.terminal import account_text, evidence_text, history_text, verdict_text
 
     outer: IncidentsOptions = context.obj
     as_json = as_json or outer.as_json
     if as_json and markdown:
         fail("give either --json or --markdown, not both")
-    found, is_local = _load(state_dir or outer.state_dir, http or outer.http, config or outer.config)
-    matches = matching(found, incident)
-    if len(matches) != 1:
-        fail(f"{len(matches) or 'no'} incidents match {incident!r}; `stallwatch incidents` lists them", 1)
-    saved = matches[0]
-    if isinstance(saved, UnreadableIncident):
-        fail(saved.problem)
+    settings, asks_server = stored.source_of(state_dir or outer.state_dir, http or outer.http, config or outer.config)
+    saved, is_local = _find(settings, asks_server, incident), not (asks_server and settings.http)
     if as_json:
         print(json.dumps(saved.written, indent=1))
     elif markdown:
         print(_markdown(saved, is_local), end="")
     else:
         record = saved.record
-        print(verdict_text(record), evidence_text(record, str(saved.folder)), history_text(record), sep="\n")
+        print(verdict_text(record), evidence_text(record, str(saved.folder)), account_text(record), sep="\n")
+        print(history_text(record))
 
 
-def _load(state_dir: Path | None, http: str | None, config: Path | None) -> tuple[list["FoundIncident"], bool]:
-    """The incidents, oldest first, and whether their folders are on this node.
+class _Listed(NamedTuple):
+    rows: list["Row"]
+    documents: Iterable[Document]  # of the same incidents, read only if they are wanted
+    unreadable: list["UnreadableIncident"]
 
-    They come from a running stallwatch if --http names one, or if there is no state folder here. Otherwise they come
-    from the state folder.
-    """
-    from stallwatch.incidents.saved import CannotRead, find_incidents, oldest_first
-    from stallwatch.service.sockets import api_sockets
 
-    settings = settings_from(config, state_dir=state_dir, http=http)
-    if state_dir and not http and not state_dir.is_dir():
-        fail(f"{state_dir} is not a folder")
-    if http or (not state_dir and not settings.state_dir.is_dir() and (settings.http or api_sockets())):
-        answers = call_all("GET", "/api/incidents", http=http, config=config)
-        return oldest_first(incident for answer in answers for incident in _in_answer(answer)), not settings.http
+def _list_from_folder(settings: "Settings", wanted: "Filter") -> _Listed:
+    found = stored.read_state_folder(settings)
+    rows = [row for row in wanted.apply(found.rows, time.time()) if not row.is_pruned]
+    documents = (saved.written for row in rows if (saved := _read(found.folder_of(row.id))))
+    return _Listed(rows, documents, found.unreadable)
+
+
+def _list_from_server(settings: "Settings", wanted: "Filter") -> _Listed:
+    from stallwatch.incidents.rows import row_of
+    from stallwatch.service.remote_incidents import list_incidents
+
+    with asking():
+        found = list_incidents(settings, wanted)
+    if found.left_out:
+        print(f"stallwatch: {found.left_out:,} older ones are left out; narrow the list with a filter", file=sys.stderr)
+    written = {saved.id: saved.written for saved in found.readable}
+    rows = wanted.apply((row_of(saved.record) for saved in found.readable), time.time())
+    return _Listed(rows, (written[row.id] for row in rows), found.unreadable)
+
+
+def _find(settings: "Settings", asks_server: bool, wanted: str) -> "SavedIncident":
+    """An incident, or else a snapshot."""
+    from stallwatch.incidents.files import SNAPSHOTS
+    from stallwatch.incidents.saved import UnreadableIncident
+
+    matches: Sequence[SavedIncident | UnreadableIncident | Path]
+    if asks_server:
+        from stallwatch.service.remote_incidents import find_incidents
+
+        with asking():
+            matches = find_incidents(settings, wanted)
+    else:
+        matches = stored.read_state_folder(settings).matching(wanted)
+        if not matches and wanted != "last":
+            matches = stored.read_state_folder(settings, SNAPSHOTS).matching(wanted)
+    if len(matches) != 1:
+        fail(f"{len(matches) or 'no'} incidents match {wanted!r}; `stallwatch incidents` lists them", 1)
+    if isinstance(found := matches[0], UnreadableIncident):
+        fail(found.problem)
+    return (_read(found) or fail(f"{found} has just been deleted", 1)) if isinstance(found, Path) else found
+
+
+def _read(folder: Path) -> "SavedIncident | None":
+    """None if it was pruned since it was listed."""
+    from stallwatch.incidents.saved import CannotRead, read_incident, record_file
+
     try:
-        return find_incidents([settings.state_dir]), True
+        return read_incident(folder, file) if (file := record_file(folder)) else None
     except CannotRead as error:
         fail(str(error))
 
 
-def _in_answer(answer: Any) -> list["FoundIncident"]:
-    """The incidents in an answer to GET /api/incidents."""
-    from stallwatch.incidents.saved import CannotRead, SavedIncident, UnreadableIncident, parse_record
-    from stallwatch.service.client import NOT_STALLWATCH
+def _cells(rows: list["Row"]) -> Iterable[list[str]]:
+    from stallwatch.incidents.state import STATE_TEXTS
 
-    try:
-        listed = [(each["id"], Path(answer["folder"], each["id"]), each) for each in answer["incidents"]]
-    except (KeyError, TypeError):
-        fail(NOT_STALLWATCH, 1)
-    found: list[FoundIncident] = []
-    for name, folder, written in listed:
-        try:
-            found.append(SavedIncident(name, folder, parse_record(written, f"incident {name}"), written))
-        except CannotRead as error:
-            found.append(UnreadableIncident(name, folder, str(error)))
-    return found
-
-
-def _row(saved: "SavedIncident") -> list[str]:
-    from stallwatch.report.terminal import short_place
-
-    record = saved.record
-    words = [str(word or "") for word in (record.status, record.cause, record.reason)]
-    place = short_place(record.culprits[0]) if record.culprits else ""
-    return [saved.id, record.job, *words, rank_ranges(record.culprit_ranks), place]
+    return ([x.id, x.job, STATE_TEXTS[x.state], x.cause, x.reason, x.ranks, listed(x.nodes, 2), x.place] for x in rows)
 
 
 def _markdown(saved: "SavedIncident", is_local: bool) -> str:

@@ -16,6 +16,7 @@ from stallwatch.coordinator.monitor.driver import TASK_NAME, JobMonitor, Service
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.coordinator.past import Past
 from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.recovery.node_health import NodeFitness
 from stallwatch.coordinator.speed.history import History
@@ -33,6 +34,7 @@ CLEAN_END_S = 3.0  # for the other nodes of a job to end too, so that its last c
 LAST_MESSAGES_S = 2.0
 READMIT_EVERY_S = 5.0
 SLOW_DIAGNOSIS_S = 120.0
+SLOW_INDEX_S = 600.0
 
 
 def find_job(monitors: list[JobMonitor], wanted: str) -> list[JobMonitor]:
@@ -51,6 +53,8 @@ class Coordinator:
         self.notifier = Notifier()
         self.incidents = IncidentManager(store, self.notifier, supervisor, clock, policy.recovery)
         self.warnings = WarningLog(self.incidents.repository, self.notifier, clock)
+        index = supervisor.add_worker(Worker("disk_index", hung_after_s=SLOW_INDEX_S))
+        self.past = Past(self.incidents.repository, index)
         self.registry = Registry(clock, self._start_monitor, self._was_closed)
         self.job_log = JobLog(self.registry, supervisor, clock)
         self.notifier.listeners.append(self.job_log)
@@ -70,6 +74,7 @@ class Coordinator:
             supervisor,
             diagnosis,
             DetectorServices(clock, self.warnings.add, supervisor, History(store.root), self.speed_disk),
+            self.past,
         )
         self._policy = policy
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}

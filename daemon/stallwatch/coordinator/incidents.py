@@ -31,6 +31,7 @@ from stallwatch.incidents.record import (
 )
 from stallwatch.incidents.repository import IncidentRepository
 from stallwatch.incidents.retention import Retention
+from stallwatch.incidents.state import SEEN_EVERY_S, last_seen_s
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.incident import Incident
 from stallwatch.model.verdict import Verdict
@@ -172,8 +173,8 @@ class IncidentManager:
             await self.repository.written(name)
             self._notifier.notify(lambda listener: listener.on_action(changed, action))
 
-    def note_recovery(self, name: str, resolves: bool) -> None:
-        record = self.repository.records[name]
+    def note_recovery(self, name: str, resolves: bool, moving_s: float = 0.0) -> None:
+        record = self.repository.records[name].with_changes(resumed_at=time_at(time.time() - moving_s))
         if not resolves:
             self.repository.update(record.with_changes(moved_on_at=now()))
             return
@@ -182,10 +183,24 @@ class IncidentManager:
         self.repository.update(resolved)
         self._notifier.notify(lambda listener: listener.on_resolved(resolved))
 
+    def note_still_hanging(self, name: str) -> None:
+        """So that a reader can tell a job that hangs from one whose coordinator was killed."""
+        record = self.repository.records[name]
+        if time.time() - last_seen_s(record) >= SEEN_EVERY_S:
+            self.repository.update(record.with_changes(last_seen_at=now()))
+
+    def note_resumed(self, name: str, at: float, replaces: bool) -> bool:
+        """The attempt after this incident trains since `at`, on the coordinator's clock. False if that is not noted."""
+        record = self.repository.records.get(name)
+        if record is None or (record.resumed_at and not replaces):
+            return False
+        self.repository.update(record.with_changes(resumed_at=time_at(time.time() - (self._clock() - at))))
+        return True
+
     def close(self, name: str, job: JobAttempt) -> None:
         """The incident's job has ended."""
         self._of_live_jobs.discard(name)
-        record, last_end = self.repository.records[name], job.last_end
+        record, last_end = self.repository.records[name], job.last_end or job.last_heard
         ended_at = now() if last_end is None else time_at(time.time() - (self._clock() - last_end))
         # A job that crashes is diagnosed after its end, and readers expect the times in order.
         self.repository.update(record.with_changes(ended_at=max(ended_at, record.detected_at or ended_at)))
@@ -235,7 +250,8 @@ class IncidentManager:
         elif record.timeout_left_s is not None and not record.moved_on_at:
             left_s = min(record.timeout_left_s, (latest - record.detected_at).total_seconds())
             latest = time_at(record.detected_at.timestamp() + left_s)
-        self.repository.update(record.with_changes(ended_at=max(latest, record.detected_at), ended_at_estimated=True))
+        ended_at = max(latest, record.last_seen_at or record.detected_at)
+        self.repository.update(record.with_changes(ended_at=ended_at, ended_at_estimated=True))
 
     async def _announce(self, record: IncidentRecord) -> IncidentRecord:
         # On the disk first, if it is quick: a coordinator that is killed now must not announce the incident twice.
@@ -269,6 +285,7 @@ def _record(incident: Incident, job: JobAttempt) -> IncidentRecord:
 
     record = IncidentRecord.of(incident)
     record = record.with_changes(culprits=tuple(map(with_pod, record.culprits)), owner_uid=job.owner_uid)
+    record = record.with_changes(**job.owner_fields)
     return record.with_changes(workload=job.workload.owner or None) if job.workload else record
 
 

@@ -28,6 +28,15 @@ class WarningLog:
         self._minute = 0
         self._in_this_minute: Counter[str] = Counter()
 
+    async def load(self) -> None:
+        """Takes over the warnings from before a restart. They are neither counted nor announced again."""
+        stored = await self._repository.read_warnings()
+        self.recent = deque([*(each for each in stored if each not in self.recent), *self.recent], MAX_RECENT)
+        watched = set(self._by_job)
+        for record in stored:
+            if (job_id := record.job_id or "") not in watched:
+                self._keep_with_job(job_id, record, (now() - record.time).total_seconds())
+
     def add(self, warning: JobWarning, node: str | None = None, evidence: str | None = None) -> None:
         self.counts[warning.kind] += 1
         if (minute := int(self._clock() // 60)) != self._minute:
@@ -56,8 +65,8 @@ class WarningLog:
         kept = (each for of_kind in self._by_job.get(job_id, {}).values() for each in of_kind)
         return [record for at, record in sorted(kept, key=lambda each: each[0]) if at >= since]
 
-    def _keep_with_job(self, job_id: str, record: WarningRecord) -> None:
+    def _keep_with_job(self, job_id: str, record: WarningRecord, age_s: float = 0.0) -> None:
         kinds = self._by_job[job_id] = self._by_job.pop(job_id, {})
-        kinds.setdefault(record.kind, deque(maxlen=MAX_OF_ONE_KIND)).append((self._clock(), record))
+        kinds.setdefault(record.kind, deque(maxlen=MAX_OF_ONE_KIND)).append((self._clock() - age_s, record))
         if len(self._by_job) > MAX_JOBS:
             del self._by_job[next(iter(self._by_job))]

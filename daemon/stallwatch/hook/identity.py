@@ -10,10 +10,12 @@ from urllib.parse import urlsplit
 from stallwatch.hook import job_settings
 from stallwatch.model.heartbeat import Hello
 from stallwatch.model.launchers import names_launcher
+from stallwatch.model.owner import Owner, owner_name
 
 JOB_VARIABLE = "STALLWATCH_JOB"
 CLAIM_VARIABLE = "STALLWATCH_CLAIM"
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_OWNER_VARIABLES = ("STALLWATCH_TEAM", "SLURM_JOB_ACCOUNT", "SLURM_JOB_ID")
 _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
@@ -100,6 +102,7 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         on_incident=settings.on_incident,
         error_file=_error_file(),
         restarts_left=_restarts_left(),
+        owner=Owner("", *(owner_name(os.environ.get(name, "")) for name in _OWNER_VARIABLES)),
     )
 
 

@@ -5,7 +5,10 @@ snapshots/ID/     the same, for evidence that was saved without an incident
 node-dumps/ID/    dumps that an agent keeps on its own node
 profiles/ID/      profile.json and report.html, from `stallwatch profile`
 step-times/       the step times of each job name's latest runs
+pruned/DAY.jsonl  a row for each incident that was deleted, so that sums still count it
+index/            a cache of the rows of all of these
 warnings.jsonl
+attempts.jsonl    the attempts of jobs that have ended
 """
 
 import calendar
@@ -18,7 +21,7 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from stallwatch.incidents.record import IncidentRecord
@@ -32,20 +35,21 @@ DOCUMENT, PENDING, EVIDENCE, REPORT, WARNINGS = (
     "warnings.jsonl",
 )
 PROFILES, PROFILE = "profiles", "profile.json"
+PRUNED, INDEX, ATTEMPTS = "pruned", "index", "attempts.jsonl"
 DUMPS = "dumps"  # the folder within an incident or a snapshot
 _DUMP_PREFIX = "trace_"  # torchfrtrace reads the rank from what follows
 # An agent and a coordinator may share a folder, so each deletes only what it has written itself.
 COORDINATOR_KINDS = (INCIDENTS, SNAPSHOTS, PROFILES)
-MAX_WARNINGS_BYTES = 16 << 20
+MAX_LOG_BYTES = 16 << 20  # of warnings.jsonl and attempts.jsonl
 ID = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{4}")
-_ID_TIME = "%Y%m%dT%H%M%SZ"
+ID_TIME = "%Y%m%dT%H%M%SZ"
 _LAST_ID_S = calendar.timegm((9999, 12, 31, 23, 59, 59))
 # Reports and warnings quote source code and outputs, so only the owner and the owner's group may read them.
 _FILE_MODE, _FOLDER_MODE = 0o640, 0o750
 
 
 def new_id(unix_s: float) -> str:
-    return f"{time.strftime(_ID_TIME, time.gmtime(unix_s))}-{secrets.token_hex(2)}"
+    return f"{time.strftime(ID_TIME, time.gmtime(unix_s))}-{secrets.token_hex(2)}"
 
 
 def time_for_next_id(unix_s: float, taken: Iterable[str]) -> float:
@@ -55,7 +59,7 @@ def time_for_next_id(unix_s: float, taken: Iterable[str]) -> float:
     """
     for name in sorted(taken, reverse=True):
         with contextlib.suppress(ValueError):
-            newest_s = calendar.timegm(time.strptime(name.partition("-")[0], _ID_TIME))
+            newest_s = calendar.timegm(time.strptime(name.partition("-")[0], ID_TIME))
             return min(newest_s + 1, _LAST_ID_S) if newest_s > unix_s else unix_s
     return unix_s
 
@@ -147,19 +151,31 @@ class Store:
         return {}
 
     def append_warning(self, line: bytes) -> None:
-        path = self.root / WARNINGS
+        self.append_to_log(WARNINGS, line)
+
+    def append_to_log(self, file: str, line: bytes) -> None:
+        """Adds a line to a file of JSON lines. A file that is full is renamed, and replaces the one before it."""
+        path = self.root / file
         self._create_folders(self.root)
         for each in (path, path.with_suffix(".jsonl.1")):
             with contextlib.suppress(OSError):  # earlier releases left these readable by all
                 if (mode := each.stat().st_mode) & stat.S_IRWXO:
                     each.chmod(stat.S_IMODE(mode) & ~stat.S_IRWXO)
-        if path.exists() and path.stat().st_size > min(MAX_WARNINGS_BYTES, self._max_bytes / 8):
+        if path.exists() and path.stat().st_size > min(MAX_LOG_BYTES, self._max_bytes / 8):
             path.replace(path.with_suffix(".jsonl.1"))
+        self.append(path, line)
+
+    def append(self, path: Path, line: bytes) -> None:
+        self._create_folders(path.parent)
         with open(path, "ab", buffering=0, opener=_open_private) as file:
             size = file.tell()
             if file.write(line) != len(line):
                 file.truncate(size)  # a full disk must not leave half a line
                 raise OSError("the disk is full")
+
+    def write_index(self, name: str, data: bytes) -> None:
+        self._create_folders(self.root / INDEX)
+        write_atomically(self.root / INDEX / name, data)
 
     def remove_drafts(self, kinds: tuple[str, ...]) -> None:
         """Removes the half-written files that a killed process has left."""
@@ -167,7 +183,9 @@ class Store:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def prune(self, now: float, keep: frozenset[str], kinds: tuple[str, ...]) -> list[str]:
+    def prune(
+        self, now: float, keep: frozenset[str], kinds: tuple[str, ...], remove: Callable[[Path], None] = shutil.rmtree
+    ) -> list[str]:
         """Removes folders past the age cap, then the oldest past the size cap. Returns their names."""
         folders = sorted((x for kind in kinds for x in self.folders(kind)), key=lambda x: x.name)
         sizes = {folder: _size(folder) for folder in folders}
@@ -176,7 +194,7 @@ class Store:
             with contextlib.suppress(OSError):
                 is_old = now - folder.stat().st_mtime > self._max_age_s
                 if folder.name not in keep and (is_old or (total > self._max_bytes and folder is not folders[-1])):
-                    shutil.rmtree(folder)
+                    remove(folder)
                     total -= sizes[folder]
                     removed.append(folder.name)
         return removed

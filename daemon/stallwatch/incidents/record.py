@@ -196,7 +196,7 @@ class WarningRecord(Part):
     """One line of `warnings.jsonl`."""
 
     time: Time
-    kind: WarningKind
+    kind: Annotated[WarningKind, _word(WarningKind)]
     job: str | None
     job_id: str | None
     rank: Number | None
@@ -216,6 +216,10 @@ class IncidentRecord(Part):
     namespace: str | None = None
     workload: str | None = None
     owner_uid: Number | None = None  # of the job; older records have none
+    user: str | None = None
+    team: str | None = None
+    slurm_account: str | None = None
+    slurm_job: str | None = None
     world_size: Number
     status: Annotated[Status | str, _word(Status)]
 
@@ -252,6 +256,8 @@ class IncidentRecord(Part):
     ended_at: Time | None = None  # of the job
     ended_at_estimated: bool = False  # no coordinator saw it end
     restarted_at: Time | None = None  # when the next attempt started
+    resumed_at: Time | None = None  # when training moved again, in this attempt or the next
+    last_seen_at: Time | None = None  # the job still hung then
     timeout_left_s: float | None = None  # at detection
 
     dumps: Number = 0

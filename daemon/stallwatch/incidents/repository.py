@@ -19,7 +19,8 @@ from typing import TypeVar
 
 from stallwatch.incidents import files
 from stallwatch.incidents.files import Store
-from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.logs import read_log
+from stallwatch.incidents.record import IncidentRecord, WarningRecord
 from stallwatch.incidents.saved import CannotRead, read_incident
 from stallwatch.model.text import printable
 from stallwatch.runtime.worker import Worker, WorkerBusy
@@ -69,7 +70,7 @@ class IncidentRepository:
 
         def read() -> tuple[list[IncidentRecord], list[IncidentRecord]]:
             self.store.remove_drafts(files.COORDINATOR_KINDS)
-            return read_records(self.store), read_records(self.store, files.PENDING)
+            return read_records(self.store, latest=MAX_RECORDS), read_records(self.store, files.PENDING)
 
         complete, announced = await self._disk.run(read)
         found = {record.id: record for record in complete}
@@ -146,6 +147,18 @@ class IncidentRepository:
 
     def append_warning(self, line: bytes) -> None:
         self._submit(partial(self.store.append_warning, line))
+
+    def append_attempt(self, line: bytes, only_if_in_use: bool) -> None:
+        """With `only_if_in_use`, it does not create the state folder."""
+
+        def append() -> None:
+            if not only_if_in_use or self.store.root.is_dir():
+                self.store.append_to_log(files.ATTEMPTS, line)
+
+        self._submit(append)
+
+    async def read_warnings(self) -> list[WarningRecord]:
+        return await self._disk.run(partial(read_log, self.store.root / files.WARNINGS, WarningRecord))
 
     async def flush(self) -> None:
         """Waits briefly for all writes that are queued, and gives those that have failed another try."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from stallwatch.incidents.files import COORDINATOR_KINDS
+from stallwatch.incidents.pruned import drop_oldest_days, remove_keeping_row
 from stallwatch.incidents.repository import MAX_RECORDS, IncidentRepository
 from stallwatch.runtime.worker import Worker
 
@@ -39,7 +40,10 @@ class Retention:
     async def prune(self) -> None:
         repository = self._repository
         keep = frozenset(self._in_use())
-        removed = await self._disk.run(partial(repository.store.prune, time.time(), keep, COORDINATOR_KINDS))
+        remove = partial(remove_keeping_row, repository.store)
+        removed = await self._disk.run(partial(repository.store.prune, time.time(), keep, COORDINATOR_KINDS, remove))
+        if removed:
+            await self._disk.run(partial(drop_oldest_days, repository.store))
         in_use = self._in_use()
         repository.forget([name for name in (*removed, *list(repository.records)[:-MAX_RECORDS]) if name not in in_use])
         repository.retry_failed_writes()

@@ -1,4 +1,4 @@
-"""Finds and reads the incidents in a state folder, for the command line and the MCP server. It never writes.
+"""Reads the record of one stored incident. It never writes.
 
 A disk or an editor may have damaged a record. Such an incident is listed with its problem, and is not left out.
 """
@@ -6,9 +6,10 @@ A disk or an editor may have damaged a record. Such an incident is listed with i
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from stallwatch.incidents import files
 from stallwatch.incidents.record import BadRecord, IncidentRecord, NewerRecord
@@ -44,7 +45,12 @@ class UnreadableIncident:
     problem: str
 
 
-FoundIncident = SavedIncident | UnreadableIncident
+class _HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+_Listed = TypeVar("_Listed", bound=_HasId)
 
 
 def record_file(folder: Path) -> Path | None:
@@ -80,44 +86,7 @@ def read_incident(folder: Path, file: Path) -> SavedIncident:
     return SavedIncident(folder.name, folder, parse_record(written, file), written)
 
 
-def find_incidents(state_folders: Iterable[Path], resolve: Callable[[Path], Path] = Path) -> list[FoundIncident]:
-    """Every incident in these state folders, oldest first. Raises CannotRead if a folder cannot be listed.
-
-    `resolve` is called with each path before it is read. It raises CannotRead to forbid that path.
-    """
-    found: dict[str, FoundIncident] = {}
-    for state_folder in state_folders:
-        for folder in _incident_folders(state_folder, resolve):
-            try:
-                if folder.name not in found and (file := record_file(resolve(folder))):
-                    found[folder.name] = read_incident(folder, resolve(file))
-            except CannotRead as error:
-                found[folder.name] = UnreadableIncident(folder.name, folder, str(error))
-    return oldest_first(found.values())
-
-
-def oldest_first(incidents: Iterable[FoundIncident]) -> list[FoundIncident]:
-    """Sorts by the time in the id, then by the time of detection, since an id holds only whole seconds.
-
-    An unreadable incident keeps its place in the order, so that `last` never selects an older incident instead.
-    """
-
-    def order(incident: FoundIncident) -> tuple[str, float, str]:
-        detected_at = incident.record.detected_at if isinstance(incident, SavedIncident) else None
-        return incident.id.partition("-")[0], detected_at.timestamp() if detected_at else float("inf"), incident.id
-
-    return sorted(incidents, key=order)
-
-
-def matching(incidents: Sequence[FoundIncident], wanted: str) -> Sequence[FoundIncident]:
+def matching(incidents: Sequence[_Listed], wanted: str) -> Sequence[_Listed]:
     """The incidents that `wanted` selects. It is an id, a part of an id, or 'last' for the end of the list."""
-    return incidents[-1:] if wanted == "last" else [each for each in incidents if wanted.lower() in each.id.lower()]
-
-
-def _incident_folders(state_folder: Path, resolve: Callable[[Path], Path]) -> list[Path]:
-    try:
-        return [path for path in resolve(state_folder / files.INCIDENTS).iterdir() if files.ID.fullmatch(path.name)]
-    except (FileNotFoundError, NotADirectoryError, CannotRead):
-        return []
-    except OSError as error:
-        raise CannotRead(f"cannot read {state_folder / files.INCIDENTS}: {error.strerror}") from None
+    part = wanted.lower()
+    return incidents[-1:] if wanted == "last" else [each for each in incidents if part in each.id.lower()]

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stallwatch.incidents import files
+from stallwatch.incidents.finding import StoredIncidents
 from stallwatch.incidents.record import IncidentRecord
-from stallwatch.incidents.saved import FoundIncident, find_incidents, matching, read_incident, record_file
+from stallwatch.incidents.saved import SavedIncident, read_incident, record_file
+from stallwatch.mcp.downloads import Downloads
 from stallwatch.mcp.folders import Folders, Refused, fingerprint
 from stallwatch.postmortem.analysis import Analysis, CannotAnalyze, analyze_folder
+from stallwatch.service.client import Rejected, Unreachable
+from stallwatch.service.remote_incidents import find_incidents
+from stallwatch.settings.schema import Settings
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,16 @@ class Cases:
     It keeps the latest analysis, because a coding agent asks many questions about one folder.
     """
 
-    def __init__(self, folders: Folders) -> None:
-        self._folders = folders
+    def __init__(self, folders: Folders, settings: Settings) -> None:
+        self._folders, self._settings, self._downloads = folders, settings, Downloads(folders, settings)
         self._lock = threading.Lock()
         self._latest: tuple[object, Analysis] | None = None
 
-    def incidents(self) -> list[FoundIncident]:
-        """Every saved incident, oldest first."""
-        return find_incidents(self._folders.state_folders(), self._folders.resolve)
+    def stored(self, kind: str = files.INCIDENTS) -> StoredIncidents:
+        return StoredIncidents(self._folders.state_folders(), kind, self._folders.resolve, may_write=False)
 
     def locate(self, name: str) -> Path:
-        """The folder that `name` means: a path, an incident's id, a part of an id, or 'last'.
+        """The folder that `name` means: a path, an incident's or a snapshot's id, a part of an id, or 'last'.
 
         A path is tried before a part of an id. Otherwise a folder called '1225' could not be reached.
         """
@@ -55,10 +59,22 @@ class Cases:
             for state_folder in self._folders.state_folders():
                 if os.path.lexists(state_folder / files.INCIDENTS / name):
                     return self.folder(state_folder / files.INCIDENTS / name)
-        found = matching(self.incidents(), name)
+        found: dict[str, Path | SavedIncident] = {each.name: each for each in self.stored().matching(name)}
+        if not found and name != "last":
+            found = {each.name: each for each in self.stored(files.SNAPSHOTS).matching(name)}
+        if self._settings.http and (name == "last" or not found):
+            try:
+                remote = find_incidents(self._settings, name)
+                found = {each.id: each for each in remote if isinstance(each, SavedIncident)} | found
+            except (Rejected, Unreachable):
+                if not found:
+                    raise
+        if name == "last" and found:
+            found = {max(found): found[max(found)]}
         if len(found) != 1:
             raise Refused(f"{len(found) or 'no'} incidents match {name[:100]!r}; list_incidents lists them")
-        return self.folder(found[0].folder)
+        (only,) = found.values()
+        return self.folder(only if isinstance(only, Path) else self._downloads.folder_of(only))
 
     def folder(self, path: str | Path) -> Path:
         """The readable folder at `path`. The path of an `incident.json` means the folder that holds it."""

@@ -33,7 +33,7 @@ class Folders:
     def state_folders(self) -> list[Path]:
         """The folders that may hold incidents: each readable folder, and `.stallwatch` inside each given one."""
         default = Settings.model_fields["state_dir"].default
-        return [*self.roots, *(folder / default for folder in self._given)]
+        return [*dict.fromkeys([*self._given, self._state]), *(folder / default for folder in self._given)]
 
     def resolve(self, path: str | Path) -> Path:
         """The real path, without links or `..`. A relative path starts at the first readable folder.

@@ -10,10 +10,12 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 from stallwatch import __version__
+from stallwatch.incidents.filters import BadFilter
 from stallwatch.incidents.saved import CannotRead
 from stallwatch.mcp.folders import Folders, Refused
 from stallwatch.mcp.tools import Tools
 from stallwatch.model.text import printable
+from stallwatch.service.client import Rejected, Unreachable
 from stallwatch.settings.schema import Settings
 
 MAX_ERROR_CHARACTERS = 2000
@@ -38,6 +40,8 @@ def build_server(folders: Folders, settings: Settings) -> MCPServer:
     for tool in (
         tools.list_jobs,
         tools.list_incidents,
+        tools.get_summary,
+        tools.list_warnings,
         tools.get_verdict,
         tools.compare_ranks,
         tools.get_stacks,
@@ -60,7 +64,7 @@ def _with_tool_errors(tool: Callable[..., str]) -> Callable[..., str]:
     def call(**arguments: Any) -> str:
         try:
             return tool(**arguments)
-        except (Refused, CannotRead) as error:
+        except (Refused, CannotRead, BadFilter, Rejected, Unreachable) as error:
             problem = str(error)
         except OSError as error:
             problem = f"cannot read {error.filename or 'a file'}: {error.strerror}"

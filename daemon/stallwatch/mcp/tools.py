@@ -1,5 +1,6 @@
 """The MCP tools. A coding agent reads their names, parameters and docstrings, so those are written for it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -7,12 +8,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from stallwatch.incidents.filters import Filter
 from stallwatch.incidents.record import IncidentRecord
-from stallwatch.incidents.saved import FoundIncident, UnreadableIncident
+from stallwatch.incidents.state import state_of
+from stallwatch.incidents.sums import parse_by
 from stallwatch.mcp import code
 from stallwatch.mcp.cases import Cases
 from stallwatch.mcp.comparison import compare
 from stallwatch.mcp.folders import Folders, Refused
+from stallwatch.mcp.history import History
 from stallwatch.mcp.jobs import live_jobs
 from stallwatch.mcp.ranks import gpu_rows, stack_rows
 from stallwatch.mcp.replies import paged
@@ -24,7 +28,6 @@ from stallwatch.settings.schema import Settings
 PAGE, MAX_PAGE = 50, 500
 MAX_ARGUMENT = 4096
 _INCIDENT = "An incident's id, a unique part of one, 'last', or the path of an incident's folder or a folder of dumps."
-_LISTED_FIELDS = {"job", "status", "cause", "reason", "proven", "summary", "detected_at"}
 _VERDICT_FIELDS = set(IncidentRecord.model_fields) - {"progress_markers"}
 _VERDICT_LISTS = ("culprits", "sides", "waits", "quotes", "notes", "missing_dumps", "revisions", "actions")
 
@@ -39,6 +42,7 @@ ReadablePath = Annotated[
 ]
 Name = Annotated[str | None, Field(max_length=MAX_ARGUMENT)]
 Rank = Annotated[int | None, Field(ge=0, lt=1 << 31, description="A global rank, as in torch.distributed.get_rank().")]
+Since = Annotated[str | None, Field(max_length=64, description="Only this recent period, such as 12h or 7d.")]
 Offset = Annotated[int, Field(ge=0, description="For the next page, pass the previous reply's next_offset.")]
 Limit = Annotated[int, Field(ge=1, le=MAX_PAGE, description="The most items to return from each list.")]
 
@@ -47,20 +51,62 @@ class Tools:
     """Each public method is one tool, and returns one page of JSON."""
 
     def __init__(self, folders: Folders, settings: Settings) -> None:
-        self._folders, self._settings, self._cases = folders, settings, Cases(folders)
+        self._folders, self._settings, self._cases = folders, settings, Cases(folders, settings)
+        self._history = History(folders, self._cases, settings)
 
     def list_jobs(self, job: Name = None, offset: Offset = 0, limit: Limit = PAGE) -> str:
         """List the jobs that are running now, with their open incidents. Give a job's name or id to get its ranks."""
         return paged({}, live_jobs(self._settings, job), offset, limit)
 
-    def list_incidents(self, job: Name = None, offset: Offset = 0, limit: Limit = PAGE) -> str:
-        """List saved incidents, newest first. Start here. Give a job's name or id to list only its incidents."""
-        rows = [
-            _listed(found)
-            for found in reversed(self._cases.incidents())
-            if not job or isinstance(found, UnreadableIncident) or job in (found.record.job, found.record.job_id)
-        ]
-        return paged({"folders": list(map(str, self._folders.roots))}, {"incidents": rows}, offset, limit)
+    def list_incidents(
+        self,
+        job: Name = None,
+        offset: Offset = 0,
+        limit: Limit = PAGE,
+        node: Name = None,
+        cause: Name = None,
+        since: Since = None,
+        team: Name = None,
+        bug: Name = None,
+        search: Name = None,
+    ) -> str:
+        """List saved incidents, newest first. Start here.
+
+        Filter by a job's name or id, a culprit's node, a cause or reason, a team, a `bug` (the `fingerprint`, which is
+        the same for the same bug), or words to `search` for. `state` says what became of the job: `open` (it still
+        hangs), `resolved`, `moved_on`, `ended` or `unknown`.
+        """
+        given = {"job": job, "node": node, "cause": cause, "since": since, "team": team, "bug": bug, "search": search}
+        head, rows = self._history.incidents(Filter.parse(given))
+        return paged({"folders": list(map(str, self._folders.roots)), **head}, {"incidents": rows}, offset, limit)
+
+    def get_summary(
+        self,
+        by: Annotated[str, Field(max_length=20, description="job, team, node, cause or bug.")] = "job",
+        since: Since = None,
+        job: Name = None,
+        node: Name = None,
+        cause: Name = None,
+        team: Name = None,
+        offset: Offset = 0,
+        limit: Limit = PAGE,
+    ) -> str:
+        """Add up incidents and the GPU seconds that they have cost, worst first. Null means unknown.
+
+        By bug, a row says how often one bug has occurred, and when first and last. `timeout_estimate_gpu_s` is an
+        estimate of the loss if each job had waited for PyTorch's timeout. Only `against_node` speaks against a node.
+        """
+        wanted = Filter.parse({"job": job, "node": node, "cause": cause, "since": since, "team": team})
+        head, sums = self._history.summary(wanted, parse_by(by))
+        return paged(head, {"summary": sums}, offset, limit)
+
+    def list_warnings(self, job: Name = None, offset: Offset = 0, limit: Limit = PAGE) -> str:
+        """List the latest warnings, such as a slow rank or a loss of NaN, newest first. Filter by a job's name or id.
+
+        The last part of `evidence` is the id of a snapshot, which the other tools take as their `incident`.
+        """
+        head, warnings = self._history.warnings(job)
+        return paged(head, {"warnings": warnings}, offset, limit)
 
     def get_verdict(self, incident: Incident = "last", offset: Offset = 0, limit: Limit = PAGE) -> str:
         """Get an incident's verdict: the cause, the culprits (the ranks to blame) with file and line, and advice.
@@ -87,8 +133,8 @@ class Tools:
         """Compare which collectives the ranks of a process group called, and from which lines.
 
         By default this shows the group and the collective at fault. `groups` in the reply lists every group. Ranks that
-        did the same thing share a row. The state `outstanding` means called but not finished, and `not issued` means
-        not called. `unknown` means that evidence is missing, which is no reason to blame the rank.
+        did the same thing share a row. The state `outstanding` means called but not finished, `not issued` means not
+        called, and `failed` means that it ended in an error. `unknown` means that evidence is missing, which is no reason to blame the rank.
         """
         case = self._cases.open(incident)
         head, lists = compare(case, group, collective, around)
@@ -168,19 +214,11 @@ class Tools:
         return paged(report, lists, offset, limit)
 
 
-def _listed(found: FoundIncident) -> Document:
-    if isinstance(found, UnreadableIncident):
-        return {"id": found.id, "problem": found.problem}
-    record = found.record
-    role = "candidate_ranks" if record.undecided else "culprit_ranks"
-    return {"id": found.id, **record.model_dump(include=_LISTED_FIELDS), role: rank_ranges(record.culprit_ranks)}
-
-
 def _verdict(record: IncidentRecord, folder: Path, more: dict[str, Sequence[Any]], offset: int, limit: int) -> str:
     # Unlike to_json, this gives every field, so a reply has the same keys whichever release stored the record.
     head = record.model_dump(include=_VERDICT_FIELDS)
     lists = {name: head.pop(name) for name in _VERDICT_LISTS}
-    return paged({**head, "folder": str(folder)}, lists | more, offset, limit)
+    return paged({**head, "state": state_of(record, time.time()), "folder": str(folder)}, lists | more, offset, limit)
 
 
 def _gaps(analysis: Analysis) -> Document:

@@ -8,6 +8,7 @@ from stallwatch.model.fitness import Fitness
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.owner import Owner
 from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
@@ -24,6 +25,7 @@ class Workload:
     pod: str
     pod_uid: str = ""
     owner: str = ""  # such as 'Job/train'
+    team: str = ""  # from the pod's label
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class RankIdentity:
     slurm_job: str = ""  # as the kernel told the agent
     restarts_left: int = 0  # how often its launcher would start it again
     owner_uid: int | None = None  # as the kernel told the agent
+    owner: Owner | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stallwatch.model.collectives import Group, Root, TransferCount
 from stallwatch.model.evidence import Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
+from stallwatch.model.owner import Owner
 from stallwatch.model.replicas import TraceWeights, WeightCheck, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
@@ -31,6 +32,7 @@ class Hello:
     protocol: int = 0
     error_file: str = ""  # where its launcher looks for the cause of its failure
     restarts_left: int = 0  # how often its launcher would start it again
+    owner: Owner | None = None  # from its variables
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from stallwatch.report.html import activity, grid, hardware, stacks, states
 from stallwatch.report.html.folding import Ranks
 from stallwatch.report.html.source import Sources
 from stallwatch.report.html.words import message_lines, path
-from stallwatch.report.terminal import evidence_text, history_text, ranks_label, table, verdict_text
+from stallwatch.report.terminal import evidence_text, history_text, ranks_label, state_text, table, verdict_text
 
 MAX_CHARACTERS = 30_000  # some issue trackers accept no more than 32,767
 MAX_LINE = 600
@@ -99,7 +99,7 @@ def _block(lines: list[str], room: int) -> str:
 
 def _verdict(record: IncidentRecord) -> list[str]:
     return [
-        f"incident {record.id}, {record.status}, {counted(record.world_size, 'rank')}",
+        f"incident {record.id}, {state_text(record)}, {counted(record.world_size, 'rank')}",
         *verdict_text(record).split("\n"),
     ]
 

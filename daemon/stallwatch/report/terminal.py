@@ -3,13 +3,18 @@
 Text that came from a job is untrusted, so every line has its control characters escaped.
 """
 
+import time
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 
+from stallwatch.incidents.filters import UNKNOWN
 from stallwatch.incidents.record import ActionRecord, CulpritRecord, IncidentRecord, Place, Revision, Status
+from stallwatch.incidents.rows import row_of
+from stallwatch.incidents.state import STATE_TEXTS, state_of
 from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import counted, duration, listed, printable
 from stallwatch.model.vocabulary import Reason
+from stallwatch.report.accounts import estimate_text, lost_text, owner_text
 
 MAX_ROWS = 8
 MAX_SHORT_ROWS = 3
@@ -101,10 +106,30 @@ def history_text(record: IncidentRecord) -> str:
         (record.moved_on_at, "the job is moving again, but the mismatch may have corrupted its data"),
         (record.ended_at, "the job ended (an estimated time)" if record.ended_at_estimated else "the job ended"),
         (record.restarted_at, "the job was started again"),
+        (None if record.resolved_at or record.moved_on_at else record.resumed_at, "the job is training again"),
     ]
-    dated = sorted(((time, what) for time, what in events if time), key=lambda event: event[0])
-    lines = [f"    {time:%Y-%m-%d %H:%M:%S %Z}  {what}" for time, what in dated]
-    return _joined([f"  History of incident {record.id} ({record.status}):", *lines])
+    dated = sorted(((at, what) for at, what in events if at), key=lambda event: event[0])
+    lines = [f"    {at:%Y-%m-%d %H:%M:%S %Z}  {what}" for at, what in dated]
+    return _joined([f"  History of incident {record.id} ({state_text(record)}):", *lines])
+
+
+def state_text(record: IncidentRecord) -> str:
+    """What has become of an incident, in the words that the lists and the pages use."""
+    return STATE_TEXTS[state_of(record, time.time())]
+
+
+def account_text(record: IncidentRecord) -> str:
+    """Whose job it was, which bug it is, and what it has cost."""
+    lines = [f"  Owner: {owner_text(record) or UNKNOWN}"]
+    if record.status is not Status.SNAPSHOT:
+        lost = row_of(record).as_of(time.time()).lost
+        same = f"{record.fingerprint} (to list its incidents: stallwatch incidents --bug {record.fingerprint})"
+        lines += [
+            f"  Bug: {same if record.fingerprint else UNKNOWN}",
+            f"  Lost: {lost_text(lost, record.world_size)}",
+            f"  Had it waited for PyTorch's timeout: {estimate_text(lost, record.world_size)}",
+        ]
+    return _joined(lines)
 
 
 def short_place(place: Place) -> str:

@@ -3,11 +3,12 @@
 import contextlib
 import http.client
 import json
+import shutil
 import socket
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
 from stallwatch.model.incident import Document
@@ -47,6 +48,17 @@ def ask_all(settings: Settings, method: str, path: str) -> list[Any]:
     return list(_ask_sockets(api_sockets(), method, path).values())
 
 
+def download(settings: Settings, path: str, into: IO[bytes]) -> None:
+    """Writes the file that the first server to have it sends. Raises Unreachable or Rejected."""
+    if settings.http:
+        try:
+            _ask_address(settings, settings.http, "GET", path, into)
+        except BadCredentials as error:
+            raise Rejected(str(error)) from None
+    else:
+        _ask_sockets(api_sockets(), "GET", path, into)
+
+
 def list_jobs(settings: Settings, with_ranks: bool) -> list[Document]:
     """The live jobs that this user may see. Raises Unreachable or Rejected."""
     answers = ask_all(settings, "GET", "/api/jobs" if with_ranks else "/api/jobs?ranks=0")
@@ -78,11 +90,13 @@ def _without_repeats(answers: Iterable[Any]) -> list[list[Document]]:
     return listings
 
 
-def _ask_sockets(places: list[Path], method: str, path: str) -> dict[Path, Any]:
+def _ask_sockets(places: list[Path], method: str, path: str, into: IO[bytes] | None = None) -> dict[Path, Any]:
     answers, problems, referrals = {}, [], []
     for place in places:
         try:
-            answers[place] = _ask(_UnixConnection(place), str(place), method, path, {})
+            answers[place] = _ask(_UnixConnection(place), str(place), method, path, {}, into)
+            if into:
+                break
         except Misdirected as error:
             referrals.append(str(error))
         except Rejected as error:
@@ -117,7 +131,7 @@ class _UnixConnection(http.client.HTTPConnection):
             raise
 
 
-def _ask_address(settings: Settings, address: str, method: str, path: str) -> Any:
+def _ask_address(settings: Settings, address: str, method: str, path: str, into: IO[bytes] | None = None) -> Any:
     token_file = settings.http_token_file
     headers = {"Authorization": f"Bearer {read_tokens(token_file)[0]}"} if token_file else {}
     port: int | None
@@ -135,16 +149,29 @@ def _ask_address(settings: Settings, address: str, method: str, path: str) -> An
     else:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         connection = http.client.HTTPConnection(host, port or 80, timeout=CONNECT_S)
-    return _ask(connection, address, method, path, headers)
+    return _ask(connection, address, method, path, headers, into)
 
 
-def _ask(connection: http.client.HTTPConnection, place: str, method: str, path: str, headers: dict[str, str]) -> Any:
+def _ask(
+    connection: http.client.HTTPConnection,
+    place: str,
+    method: str,
+    path: str,
+    headers: dict[str, str],
+    into: IO[bytes] | None = None,
+) -> Any:
+    """The decoded JSON, or None if the answer was written `into` a file."""
     with contextlib.closing(connection):
         try:
             connection.connect()
             connection.sock.settimeout(CONNECT_S * 4 if method == "GET" else TIMEOUT_S)
             connection.request(method, path, headers=headers)
             response = connection.getresponse()
+            if into and response.status < 300:
+                into.seek(0)
+                into.truncate()
+                shutil.copyfileobj(response, into)
+                return None
             body = response.read(MAX_ANSWER_BYTES)
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error

@@ -15,9 +15,8 @@ from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.console import Console
 from stallwatch.coordinator.notify.webhook import Webhook
 from stallwatch.coordinator.recovery.command import OperatorCommand
-from stallwatch.coordinator.web import api
 from stallwatch.coordinator.web.metrics import CoordinatorMetrics
-from stallwatch.coordinator.web.pages import Pages
+from stallwatch.coordinator.web.routes import site_routes
 from stallwatch.incidents.files import Store
 from stallwatch.model.vocabulary import OnIncident
 from stallwatch.runtime.clock import AwakeClock
@@ -66,8 +65,7 @@ async def open_coordinator(
     )
     coordinator = Coordinator(store, policy, supervisor, clock)
     fetcher, metrics = DumpFetcher(coordinator, settings.max_state_mb * 1e6 / 2), CoordinatorMetrics(coordinator)
-    pages = Pages(coordinator, supervisor.add_worker(Worker("disk_pages", threads=2)))
-    http.routes += [*api.routes(coordinator, fetcher), *pages.routes()]
+    http.routes += site_routes(coordinator, fetcher, supervisor.add_worker(Worker("disk_pages", threads=2)))
     http.before_scrape.append(metrics.prepare)
     http.sources.append(metrics.collect)
 
@@ -90,7 +88,10 @@ async def open_coordinator(
             if webhook:
                 await webhook.load(owns_folder=recover)
             if recover:
+                coordinator.past.owns_folder = True
                 await coordinator.incidents.load()
+                await coordinator.warnings.load()
+                await coordinator.past.refresh(first_wait_s=0)
                 stack.callback(asyncio.create_task(coordinator.close_abandoned()).cancel)
             else:
                 with contextlib.suppress(OSError):

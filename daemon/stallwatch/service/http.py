@@ -26,19 +26,19 @@ from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.service.sockets import cannot_listen, private_folder
 from stallwatch.settings.schema import Settings, is_loopback, join_address, split_address
 from stallwatch.wire.callers import CALLER, local_caller, tcp_client_uid
-from stallwatch.wire.credentials import TokenCheck, bearer
+from stallwatch.wire.credentials import BadCredentials, TokenCheck, bearer
 from stallwatch.wire.endpoints import CannotListen
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = ("/metrics", "/healthz")
 MAX_REQUEST_BYTES = 64 << 10
 MetricSource = Callable[[], Iterable[Metric]]
 _Identify = Callable[[web.Request], Awaitable[Caller]]  # raises an HTTP error to refuse the request
 _UNKNOWN_USER = "the kernel does not say which local user has connected; set http_token_file on the server"
 _NEEDS_TOKEN = "off loopback, pages and API need a token: set http_token_file on the server, or start it --insecure"
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
@@ -91,6 +91,9 @@ class HttpServer:
         self._settings, self._address = settings, settings.http or default
         self._must_listen = must_listen and bool(settings.http)
         self._tokens = TokenCheck(settings.http_token_file) if settings.http_token_file else None
+        if settings.metrics_need_token and not self._tokens:
+            raise BadCredentials("metrics_need_token is set, but there is no token: set http_token_file too")
+        self._open_paths = ("/healthz",) if settings.metrics_need_token else ("/metrics", "/healthz")
 
     @contextlib.asynccontextmanager
     async def serve(self) -> AsyncIterator[None]:
@@ -159,7 +162,7 @@ class HttpServer:
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            CALLER.set(Caller() if request.path in OPEN_PATHS else await identify(request))
+            CALLER.set(Caller() if request.path in self._open_paths else await identify(request))
             await request.read()  # aiohttp enforces the size limit only on a body that is read
             return await handler(request)
 

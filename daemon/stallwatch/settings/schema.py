@@ -172,8 +172,13 @@ class Settings(BaseModel):
     http_token_file: Location | None = Field(
         default=None,
         description="A file with the token for the web pages and the API. Servers and commands both read it. Without "
-        "it, the pages and the API answer only on loopback, where each user sees their own jobs. `/metrics` and "
-        "`/healthz` never need a token.",
+        "it, the pages and the API answer only on loopback, where each user sees their own jobs. `/healthz` never "
+        "needs a token.",
+    )
+    metrics_need_token: bool = Field(
+        default=False,
+        description="Whether `/metrics` needs the token too. Its labels name jobs, teams, nodes and lines of code. "
+        "Needs `http_token_file`.",
     )
     insecure: bool = Field(
         default=False,

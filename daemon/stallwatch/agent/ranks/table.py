@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
+from stallwatch.agent.users import user_name
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
 
@@ -63,7 +64,9 @@ class RankTable:
         try:
             process = Process(pid, uid)
             try:
-                identity = identify(hello, process, await find_workload(process))
+                workload = await find_workload(process)
+                # In Kubernetes a uid is no person, and its name on the node is not its name in the pod.
+                identity = identify(hello, process, workload, "" if workload else await user_name(uid))
                 if is_new := process.key not in self._ranks:
                     self._make_room(process, identity)
             except BaseException:

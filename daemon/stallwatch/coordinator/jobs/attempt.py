@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from typing import Protocol
 
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, NodeState, RankIdentity, RankStatus
+from stallwatch.model.owner import Owner
 from stallwatch.model.vocabulary import OnIncident, Phase, Presence
 
 LOST_AFTER_S = 15.0
@@ -62,7 +63,7 @@ class JobAttempt:
         self.id, self.name, self.world_size = identity.job_id, identity.job, identity.world_size
         self.namespace, self.workload = identity.namespace, identity.workload
         self.stall_after, self.on_incident = identity.stall_after, identity.on_incident
-        self.owner_uid = identity.owner_uid
+        self.owner_uid, self.owner = identity.owner_uid, identity.owner or Owner()
         self.ranks: dict[int, RankProcess] = {}
         self.known_since = self.last_rank_added_at = now
         # When its processes started and ended.
@@ -90,6 +91,8 @@ class JobAttempt:
         self.ranks[process.identity.rank] = process
         if process.identity.owner_uid != self.owner_uid:
             self.owner_uid = None  # so that nobody gains a job by reporting one of its ranks
+        if (owner := process.identity.owner) and owner != self.owner:  # some agents may be too old to send it
+            self.owner = Owner(*(ours or new for ours, new in zip(astuple(self.owner), astuple(owner), strict=True)))
         # Where the ranks' settings differ, the more careful one wins.
         self.stall_after = max(self.stall_after, process.identity.stall_after)
         if self.on_incident != OnIncident.REPORT:
@@ -108,6 +111,16 @@ class JobAttempt:
         """When its last rank ended. None unless all of them are known to have."""
         ends = [process.ended_at for process in self.ranks.values() if process.ended_at is not None]
         return max(ends) if ends and len(ends) == len(self.ranks) else None
+
+    @property
+    def last_heard(self) -> float | None:
+        """When a rank last ended or was reported. It stands in for the end of a job that has lost a node."""
+        return max((x.heard_at if x.ended_at is None else x.ended_at for x in self.ranks.values()), default=None)
+
+    @property
+    def owner_fields(self) -> dict[str, str | None]:
+        """Whose it is, as in `incident.json`."""
+        return {name: value or None for name, value in asdict(self.owner).items()}
 
     def recovers_itself(self) -> bool:
         """Whether the job gets over the loss of a rank: through a library, or by forming its process group again."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from stallwatch.coordinator.detectors.core import Detectors, DetectorServices
 from stallwatch.coordinator.evidence.collector import EvidenceCollector
 from stallwatch.coordinator.incidents import IncidentManager, Snapshot
 from stallwatch.coordinator.jobs.attempt import JobAttempt
+from stallwatch.coordinator.jobs.progress import StepTimes, TrainingStart
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.monitor import messages as m
 from stallwatch.coordinator.monitor.inspections import Inspections
@@ -16,9 +18,11 @@ from stallwatch.coordinator.monitor.machine import JobMachine
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.states import State
 from stallwatch.coordinator.notify.job_log import JobLog
+from stallwatch.coordinator.past import Past
 from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.warnings import WarningLog
-from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.logs import AttemptRecord
+from stallwatch.incidents.record import IncidentRecord, time_at
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import WarningKind
@@ -47,6 +51,7 @@ class Services:
     supervisor: Supervisor
     diagnosis: Worker
     detectors: DetectorServices
+    past: Past
 
 
 class JobMonitor:
@@ -62,6 +67,8 @@ class JobMonitor:
         self.machine = JobMachine(self.policy, self._clock(), services.started_at)
         self._collector = EvidenceCollector(job, services.registry, self._clock)
         self._inspections = Inspections(job, self._collector, services.diagnosis, self._clock)
+        self._training, self._step_times = TrainingStart(), StepTimes()
+        self._noted_start: float | None = None
 
     @property
     def incident(self) -> IncidentRecord | None:
@@ -73,11 +80,30 @@ class JobMonitor:
     def open_incidents(self) -> list[IncidentRecord]:
         return [self._incidents.repository.records[each.record.id] for each in self.machine.unresolved]
 
+    def attempt_record(self, has_ended: bool = False) -> AttemptRecord:
+        job, now = self.job, self._clock()
+        offset_s = time.time() - now
+        return AttemptRecord(
+            job=job.name,
+            job_id=job.id,
+            namespace=job.namespace or None,
+            workload=job.workload.owner if job.workload else None,
+            owner_uid=job.owner_uid,
+            **job.owner_fields,
+            world_size=job.world_size,
+            started_at=time_at(max(0.0, offset_s + min(job.first_start, now))),
+            ended_at=time_at(max(0.0, offset_s + min(job.last_heard or now, now))) if has_ended else None,
+            failed=any(process.status.failed for process in job.ranks.values()),
+            steps=self.detectors.speed.rate.steps or self._step_times.steps,
+            step_times=tuple(self._step_times.points),
+        )
+
     async def run(self) -> None:
         while self.machine.state is not State.ENDED:
             self.job.changed.clear()
             try:
                 await self._tick()
+                self._keep_history()
             except Exception as error:
                 self._services.supervisor.note_failure(TASK_NAME, error, f" on job {printable(self.job.name)}")
                 if not self.job.has_live_ranks():
@@ -86,6 +112,9 @@ class JobMonitor:
             await self._wait_for_next_tick()
         for record in self.open_incidents:
             self._incidents.close(record.id, self.job)
+        self._note_training_start(self._training.best_guess)
+        if self.job.ranks:
+            self._services.past.add_attempt(self.attempt_record(has_ended=True))
         await self.detectors.finish()
 
     async def snapshot(self, force: bool) -> Snapshot:
@@ -106,6 +135,21 @@ class JobMonitor:
                 self._debug(f"{before.name} -> {state.name}. {state.value}")
             for effect in effects:
                 event = await self._carry_out(effect)
+
+    def _keep_history(self) -> None:
+        job, now, rate = self.job, self._clock(), self.detectors.speed.rate
+        self._step_times.observe(now - job.first_start, rate.steps, rate.step_s())
+        # A coordinator that came later than the job cannot tell when it began to train.
+        if not self._training.is_final and job.first_start >= self._services.started_at:
+            self._training.observe(now, (process.status for process in job.ranks.values()))
+        self._note_training_start(self._training.at)
+        if (incident := self.incident) and job.recent_summary(now).reachable:
+            self._incidents.note_still_hanging(incident.id)
+
+    def _note_training_start(self, at: float | None) -> None:
+        name, noted = self.job.previous_incident, self._noted_start
+        if name and at is not None and at != noted and self._incidents.note_resumed(name, at, noted is not None):
+            self._noted_start = at
 
     async def _wait_for_next_tick(self) -> None:
         await asyncio.sleep(self.job.world_size / RANKS_SUMMED_PER_S)
@@ -144,7 +188,7 @@ class JobMonitor:
             case m.Abort():
                 await self._services.recovery.end_job(job, effect.incident, self.policy)
             case m.NoteRecovery():
-                incidents.note_recovery(effect.incident, effect.resolves)
+                incidents.note_recovery(effect.incident, effect.resolves, effect.moving_s)
             case m.Warn():
                 await self._warn(effect)
             case m.Greet() if job.ranks:

@@ -206,7 +206,7 @@ class JobMachine:
         self.incident = None
         if resolves := incident.record.cause is not Cause.MISMATCH:
             self.unresolved.remove(incident)
-        return [m.NoteRecovery(incident.record.id, resolves)]
+        return [m.NoteRecovery(incident.record.id, resolves, now - (incident.recovering_since or now))]
 
     def _explain_pause(self) -> list[m.Effect]:
         job = self._job

@@ -3,7 +3,7 @@
 Most effects are questions: the driver answers each with the event that its docstring names.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.cluster import CollectEvidence
@@ -129,6 +129,7 @@ class NoteRecovery:
 
     incident: str
     resolves: bool  # False for a mismatch, which may have corrupted the job's data
+    moving_s: float = field(default=0.0, compare=False)  # since it was first seen to move
 
 
 @dataclass(frozen=True)

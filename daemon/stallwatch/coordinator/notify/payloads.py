@@ -8,11 +8,13 @@ from stallwatch.incidents.record import CulpritRecord, IncidentRecord, Status
 from stallwatch.model.fitness import Fitness
 from stallwatch.model.incident import FORMAT, Document
 from stallwatch.model.text import printable
+from stallwatch.report.accounts import owner_text
 from stallwatch.report.terminal import action_advice, action_text
 
 MAX_CULPRITS = 64
 MAX_SLACK_CULPRITS = 4
 _FACTS = ("id", "job", "job_id", "namespace", "world_size", "cause", "reason", "proven", "undecided", "summary")
+_OWNER = ("workload", "owner_uid", "user", "team", "slurm_account", "slurm_job")
 _RECOVERY = ("fingerprint", "action", "action_reason", "series", "attempt", "previous_incident")
 _TIMES = ("began_at", "detected_at", "timeout_left_s")
 
@@ -29,7 +31,7 @@ def generic(event: WebhookEvent, record: IncidentRecord, link: str | None, folde
         "event": event.kind,
         "key": key(event, record),
         "revision": len(record.revisions),
-        **{name: stored.get(name) for name in (*_FACTS, *_RECOVERY, *_TIMES, "culprits")},
+        **{name: stored.get(name) for name in (*_FACTS, "advice", *_OWNER, *_RECOVERY, *_TIMES, "culprits")},
         **{name: stored.get(name, []) for name in ("faulty_nodes", "actions")},
         "status": (Status.RESOLVED if is_resolved else Status.OPEN).value,
         "resolved_at": stored.get("resolved_at") if is_resolved else None,
@@ -49,7 +51,9 @@ def for_slack(event: WebhookEvent, record: IncidentRecord, link: str | None, fol
         role = "Candidate" if record.undecided else "Culprit"
         lines = [record.summary, *(f"{role}: {_culprit(each)}" for each in record.culprits[:MAX_SLACK_CULPRITS])]
         lines += [f"This replaces the earlier verdict: {each.summary}" for each in record.revisions[-1:]]
+        lines += [f"Next: {record.advice}"] if record.advice else []
         lines += [f"Action: {action_advice(record)}"] if record.action else []
+    lines += [f"Owner: {owner}"] if (owner := owner_text(record)) else []
     if not link:
         lines.append(f"Evidence: {folder}")
     return _slack_message(title, lines, link, f"Incident {record.id}")

@@ -6,7 +6,7 @@ attempts, and what has happened to the cluster's nodes. Whether and when it is c
 
 from collections.abc import Collection, Sequence
 
-from stallwatch.coordinator.recovery.node_health import culprit_nodes
+from stallwatch.incidents.blame import culprit_nodes
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.recovery import Action, Decision
 from stallwatch.model.text import counted, duration, listed

@@ -18,6 +18,7 @@ from stallwatch.coordinator.web.speed_metrics import speed_metrics
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.incidents.record import IncidentRecord, Status
+from stallwatch.incidents.rows import without_slurm_id
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import printable
@@ -138,6 +139,17 @@ class CoordinatorMetrics:
         for monitor in self._coordinator.monitors.values():
             if monitor.incident and not monitor.incident.over_at:
                 totals.count_lost_time(monitor.incident, unix_now)
+                totals.count_gpu_time(monitor.incident, unix_now)
+            job = monitor.job
+            totals.add_gpu_time((without_slurm_id(job.name, job.owner.slurm_job), job.namespace, job.owner.team), 0.0)
+        by_job = CounterMetricFamily(
+            "stallwatch_lost_gpu_seconds",
+            "Time from each fault until its job trained again or ended, times the job's ranks.",
+            labels=["job_name", "job_namespace", "team"],
+        )
+        for labels, gpu_s in totals.lost_gpu_s.items():
+            by_job.add_metric(labels, gpu_s)
+        yield by_job
         lost = {cause.value: seconds for cause, seconds in totals.lost_rank_s.items()}
         yield _counter("lost_rank_seconds", "Time that jobs have hung in incidents, times their ranks.", "cause", lost)
         by_node = CounterMetricFamily(

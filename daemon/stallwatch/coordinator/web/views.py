@@ -29,6 +29,7 @@ def job_view(monitor: JobMonitor, warnings: WarningLog, now: float) -> Document:
         "namespace": job.namespace or None,
         "workload": job.workload.owner if job.workload else None,
         "owner_uid": job.owner_uid,
+        **job.owner_fields,
         "state": state.word,
         "state_detail": state.detail or None,
         "world_size": job.world_size,

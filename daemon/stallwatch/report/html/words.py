@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from markupsafe import Markup
+
 from stallwatch.model.collectives import SEND, UNKNOWN, Call, Entry, numbered
 from stallwatch.model.incident import timestamp
 from stallwatch.model.text import duration, printable
@@ -25,6 +27,12 @@ def path(file: str, limit: int = 160) -> str:
     file = _PACKAGES.split(file)[-1]
     shown = printable(file[-limit - 1 :], limit + 1)
     return "…" + shown[-limit:] if len(shown) > limit else shown
+
+
+def with_code(text: str) -> Markup:
+    """A sentence as HTML, in which the parts between backticks are set as code."""
+    parts = re.split(r"`([^`]+)`", clip(text, 2000))
+    return Markup().join(Markup("<code>{}</code>").format(x) if index % 2 else x for index, x in enumerate(parts))
 
 
 def message_lines(message: str) -> list[str]:

@@ -11,11 +11,13 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from stallwatch.agent.extension import Extension
 from stallwatch.agent.identity import Refused
 from stallwatch.model.cluster import Workload
+from stallwatch.model.owner import owner_name
 from stallwatch.model.text import printable
 from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object
 
 FIRST_GAP_S, MAX_GAP_S = 1.0, 30.0  # the pause between two pod lists, which doubles while they lack the pod
 REFUSAL_SHOWS_S = 10.0  # how long the metric shows a refusal; a refused hook tries again every second
+TEAM_LABEL = "stallwatch.io/team"
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"}
 # 'pod<uid>' from the cgroupfs driver, 'kubepods-burstable-pod<uid with underscores>.slice' from systemd's.
 _POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})(?=[/.:]|$)", re.MULTILINE)
@@ -29,7 +31,8 @@ def pod_uid(cgroup: str) -> str | None:
 
 
 def workload_of(metadata: Object) -> Workload:
-    return Workload(metadata["namespace"], metadata["name"], metadata["uid"], printable(_owner(metadata), 320))
+    team = owner_name((metadata.get("labels") or {}).get(TEAM_LABEL, ""))
+    return Workload(metadata["namespace"], metadata["name"], metadata["uid"], printable(_owner(metadata), 320), team)
 
 
 def _owner(metadata: Object) -> str:
