@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from stallwatch.coordinator.recovery.node_health import blamed_nodes
 from stallwatch.coordinator.recovery.policy import decide
 from stallwatch.diagnosis import diagnose
+from stallwatch.incidents.blame import culprit_nodes
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Exit, Failure
 from stallwatch.model.frames import Frame
@@ -142,4 +142,4 @@ def test_a_bad_override_is_refused(actions):
 def test_a_fault_of_the_code_never_counts_against_a_node():
     assert action(stall(), unfit={"n1"}) == "replace_node"
     assert action(crash(), unfit={"node"}) == action(crash(), actions={"exited": "replace_node"}) == "retry"
-    assert [each.node for each in blamed_nodes([crash(), mismatch(), deadlock(), stall()])] == ["n1"]
+    assert [node for each in (crash(), mismatch(), deadlock(), stall()) for node in culprit_nodes(each)] == ["n1"]

@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
-from stallwatch.coordinator.web import api
-from stallwatch.coordinator.web.pages import Pages
+from stallwatch.coordinator.web.routes import site_routes
 from stallwatch.model.cluster import RankIdentity
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import WarningKind
@@ -23,10 +22,10 @@ from tests.support.simulated_nodes import Job, joined
 from tests.support.users import ALICE, BOB, as_user, ask_as, python_for_others
 
 
-def every_request(rig, job, incident):
+def every_request(rig, job, incident, snapshot):
     """One for each route, so that a new route is tested without being listed here."""
-    routes = [*api.routes(rig.coordinator, None), *Pages(rig.coordinator, None).routes()]
-    return [(route.method, route.path.format(job=job.id, incident=incident)) for route in routes]
+    routes = [x for x in site_routes(rig.coordinator, None, None) if not x.path.endswith(("/", ".js")) or x.path == "/"]
+    return [(x.method, x.path.format(job=job.id, incident=snapshot if "snap" in x.path else incident)) for x in routes]
 
 
 def names_in(answer):
@@ -42,16 +41,17 @@ async def test_every_route_shows_a_job_to_its_owner_and_root_and_to_nobody_else(
         rig.coordinator.warnings.add(JobWarning(WarningKind.NON_FINITE, "loss is NaN", job.name, job.id, 0, ALICE))
         job.strike("stalled", 1)
         incident = (await rig.incident_of(job))["id"]
-        requests = every_request(rig, job, incident)
+        snapshot = (await rig.coordinator.find(job.id)[0].snapshot(force=True)).record.id
+        requests = every_request(rig, job, incident, snapshot)
         claims = {"X-Forwarded-User": "root", "X-Forwarded-For": "127.0.0.1", "Authorization": "Basic cm9vdDo="}
         for (_, path), (status, text) in zip(requests, await ask_as(BOB, rig.http, *requests, **claims), strict=True):
-            assert status == (404 if job.id in path or incident in path else 200), path
-            assert not [word for word in (job.name, "metrics.py", "NaN") if word in text], path
+            assert status == (404 if job.id in path or incident in path or snapshot in path else 200), path
+            assert not [word for word in (job.name, "metrics.py", "NaN", "1 incident") if word in text], path
         (by_last,) = await ask_as(BOB, rig.http, ("POST", "/api/incidents/last/fetch"))
-        assert (by_last[0], (tmp_path / "state/snapshots").exists()) == (404, False)
+        assert (by_last[0], len(list((tmp_path / "state/snapshots").iterdir()))) == (404, 1)
         for uid in (ALICE, 0):
             for (_, path), (status, text) in zip(requests, await ask_as(uid, rig.http, *requests), strict=True):
-                assert (status, job.name in text or path.endswith("/fetch")) == (200, True), path
+                assert (status, job.name in text or path.endswith(("/fetch", "/archive"))) == (200, True), path
 
 
 @in_loop

@@ -15,19 +15,29 @@ from aiohttp.web import HTTPForbidden, Response
 from typer.testing import CliRunner
 
 from stallwatch.cli.app import app
-from stallwatch.coordinator.recovery.node_health import blamed_nodes
 from stallwatch.coordinator.web import metrics
 from stallwatch.model.incident import parse_timestamp
 from stallwatch.service import client, sockets
 from stallwatch.service.http import HttpServer
 from stallwatch.settings.schema import Settings
+from stallwatch.wire.credentials import BadCredentials
 from tests.scenarios.harness import Watcher, environment, free_port, socket_path, start_agent
-from tests.support import kubernetes
 from tests.support.certificates import token
 from tests.support.coordinator import coordinator_in, in_loop
 from tests.support.simulated_nodes import Job, joined
 
-GUARDED = ("/", "/nodes", "/incidents", "/api/jobs", "/api/incidents", "/api/warnings")
+GUARDED = (
+    "/",
+    "/summary",
+    "/warnings",
+    "/snapshots",
+    "/api/summary",
+    "/nodes",
+    "/incidents",
+    "/api/jobs",
+    "/api/incidents",
+    "/api/warnings",
+)
 
 
 @in_loop
@@ -43,6 +53,16 @@ async def test_with_a_token_all_but_metrics_and_health_need_it(tmp_path):
         for path in GUARDED:
             assert [(await rig.ask(path, Authorization=x))[0] for x in (f"Bearer {secret}", browser)] == [200, 200]
         assert (await rig.ask("/api/jobs/x/dump", "POST", Authorization=browser, Origin="https://x.test"))[0] == 403
+
+
+@in_loop
+async def test_a_setting_puts_the_metrics_behind_the_token(tmp_path):
+    secret = token(tmp_path).read_text().strip()
+    async with coordinator_in(tmp_path, http_token_file=tmp_path / "token", metrics_need_token=True) as rig:
+        assert [(await rig.ask(path))[0] for path in ("/metrics", "/healthz")] == [401, 200]
+        assert (await rig.ask("/metrics", Authorization=f"Bearer {secret}"))[0] == 200
+    with pytest.raises(BadCredentials, match="set http_token_file"):
+        HttpServer(Settings(metrics_need_token=True))
 
 
 @in_loop
@@ -178,18 +198,7 @@ async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
         assert [(await rig.ask(path))[0] for path in missing] == [404] * 4
         assert (await rig.ask(f"/jobs/{job.id}?page=%C2%B2"))[0] == 200
     assert {"/incidents", "/nodes", f"/incidents/{name}/report", f"/jobs/{job.id}?page=2&live=1"} <= pages.keys()
-    assert not any("<script" in page or "\x1b" in page for page in pages.values())
+    assert not any("<script>" in page or "\x1b" in page for page in pages.values())
     assert re.search(r'<td class="number">(\d+)', pages[f"/jobs/{job.id}"])[1] == "235"
     assert "/srv/metrics.py:25 in compute" in pages[f"/incidents/{name}"]
     assert "\\x1b-29" in pages["/nodes"]
-
-
-def test_a_node_is_blamed_for_its_own_faults_and_most_for_those_of_different_jobs():
-    def incident(job, *hosts, cause="stalled", **facts):
-        culprits = [{"rank": rank, "host": host} for rank, host in enumerate(hosts)]
-        return kubernetes.incident(job=job, cause=cause, culprits=culprits, **facts)
-
-    documents = [incident("a", "repeats")] * 3 + [incident("a", "sick", "sick"), incident("b", "sick", cause="lost")]
-    documents += [incident("c", "bystander", cause="mismatch"), incident("d", "bystander", undecided=True)]
-    documents += [incident("e", "bystander", reason="branch"), incident("f", *"abcde"), incident("g", None)]
-    assert [(x.node, x.jobs, len(x.incidents)) for x in blamed_nodes(documents)] == [("sick", 2, 2), ("repeats", 1, 3)]

@@ -77,7 +77,7 @@ class Rig:
     async def ask(self, path, method="GET", **headers):
         url = f"http://{self.http}{path}"
         async with aiohttp.ClientSession() as session, session.request(method, url, headers=headers) as reply:
-            return reply.status, await reply.text()
+            return reply.status, await reply.text(errors="replace")
 
 
 @contextlib.asynccontextmanager

@@ -23,7 +23,7 @@ for method, path in json.loads(sys.argv[2]):
     connection = http.client.HTTPConnection(sys.argv[1])
     connection.request(method, path, headers=json.loads(sys.argv[3]))
     reply = connection.getresponse()
-    answers.append((reply.status, reply.read().decode()))
+    answers.append((reply.status, reply.read().decode(errors="replace")))
 print(json.dumps(answers))
 """
 

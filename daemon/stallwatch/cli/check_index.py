@@ -8,7 +8,7 @@ import typer
 
 def check_index(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE.npy", help="A NumPy file with an array of integers, of any size.")
+        Path, typer.Argument(metavar="FILE", help="A .npy file of integers, or Megatron's .idx file, of any size.")
     ],
     min_headroom: Annotated[
         float, typer.Option(min=0, max=1, help="The fraction of the integer type's range that must still be unused.")

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from stallwatch.diagnosis import creation
 from stallwatch.diagnosis.activity import just_ran_out, raised
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
-from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, WaitGraph
+from stallwatch.diagnosis.waits import OPPOSITE, WaitGraph
 from stallwatch.diagnosis.wording import ranks_are
-from stallwatch.model.collectives import Entry
+from stallwatch.model.collectives import NEEDS_EVERYONE, Entry
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence

@@ -177,7 +177,9 @@ def _finished(rank: RankEvidence, ending: _Ending | None) -> bool:
 
 
 def _last_seen(rank: RankEvidence) -> Origin:
-    """Where an ended rank was last seen. That is exact only if it called destroy_process_group."""
+    """Where an ended rank was last seen. That is exact only if it raised or called destroy_process_group."""
+    if rank.failure and rank.failure.frames:
+        return Origin(rank.failure.frames)
     if len(rank.stack) > 1 and not was_killed(rank):
         return Origin(rank.stack)
     issued_last = rank.entries[-1].frames if rank.entries and not was_killed(rank) else ()

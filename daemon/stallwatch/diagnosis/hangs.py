@@ -13,8 +13,9 @@ from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
 from stallwatch.diagnosis.stuck import find_stuck
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
-from stallwatch.diagnosis.waits import NEEDS_EVERYONE, OPPOSITE, Operation, WaitGraph
+from stallwatch.diagnosis.waits import OPPOSITE, Operation, WaitGraph
 from stallwatch.diagnosis.wording import agree, ranks_are, ranks_have
+from stallwatch.model.collectives import NEEDS_EVERYONE
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence
@@ -211,12 +212,20 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
         undecided=is_in_doubt,
         group=main.group,
         position=main.position,
-        sides=fold_sides((rank, "has not called it", "", x.stack) for rank, x in origins.items())
+        sides=fold_sides((rank, _what_it_owes(job, graph, rank, main), "", x.stack) for rank, x in origins.items())
         + graph.waiting_sides(operations, late),
         waits=graph.listing(late),
         notes=tuple(notes),
     )
     return Finding(verdict, origins, graph.waiting_origins(main, late))
+
+
+def _what_it_owes(job: JobView, graph: WaitGraph, rank: int, main: Operation) -> str:
+    """A late rank's row in the table about `main`. The rank may be holding up another operation, in another group."""
+    awaited = graph.awaited.get(rank, ())
+    if awaited and main not in awaited:
+        return f"holds up {awaited[0].what}"
+    return "has called it, but its GPU has not reached it" if _has_queued(job, rank, main) else "has not called it"
 
 
 def _lost_nodes(job: JobView, lost: list[int]) -> str:

@@ -20,7 +20,6 @@ from stallwatch.model.vocabulary import Phase, WaitKind
 MAX_LISTED_WAITS = 200
 MAX_SIDES = 4
 # No member can finish one of these before all have taken part.
-NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 OPPOSITE = {SEND: RECV, RECV: SEND}
 
 

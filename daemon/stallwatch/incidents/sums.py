@@ -83,15 +83,15 @@ def total(rows: Iterable[Row], shared_by_nodes: bool = False) -> Document:
 
 
 def _by_node(rows: Sequence[Row]) -> list[Document]:
-    groups: dict[str | None, list[Row]] = defaultdict(list)
+    groups: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        for node in row.nodes or [None]:
+        for node in row.nodes or [""]:
             groups[node].append(row)
     sums = []
     for node, group in groups.items():
         against = [row for row in group if row.blames_nodes]
         blame = {"against_node": len(against), "against_node_jobs": len(set(map(_KEYS[By.JOB], against)))}
-        sums.append({"node": node, **blame, **total(group, shared_by_nodes=True), **_details(group)})
+        sums.append({"node": node or None, **blame, **total(group, shared_by_nodes=True), **_details(group)})
     return sorted(sums, key=lambda each: (-each["against_node"], -each["lost_gpu_s"], each["node"] or ""))
 
 

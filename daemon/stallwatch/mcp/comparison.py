@@ -10,7 +10,16 @@ from stallwatch.model.collectives import Call, Entry
 from stallwatch.model.frames import Frame, user_frame
 from stallwatch.model.incident import Document
 from stallwatch.model.ranks import rank_ranges
-from stallwatch.report.html.activity import DROPPED, NOT_ISSUED, NOT_KNOWN, UNRECORDED, Activity, Record, group_activity
+from stallwatch.report.html.activity import (
+    DROPPED,
+    NOT_ISSUED,
+    NOT_KNOWN,
+    UNRECORDED,
+    Activity,
+    Record,
+    group_activity,
+    presumed_late,
+)
 from stallwatch.report.html.folding import Ranks, fold
 from stallwatch.report.html.words import call_name
 
@@ -42,7 +51,7 @@ def compare(
     unfinished = min((record.outstanding for record in records.values() if record.outstanding), default=last)
     focus = position or at_fault or unfinished
     positions = range(max(1, focus - around), min(focus + around, max(focus, last)) + 1)
-    transfers = [(rank, _step(entry)) for rank, record in records.items() for entry in record.transfers]
+    transfers = [(rank, _step(record, entry)) for rank, record in records.items() for entry in record.transfers]
     head = {
         "group": activity.group.label,
         "backend": activity.group.backend,
@@ -87,21 +96,25 @@ def _collectives(case: Case, activity: Activity, records: dict[int, Record], pos
             if entry.position in positions:
                 issued.setdefault((rank, entry.position), []).append(entry)
     for position in positions:
+        late = presumed_late(case.analysis.incident.verdict, activity.group, position)
         steps = [
             (rank, step)
             for rank in {*activity.group.members, *records}
-            for step in [*map(_step, issued.get((rank, position), ()))] or [_absence(records.get(rank), position)]
+            for step in [_step(records[rank], entry) for entry in issued.get((rank, position), ())]
+            or [_absence(records.get(rank), position, rank in late)]
         ]
         for ranks, step in fold(steps, case.culprits, len(steps)).shown:
             yield {"collective": position, **_row(case, ranks, step)}
 
 
-def _step(entry: Entry) -> _Step:
-    return _Step("done" if entry.done else "outstanding", entry.call, user_frame(entry.frames))
+def _step(record: Record, entry: Entry) -> _Step:
+    return _Step(record.state_of(entry), entry.call, user_frame(entry.frames))
 
 
-def _absence(record: Record | None, position: int) -> _Step:
+def _absence(record: Record | None, position: int, is_late: bool) -> _Step:
     state = record.state_without_entry(position) if record else NOT_KNOWN
+    if is_late and state == NOT_KNOWN:
+        return _Step("presumably not issued")
     return _Step(_ABSENCES.get(state, state))
 
 

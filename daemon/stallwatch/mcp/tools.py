@@ -134,7 +134,8 @@ class Tools:
 
         By default this shows the group and the collective at fault. `groups` in the reply lists every group. Ranks that
         did the same thing share a row. The state `outstanding` means called but not finished, `not issued` means not
-        called, and `failed` means that it ended in an error. `unknown` means that evidence is missing, which is no reason to blame the rank.
+        called, and `failed` means that it ended in an error. `unknown` means that evidence is missing, which is no
+        reason to blame the rank.
         """
         case = self._cases.open(incident)
         head, lists = compare(case, group, collective, around)

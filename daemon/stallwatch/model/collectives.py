@@ -17,6 +17,7 @@ from stallwatch.model.vocabulary import BackendError
 UNKNOWN = -1
 SEND, RECV, COALESCED = "send", "recv", "coalesced"
 DEFAULT_GROUP = "default_pg"  # torch's description of the group that init_process_group creates
+NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 
 _SIZED_BY_INPUT = frozenset({"all_reduce", "broadcast", "reduce", "reduce_scatter"})
 _DTYPE_ONLY = frozenset({"all_to_all", "sparse_all_reduce"})

@@ -14,8 +14,8 @@ JOB_VARIABLES = {
     "the job, the agent and the commands the same short, absolute path.",
     "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or else the script's name. "
     "Give all ranks the same value: ranks with different values count as different jobs.",
-    "STALLWATCH_TEAM": "The team whose job it is, for `stallwatch summary`, the webhook and the metrics. On Kubernetes, "
-    "the pod's label `stallwatch.io/team` comes before it.",
+    "STALLWATCH_TEAM": "The team whose job it is, for `stallwatch summary`, the webhook and the metrics. On "
+    "Kubernetes, the pod's label `stallwatch.io/team` comes before it.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",
     "STALLWATCH_ON_INCIDENT": "The job's own value of `on_incident`.",
     "STALLWATCH_WORKER_SERVER": "`auto` (the default), `on` or `off`: whether the hook starts torch's "

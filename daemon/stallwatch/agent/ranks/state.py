@@ -272,6 +272,8 @@ class Rank:
         waited_s, timeout_s = self._longest_wait(still_s)
         has_crashed = self.exit and (heartbeat.phase.is_active or self.exit.code > 0)
         place = None if self.exit else self._pyspy_place if self.is_silent else heartbeat.place
+        if heartbeat.failure and heartbeat.failure.uncaught:
+            place = user_frame(heartbeat.failure.frames) or place
         return RankStatus(
             process=self.process.key,
             identity=replace(self.identity, age_s=self.process.age_s),

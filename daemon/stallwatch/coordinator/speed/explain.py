@@ -39,12 +39,12 @@ def how_to_time_gpus(profile: JobProfile) -> str:
         return ""
     if all(each.timing_is_on for each in profile.ranks.values()):
         return (
-            "Timing is on, but the collectives' durations could not be read. On legacy NCCL, the agent needs the "
+            "Timing is on, but the collectives' durations could not be read. On the nccl backend, the agent needs the "
             "setting sample_legacy_nccl for that."
         )
     return (
         "The hosts cannot tell a slow GPU from a slow network. To find a slow GPU, start the job with "
-        "TORCH_NCCL_ENABLE_TIMING=1 (on legacy NCCL, the agent also needs the setting sample_legacy_nccl)."
+        "TORCH_NCCL_ENABLE_TIMING=1 (on the nccl backend, the agent also needs the setting sample_legacy_nccl)."
     )
 
 

@@ -66,7 +66,7 @@ class JobPage:
         return render(
             request,
             "job",
-            name=key.name,
+            job_name=key.name,
             namespace=key.namespace,
             attempt=running[live.index(shown)] if shown else next(iter(attempts), None),
             attempts=[(each, _incidents_in(each, rows)) for each in attempts[:LATEST]],

@@ -78,5 +78,6 @@ def _environment() -> Environment:
         sentence=sentence,
         some=folding.first,
         step_time=step_time,
+        with_code=words.with_code,
     )
     return environment

@@ -1,14 +1,19 @@
 """Sorts the ranks' entries by group, and the groups by how much they matter to the reader."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import multimode
 
-from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
+from stallwatch.model.collectives import NEEDS_EVERYONE, RECV, SEND, UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence
+from stallwatch.model.frames import user_frame
+from stallwatch.model.verdict import Verdict
+from stallwatch.model.vocabulary import Cause
 
 DONE, OUTSTANDING, UNRECORDED, NOT_ISSUED = "done", "outstanding", "unrecorded", "not-issued"
 DROPPED, CONNECTING, NOT_KNOWN = "dropped", "connecting", "unknown"
+FAILED, PRESUMED_LATE = "failed", "presumed-late"
 
 _TRANSFERS = (SEND, RECV)
 
@@ -24,6 +29,12 @@ class Record:
     collectives: list[Entry] = field(default_factory=list)
     transfers: list[Entry] = field(default_factory=list)  # unfinished ones, with whatever else has no position
     outstanding: int = 0  # the first position that has not finished, or 0
+    failed_from: float = math.inf  # the first position that has ended in an error
+
+    def state_of(self, entry: Entry) -> str:
+        if not entry.done:
+            return OUTSTANDING
+        return FAILED if entry.position >= self.failed_from else DONE
 
     def state_without_entry(self, position: int) -> str:
         """The state of a position that has no entry. It is NOT_ISSUED only if the record is known to be complete."""
@@ -75,12 +86,39 @@ def group_activity(evidence: Evidence, culprits: Collection[int], at_fault: Grou
                 by_identity[id(group)] = activities.setdefault(group, Activity(group))
             by_identity[id(group)].records[rank.rank] = record
 
+    for activity in activities.values():
+        _mark_failures(activity, evidence)
+
     def interest(activity: Activity) -> tuple[bool, ...]:
         blamed = any(rank in culprits for rank in activity.records)
         in_step = len({record.outstanding for record in activity.records.values()}) == 1
         return activity.group != at_fault, not activity.unfinished, not blamed, in_step
 
     return sorted((one for one in activities.values() if one.used or one.group == at_fault), key=interest)
+
+
+def presumed_late(verdict: Verdict | None, group: Group, position: int) -> frozenset[int]:
+    """The ranks that by the verdict have not called this collective, which their own records may not show."""
+    if verdict is None or verdict.undecided or verdict.cause is not Cause.STALLED:
+        return frozenset()
+    return frozenset(verdict.culprit_ranks if (verdict.group, verdict.position) == (group, position) else ())
+
+
+def _mark_failures(activity: Activity, evidence: Evidence) -> None:
+    """Gloo records an operation that has failed as finished. Two things give it away."""
+    if not activity.group.on_host:
+        return
+    records = activity.comparable()
+    gone = (x.last for rank, x in records.items() if evidence.ranks[rank].exit and x.current and x.last != UNKNOWN)
+    last_of_gone = min(gone, default=math.inf)
+    for number, record in records.items():
+        rank = evidence.ranks[number]
+        # It needs every member, and one has ended without calling it.
+        failed = [x for x in record.collectives if x.position > last_of_gone and x.call.operation in NEEDS_EVERYONE]
+        # It is the rank's last operation, and its line has raised the backend's error.
+        if rank.failure and rank.failure.from_peer and (place := user_frame(rank.failure.frames)):
+            failed += [x for x in record.collectives[-1:] if x is rank.entries[-1] and user_frame(x.frames) == place]
+        record.failed_from = min((entry.position for entry in failed), default=math.inf)
 
 
 def _sort_entries(entries: tuple[Entry, ...], records: list[Record]) -> None:

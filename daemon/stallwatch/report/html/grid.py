@@ -9,12 +9,12 @@ from stallwatch.model.collectives import COALESCED, UNKNOWN, Entry, Group, Signa
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.frames import user_frame
 from stallwatch.model.verdict import Verdict
-from stallwatch.report.html.activity import DONE, NOT_KNOWN, OUTSTANDING, Activity, Record, group_activity
+from stallwatch.report.html.activity import NOT_KNOWN, PRESUMED_LATE, Activity, Record, group_activity, presumed_late
 from stallwatch.report.html.folding import Ranks, Some, first, fold
 from stallwatch.report.html.words import call_name, clip, names
 
 MAX_GROUPS, MAX_ROWS, MAX_ROWS_IN_PAGE, MAX_KEYS = 48, 24, 300, 26
-COLUMNS, COLUMNS_BEFORE = 16, 6
+COLUMNS, COLUMNS_BEFORE, NARROW_COLUMNS = 16, 6, 3
 COLOURS = 8
 
 
@@ -54,6 +54,7 @@ class Grid(NamedTuple):
     keys: dict[Signature, Key]
     usual: dict[int, Signature | None]  # the most common call at each position where ranks disagree; None for a tie
     transfers: Some[tuple[Ranks, str]]
+    near: range  # the few positions that a narrow screen has room for
 
     @property
     def legend(self) -> Some[Key]:
@@ -97,6 +98,11 @@ def _grid(activity: Activity, evidence: Evidence, verdict: Verdict | None, culpr
         )
     )
     rows.update({rank: outside if rank in evidence.ranks else absent for rank in group.members if rank not in rows})
+    for rank in presumed_late(verdict, group, at_fault or 0):
+        if row := rows.get(rank):
+            cells = zip(positions, row.cells, strict=True)
+            late = (Cell(PRESUMED_LATE) if (at, x.state) == (at_fault, NOT_KNOWN) else x for at, x in cells)
+            rows[rank] = row._replace(cells=tuple(late))
     folded = fold(rows.items() if positions else (), culprits, MAX_ROWS)
     trusted = () if verdict is None or verdict.undecided else culprits
     transfers = ((rank, _transfers(record.transfers)) for rank, record in records.items() if record.transfers)
@@ -109,6 +115,7 @@ def _grid(activity: Activity, evidence: Evidence, verdict: Verdict | None, culpr
         _keys(folded.shown, seen, positions, at_fault),
         dict(_disagreements(rows, positions, trusted)),
         fold(transfers, culprits, MAX_ROWS),
+        _near(records.values(), at_fault or 0, positions),
     )
 
 
@@ -121,6 +128,12 @@ def _window(records: Collection[Record], at_fault: int) -> range:
     recorded = min((record.collectives[0].position for record in records if record.collectives), default=focus)
     start = max(start, min(recorded, focus) - 1)
     return range(start, min(end + 1, start + COLUMNS))
+
+
+def _near(records: Collection[Record], at_fault: int, positions: range) -> range:
+    unfinished = (record.outstanding for record in records if record.outstanding)
+    stop = min(positions.stop, (at_fault or min(unfinished, default=positions.stop)) + 2)
+    return range(stop - NARROW_COLUMNS, stop)
 
 
 def _entries_at(record: Record, positions: range) -> dict[int, Entry]:
@@ -139,7 +152,7 @@ def _row(record: Record, entries: dict[int, Entry], signatures: dict[int, Signat
     cells = []
     for position in positions:
         if entry := entries.get(position):
-            cells.append(Cell(DONE if entry.done else OUTSTANDING, signatures[id(entry.call)]))
+            cells.append(Cell(record.state_of(entry), signatures[id(entry.call)]))
         else:
             cells.append(Cell(record.state_without_entry(position)))
     remarks = []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence
 from stallwatch.model.frames import Frame, Stack, user_frame
 from stallwatch.report.html.folding import Ranks, Some, fold
+from stallwatch.report.html.states import is_last_sighting
 from stallwatch.report.html.words import names
 
 MAX_STACKS, MAX_THREADS, MAX_FAILURES = 18, 12, 6
@@ -32,6 +33,10 @@ def training_stacks(evidence: Evidence, culprits: Collection[int]) -> Some[Share
 
 def _best_stack(rank: RankEvidence) -> tuple[str, Stack] | None:
     """A caption and the rank's stack. A saved dump has no live stack, so an entry's stack is used there."""
+    if rank.failure and rank.own_stack is rank.failure.frames and rank.own_stack:
+        return "raised at", rank.own_stack
+    if is_last_sighting(rank):
+        return "last seen, some time before its end, at", rank.stack
     if rank.stack:
         return "left from" if rank.exit or not rank.phase.is_active else "now at", rank.stack
     unfinished = next((entry for entry in rank.entries if not entry.done), None)

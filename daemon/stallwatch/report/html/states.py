@@ -49,7 +49,7 @@ class State(NamedTuple):
 
 
 def rank_states(evidence: Evidence, culprits: Collection[int]) -> Some[State]:
-    found = ((rank.rank, (tuple(_facts(rank)), user_frame(rank.stack))) for rank in evidence.ranks.values())
+    found = ((rank.rank, (tuple(_facts(rank)), user_frame(rank.own_stack))) for rank in evidence.ranks.values())
     rows = fold(found, culprits, MAX_ROWS)
     shown = []
     for ranks, (facts, place) in rows.shown:
@@ -64,7 +64,7 @@ def _facts(rank: RankEvidence) -> Iterator[str]:
     if rank.presence in _PRESENCES:
         yield _PRESENCES[rank.presence]
     if rank.exit:
-        yield ending(rank.exit)
+        yield ending(rank.exit) + (", after it was last seen at this line" if is_last_sighting(rank) else "")
     elif rank.phase in _PHASES:
         yield _PHASES[rank.phase]
     if rank.failure:
@@ -85,6 +85,11 @@ def _facts(rank: RankEvidence) -> Iterator[str]:
         yield f"oldest unfinished operation: {entry_name(oldest, 120)}{group}"
     elif rank.current and rank.groups and not rank.exit and not rank.wait:
         yield "has no unfinished operation"
+
+
+def is_last_sighting(rank: RankEvidence) -> bool:
+    """Whether the rank was killed, so that its stack is from some time before its end."""
+    return bool(rank.exit and rank.phase.is_active and rank.stack and not rank.failure)
 
 
 def ending(end: Exit) -> str:

@@ -71,7 +71,8 @@ def check_torch() -> list[CheckResult]:
         fix = f"use torch 2.5 or newer, and install stallwatch with pip in the same environment. {complaint}".strip()
     recorders, loads = found["recorders"], "loads" if found["hook"] else "does not load"
     hook = f"torch {found['version']} {loads} stallwatch's hook, which reports each rank's progress{how}"
-    recorder = f"on for {' and '.join(recorders)}" if recorders else "off"
+    names = ("nccl2 (the NCCL backend of newer torch versions)" if name == "nccl2" else name for name in recorders)
+    recorder = f"on for {' and '.join(names)}" if recorders else "off"
     return [
         CheckResult("hook", found["hook"], hook, fix),
         CheckResult(
