@@ -1,4 +1,4 @@
-"""Scans a .npy array of indices, or Megatron's .idx file, for values that have overflowed their integer type, or are close to it.
+"""Scans a .npy array of indices, or Megatron's .idx file, for values that have overflowed or soon will.
 
 It reads the file in chunks, so its memory use does not depend on the file's size.
 """

@@ -125,6 +125,11 @@ class RankEvidence:
     driver_hung: bool = False  # its hook called the GPU's driver, and the call has not returned
     watchdog_silent: bool = False  # the backend's thread that asks the driver about unfinished work has stopped running
 
+    @property
+    def own_stack(self) -> Stack:
+        """Where it is, or where it raised. After an uncaught exception, `stack` is only where it was last seen."""
+        return self.failure.frames if self.failure and self.failure.uncaught and self.failure.frames else self.stack
+
 
 @dataclass(frozen=True)
 class Evidence:

@@ -92,10 +92,10 @@ async def open_coordinator(
                 await coordinator.incidents.load()
                 await coordinator.warnings.load()
                 await coordinator.past.refresh(first_wait_s=0)
-                stack.callback(asyncio.create_task(coordinator.close_abandoned()).cancel)
             else:
                 with contextlib.suppress(OSError):
-                    await coordinator.incidents.history.load_other_runs()
+                    await coordinator.incidents.load_shared()
+            stack.callback(asyncio.create_task(coordinator.close_abandoned(may_reconnect=recover)).cancel)
 
         loading = asyncio.create_task(load())
         stack.callback(loading.cancel)
