@@ -8,7 +8,7 @@ from stallwatch.model.vocabulary import TimeUse
 
 MIN_PROFILE_S, MAX_PROFILE_S = 0.5, 60.0
 MAX_PROFILE_ITEMS = 256
-_LONGEST_S = 1e7
+_SHORTEST_STEP_S, _LONGEST_S = 1e-7, 1e10
 
 
 def parse_profile_length(text: str) -> float:
@@ -33,6 +33,11 @@ class StepTotals:
     throttled_s: float = 0.0  # for which a CPU quota has held back its training thread
     setup: int = 0  # a checksum of its arguments and its model's size, to tell which runs can be compared
     compares_replicas: bool = False  # false if that is turned off, or if the job uses Join
+
+    @property
+    def is_well_formed(self) -> bool:
+        """Whether its times are possible. They come from the job."""
+        return all(0 <= each < _LONGEST_S for each in (self.clock_s, self.stepped_at, self.step_squares / _LONGEST_S))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +84,7 @@ class RankProfile:
         """Whether its times are possible. They come from the job."""
         times = (self.step_s, self.cpu_wait_s, self.throttled_s, *(x.seconds for x in (*self.spent, *self.delays)))
         is_in_range = all(0 <= each < _LONGEST_S for each in times) and 0 <= self.collective_share <= 1
+        is_in_range &= not 0 < self.step_s < _SHORTEST_STEP_S
         return is_in_range and 0.01 < self.seconds < _LONGEST_S and 0 <= self.first_step <= self.last_step
 
     def share(self, *uses: TimeUse) -> float:

@@ -70,7 +70,7 @@ class StepRate:
 
     def observe(self, statuses: Mapping[int, RankStatus]) -> Window | None:
         """Takes the latest status of each live rank. Returns a window if one has just ended."""
-        measured = {rank: status.totals for rank, status in statuses.items() if status.totals}
+        measured = {rank: x.totals for rank, x in statuses.items() if x.totals and x.totals.is_well_formed}
         if not measured:
             return None
         stepping = [rank for rank, totals in measured.items() if _is_stepping(totals)]
@@ -81,7 +81,7 @@ class StepRate:
             point = _Point(totals.steps, totals.stepped_at, totals.step_squares, totals.batches)
         else:
             operations = sum(max(x.issued, 0) + (0 if x.mixed else x.transfers) for x in status.counters)
-            point = _Point(operations, totals.clock_s - status.still_s)
+            point = _Point(operations, totals.clock_s - min(max(status.still_s, 0.0), totals.clock_s))
         source = status.process, status.generation, self.has_optimizer
         if source != self._source or (self._points and point.done < self._points[-1].done):
             self._source, self._start, self.restarts = source, None, self.restarts + 1
