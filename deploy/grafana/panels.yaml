@@ -121,6 +121,22 @@ job:
         legend: rank {{rank}} on {{culprit_node}}
         unit: percentunit
     - - type: timeseries
+        title: Step time
+        help: Over about 15 seconds. Steps are the optimizer's, or else the repeating pattern of collectives.
+        expr: max(stallwatch_job_step_seconds{job_id="$job"})
+        legend: step
+        unit: s
+      - type: timeseries
+        title: Time lost
+        help: The share of the job's time that is lost, by where it goes. Empty while the job is not slow.
+        expr: max by (time_goes_to) (stallwatch_job_slow_cost_ratio{job_id="$job"})
+        legend: "{{time_goes_to}}"
+        unit: percentunit
+      - type: table
+        title: Diverged replicas
+        help: How the replicas were seen to part in this range, and the odd ranks. Empty while they agree.
+        expr: max by (sign, culprits) (max_over_time(stallwatch_job_diverged{job_id="$job"}[$__range]))
+    - - type: timeseries
         title: GPU utilisation
         help: The 32 lowest. A kernel that waits for its peers counts as use, so in a hang look for the idle one.
         expr: >-

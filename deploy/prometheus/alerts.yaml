@@ -62,6 +62,28 @@ groups:
           description: The job moves, at the pace of this rank.
           runbook_url: docs/alerts.md#stallwatchstraggler
 
+      - alert: StallwatchJobSlow
+        expr: |-
+          max by (job_name, job_id, job_namespace, workload, time_goes_to) (stallwatch_job_slow_cost_ratio) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} is slow ({{ .Labels.time_goes_to }})
+          description: The job has lost speed against its own past, or one avoidable cause takes much of its time.
+          runbook_url: docs/alerts.md#stallwatchjobslow
+
+      - alert: StallwatchReplicasDiverged
+        expr: |-
+          max by (job_name, job_id, job_namespace, workload, sign, culprits) (stallwatch_job_diverged) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The replicas of job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} have diverged
+            ({{ .Labels.sign }}){{ with .Labels.culprits }}: rank {{ . }}{{ end }}
+          description: The job runs, but its ranks no longer train the same model, or they mix up their values.
+          runbook_url: docs/alerts.md#stallwatchreplicasdiverged
+
       - alert: StallwatchHealthCheckFailing
         # One alert for each rank whose probe failed of late; where there is none, one for the job on that node.
         expr: |-

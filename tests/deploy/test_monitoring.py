@@ -118,7 +118,7 @@ def story(tmp_path_factory):
         coordinator.state.mkdir(exist_ok=True)
         os.mkfifo(warnings := coordinator.state / "warnings.jsonl")  # opening it blocks, as on a hung disk
         job = stack.start_job("sft", socket, SCRIPT, hang, CUDA_VISIBLE_DEVICES=f"{uuid_of(0)},{uuid_of(1)}")
-        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown")
+        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown", "JobSlow", "ReplicasDiverged")
         reader = os.open(warnings, os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, reader)
         warnings.unlink()

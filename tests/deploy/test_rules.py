@@ -80,6 +80,20 @@ CASES = [
     ),
     Case("Straggler", [("stallwatch_rank_straggler_cost_ratio", {**JOB, "rank": "3"}, "_x8 0.3x3 stale")]),
     Case(
+        "JobSlow",
+        [("stallwatch_job_slow_cost_ratio", {**JOB, "time_goes_to": "loader"}, "0.3x10 stale")],
+        {**JOB, "time_goes_to": "loader"},
+        "Job sft is slow (loader)",
+    ),
+    Case("JobSlow", [("stallwatch_job_slow_cost_ratio", {**JOB, "time_goes_to": "loader"}, "_x8 0.3x3 stale")]),
+    Case(
+        "ReplicasDiverged",
+        [("stallwatch_job_diverged", {**JOB, "sign": "weights", "culprits": "3"}, PRESENT)],
+        {**JOB, "sign": "weights", "culprits": "3"},
+        "The replicas of job sft have diverged (weights): rank 3",
+    ),
+    Case("ReplicasDiverged", [("stallwatch_job_steps", JOB, "0+60x20")]),
+    Case(
         "HealthCheckFailing",
         [
             ("stallwatch_checks_healthy", {**JOB, **NODE}, LOW),

@@ -22,7 +22,7 @@ from stallwatch.model.ranks import Members
 from stallwatch.model.replicas import MAX_TRACED_STEPS, WeightCheck
 
 CHECK_EVERY_S = 2.0  # at least. Rounding the steps up to a power of two can double it.
-MAX_SHARE = 0.0004  # of the job's time. Checks that take long are made less often.
+MAX_SHARE = 0.0003  # of the job's time. Checks that take long are made less often.
 MAX_OPTIMIZERS = 16  # in the life of a process, as some jobs make new ones all the time
 MAX_UNSENT = 32
 MAX_SEARCHED_MODULES = 64

@@ -132,6 +132,70 @@ groups:
       summary: Job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} keeps waiting for rank {{ .Labels.rank }} {{- with .Labels.culprit_pod }} in pod {{ . }}{{ end }}{{ with .Labels.culprit_node }} on {{ . }}{{ end }}
       description: The job moves, at the pace of this rank.
       runbook_url: docs/alerts.md#stallwatchstraggler
+  - uid: stallwatchjobslow
+    title: StallwatchJobSlow
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (job_name, job_id, job_namespace, workload, time_goes_to) (stallwatch_job_slow_cost_ratio) > 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 5m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: Job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} is slow ({{ .Labels.time_goes_to }})
+      description: The job has lost speed against its own past, or one avoidable cause takes much of its time.
+      runbook_url: docs/alerts.md#stallwatchjobslow
+  - uid: stallwatchreplicasdiverged
+    title: StallwatchReplicasDiverged
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max by (job_name, job_id, job_namespace, workload, sign, culprits) (stallwatch_job_diverged) > 0
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: is_number($A)
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: 'The replicas of job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} have diverged ({{ .Labels.sign }}){{ with .Labels.culprits }}: rank {{ . }}{{ end }}'
+      description: The job runs, but its ranks no longer train the same model, or they mix up their values.
+      runbook_url: docs/alerts.md#stallwatchreplicasdiverged
   - uid: stallwatchhealthcheckfailing
     title: StallwatchHealthCheckFailing
     condition: B

@@ -37,6 +37,23 @@ groups:
       summary: Job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} keeps waiting for rank {{ .Labels.rank }} {{- with .Labels.culprit_pod }} in pod {{ . }}{{ end }}{{ with .Labels.culprit_node }} on {{ . }}{{ end }}
       description: The job moves, at the pace of this rank.
       runbook_url: docs/alerts.md#stallwatchstraggler
+  - alert: StallwatchJobSlow
+    expr: max by (job_name, job_id, job_namespace, workload, time_goes_to) (stallwatch_job_slow_cost_ratio) > 0
+    for: 5m
+    labels:
+      severity: warning
+    annotations:
+      summary: Job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} is slow ({{ .Labels.time_goes_to }})
+      description: The job has lost speed against its own past, or one avoidable cause takes much of its time.
+      runbook_url: docs/alerts.md#stallwatchjobslow
+  - alert: StallwatchReplicasDiverged
+    expr: max by (job_name, job_id, job_namespace, workload, sign, culprits) (stallwatch_job_diverged) > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: 'The replicas of job {{ .Labels.job_name }}{{ with .Labels.job_namespace }} in {{ . }}{{ end }} have diverged ({{ .Labels.sign }}){{ with .Labels.culprits }}: rank {{ . }}{{ end }}'
+      description: The job runs, but its ranks no longer train the same model, or they mix up their values.
+      runbook_url: docs/alerts.md#stallwatchreplicasdiverged
   - alert: StallwatchHealthCheckFailing
     expr: "(\n  sum by (job_name, job_id, instance, rank, probe) (increase(stallwatch_probe_runs_total{result!~\"passed|unjudged\"}[15m])) > 0\n  and on (job_id, instance) stallwatch_checks_healthy == 0\n)\nor on (job_id, instance) max by (job_name, job_id, instance) (stallwatch_checks_healthy) == 0"
     for: 1m
