@@ -1,5 +1,6 @@
 import io
 import os
+import struct
 import tracemalloc
 
 import numpy
@@ -137,3 +138,24 @@ def test_the_commands_exit_code(tmp_path, content, options, code, said):
     result = CliRunner().invoke(app, [str(tmp_path / "index.npy"), *options])
     assert result.exit_code == code
     assert said in result.output
+
+
+def megatron(offsets):
+    lengths, starts = numpy.full(len(offsets), 2_500_000, "<i4"), numpy.arange(len(offsets) + 1, dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(starts))
+    return header + lengths.tobytes() + offsets.astype("<i8").tobytes() + starts.tobytes()
+
+
+def test_a_megatron_index_is_read(scan):
+    assert scan(megatron(OFFSETS)).problems == ()
+    for dtype, words in ((numpy.int32, "negative"), (numpy.uint32, "at position 859")):
+        (problem,) = scan(megatron(OFFSETS.astype(dtype))).problems
+        assert (problem.startswith("In the byte offsets"), words in problem) == (True, True)
+    for size in (12, 5000):
+        with pytest.raises(UnreadableIndex, match="truncated"):
+            scan(megatron(OFFSETS)[:size])
+
+
+def test_an_int64_array_is_not_told_to_become_one(scan):
+    (problem,) = scan(OFFSETS.astype(numpy.int32).astype(numpy.int64)).problems
+    assert ("before they were stored" in problem, "in int64" in problem) == (True, False)

@@ -151,3 +151,9 @@ def test_bad_settings_are_refused(values, complaint, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ValueError, match=complaint):
         KubernetesSettings(**values)
+
+
+def test_a_label_names_the_team():
+    metadata = {"namespace": "research", "name": "train-0", "uid": UID}
+    assert workload_of(metadata).team == ""
+    assert workload_of({**metadata, "labels": {"stallwatch.io/team": "vision"}}).team == "vision"

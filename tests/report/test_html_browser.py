@@ -1,40 +1,18 @@
 """The report in real Chromium, opened from a file as its reader would."""
 
-import shutil
-
 import pytest
 
 from stallwatch.report.html import render_report
+from tests.support.browser import LOWEST_CONTRAST, MIN_CONTRAST, PATIENCE_MS, chromium
 from tests.support.incidents import everything, mismatch
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
-
 MARKUP = "</title><img src=x onerror=alert(1)>"
-PATIENCE_MS = 120_000
-MIN_CONTRAST = 4.5  # WCAG AA
-
-LOWEST_CONTRAST = """() => {
-  const luminance = (colour) => colour.match(/[\\d.]+/g).slice(0, 3)
-    .map((part) => part / 255).map((part) => part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4)
-    .reduce((sum, part, index) => sum + part * [0.2126, 0.7152, 0.0722][index], 0);
-  const behind = (element) => {
-    const colour = getComputedStyle(element).backgroundColor;
-    return colour === "rgba(0, 0, 0, 0)" ? behind(element.parentElement) : colour;
-  };
-  return [...document.querySelectorAll("body *:not(svg *)")].filter((element) => element.textContent.trim())
-    .map((element) => {
-      const [one, other] = [getComputedStyle(element).color, behind(element)].map(luminance);
-      return [(Math.max(one, other) + 0.05) / (Math.min(one, other) + 0.05), element.className];
-    }).sort((one, other) => one[0] - other[0])[0];
-}"""
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=offline, timeout=PATIENCE_MS)
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture

@@ -56,9 +56,14 @@ class Past:
         self._rest_until = 0.0
         repository.observers.append(self._on_change)
 
+    @property
+    def is_rested(self) -> bool:
+        """Whether the next `refresh` reads the disk again."""
+        return (self._reading is None or self._reading.done()) and time.monotonic() >= self._rest_until
+
     async def refresh(self, first_wait_s: float = WAIT_S) -> None:
         """`first_wait_s` applies until the folder has been read once, which is slow if it has no index."""
-        if (self._reading is None or self._reading.done()) and time.monotonic() >= self._rest_until:
+        if self.is_rested:
             self._reading = asyncio.create_task(self._read())
         wait_s = (first_wait_s if self.problem else WAIT_S) - self._disk.blocked_s
         if self._reading and wait_s > 0:
