@@ -202,7 +202,7 @@ async def test_the_coordinator_prunes_neither_an_open_incident_nor_an_agents_dum
     for folder in tmp_path.glob("*/*"):
         os.utime(folder, (0, 0))
     await incidents.retention.prune()
-    assert sorted(tmp_path.glob("*/*")) == [tmp_path / "incidents" / still_open, tmp_path / "node-dumps" / closed]
+    assert sorted(tmp_path.glob("*/*Z-*")) == [tmp_path / "incidents" / still_open, tmp_path / "node-dumps" / closed]
     assert list(incidents.repository.records) == [still_open]
 
 

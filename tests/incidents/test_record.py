@@ -18,7 +18,7 @@ def test_a_released_record_is_written_back_as_it_was_read(written):
 
 
 def test_the_keys_and_words_of_a_later_release_survive_a_change():
-    written = {**RELEASED[0], "cause": "gremlins", "team": {"name": ["\udc80"]}}
+    written = {**RELEASED[0], "cause": "gremlins", "crew": {"name": ["\udc80"]}}
     written["culprits"] = [{**written["culprits"][0], "gpu": 3}]
     assert IncidentRecord.from_json(written).with_changes(dumps=9).to_json() == {**written, "dumps": 9}
 

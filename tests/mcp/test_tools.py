@@ -27,7 +27,7 @@ def agent(tmp_path):
 def test_every_tool_is_read_only_and_warns_of_untrusted_text(agent):
     tools = agent.tools()
     names = {"list_jobs", "list_incidents", "get_source", "analyze_dumps", "lint", *ABOUT_AN_INCIDENT}
-    assert {tool.name for tool in tools} == names
+    assert {tool.name for tool in tools} == names | {"get_summary", "list_warnings"}
     for tool in tools:
         assert tool.annotations.read_only_hint
         assert "untrusted" in tool.description

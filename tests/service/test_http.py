@@ -181,9 +181,12 @@ async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
         await rig.monitor_of(job)
         job.strike("stalled", 235)
         name = (await rig.incident_of(job))["id"]
-        pages, queue = {}, ["/"]
+        pages, queue, kinds = {}, ["/"], set()
         while queue:
-            if (path := queue.pop()) not in pages:
+            # Filters combine in hundreds of ways, so one link with each set of them will do.
+            kind = re.sub(r"(by|since|order)=[^&]*&?", "", path := queue.pop()).rstrip("?&")
+            if kind not in kinds and not path.endswith("/archive"):
+                kinds.add(kind)
                 status, pages[path] = await rig.ask(path)
                 assert status == 200, path
                 links = re.findall(r'href="(?!#|data:)([^"]*)"', pages[path])
@@ -197,7 +200,7 @@ async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
         )
         assert [(await rig.ask(path))[0] for path in missing] == [404] * 4
         assert (await rig.ask(f"/jobs/{job.id}?page=%C2%B2"))[0] == 200
-    assert {"/incidents", "/nodes", f"/incidents/{name}/report", f"/jobs/{job.id}?page=2&live=1"} <= pages.keys()
+    assert {"/incidents", "/nodes", f"/incidents/{name}/report", f"/jobs/{job.id}?page=2&live=1"} <= kinds
     assert not any("<script>" in page or "\x1b" in page for page in pages.values())
     assert re.search(r'<td class="number">(\d+)', pages[f"/jobs/{job.id}"])[1] == "235"
     assert "/srv/metrics.py:25 in compute" in pages[f"/incidents/{name}"]

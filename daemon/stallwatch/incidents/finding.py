@@ -26,7 +26,7 @@ class StoredIncidents:
         self.rows: list[Row] = []  # oldest first, with those that were pruned
         self.unreadable: list[UnreadableIncident] = []
         self._parents: dict[str, Path] = {}
-        for root in state_folders:
+        for root in dict.fromkeys(state_folders):
             listing, parent = Index(root, kind, resolve, may_write).refresh(), root / kind
             new = [row for row in listing.rows if row.id not in self._parents]
             self.rows = sorted([*self.rows, *new], key=in_order) if self.rows else new
