@@ -8,8 +8,8 @@ from stallwatch.diagnosis import diagnose
 from stallwatch.model.collectives import Entry, GroupState
 from stallwatch.model.evidence import Exit, Failure, RankEvidence
 from stallwatch.model.frames import Frame
-from stallwatch.recorder.folder import load_folder
 from tests.report.page import page_of
+from tests.support.dumps import load_folder
 from tests.support.incidents import ALL_REDUCE, REDUCING, TRAIN, evidence_of, group_of, incident_of, mismatch
 from tests.support.shared import real_dumps
 
