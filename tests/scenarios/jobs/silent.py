@@ -86,7 +86,7 @@ def other_order():
 def turns_slower():
     def log_everything(step):
         if step >= 250:
-            time.sleep(STEP_S / 2)  # culprit
+            time.sleep(STEP_S / 2)
 
     train(DistributedDataParallel(layers()), log_everything)
 
