@@ -101,7 +101,7 @@ def _names(by: By, latest: Row) -> Document:
     if by is not By.BUG:
         return {by.value: _KEYS[by](latest) or None}
     # Incidents without a fingerprint are not one bug, so the latest of them does not describe the others.
-    facts = {"bug": latest.fingerprint, "cause": latest.cause, "place": latest.place, "summary": latest.summary}
+    facts = {"bug": latest.fingerprint, **{x: getattr(latest, x) for x in ("cause", "reason", "place", "summary")}}
     return {name: (latest.fingerprint and value) or None for name, value in facts.items()}
 
 

@@ -9,6 +9,7 @@ from stallwatch.incidents.record import IncidentRecord
 from stallwatch.incidents.sums import By
 from stallwatch.model.incident import Document
 from stallwatch.model.text import counted, duration, listed
+from stallwatch.model.vocabulary import Reason
 
 
 def owner_text(job: IncidentRecord | AttemptRecord) -> str:
@@ -42,6 +43,12 @@ def estimate_text(lost: LostTime, world_size: int) -> str:
     return f"{duration(lost.timeout_estimate_s * world_size)} of GPU time (an estimate)"
 
 
+def bug_text(bug: Document) -> str:
+    """Such as 'mismatch (branch), train.py:12 in main', from the bug's latest incident."""
+    reason = "" if bug["reason"] in (None, Reason.UNKNOWN) else f" ({bug['reason']})"
+    return f"{bug['cause']}{reason}{', ' + bug['place'] if bug['place'] else ''}" if bug["bug"] else ""
+
+
 def short_time(time: str) -> str:
     """'2026-12-25 05:12' for '2026-12-25T05:12:32.100Z'."""
     return time[:16].replace("T", " ")
@@ -66,5 +73,5 @@ def summary_table(sums: Sequence[Document], by: By) -> list[list[str]]:
         columns["FIRST SEEN (UTC)"] = lambda x: short_time(x["first_seen"])
     columns["LAST SEEN (UTC)"] = lambda x: short_time(x["last_seen"])
     if by is By.BUG:
-        columns["WHAT"] = lambda x: ", ".join(filter(None, (x["cause"], x["place"])))
+        columns["WHAT"] = bug_text
     return [list(columns), *([cell(each) for cell in columns.values()] for each in sums)]

@@ -87,6 +87,7 @@ def _environment() -> Environment:
         auto_reload=False,
     )
     environment.filters.update(
+        bug_text=accounts.bug_text,
         clock=_clock,
         counted=counted,
         duration=duration,
