@@ -64,6 +64,7 @@ def read_state_folder(settings: "Settings", kind: str = "incidents") -> "StoredI
     except CannotRead as error:
         fail(str(error))
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from stallwatch.incidents.rows import Row
+from stallwatch.incidents.rows import OPEN, Row
 from stallwatch.model.spelling import parse_duration
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Cause, Reason
@@ -58,7 +58,7 @@ class Filter(NamedTuple):
         """The rows that match, each as of now."""
         for test in self._tests(now_s):
             rows = filter(test, rows)
-        return [row.as_of(now_s) for row in rows]
+        return [row.as_of(now_s) if row.state == OPEN else row for row in rows]
 
     def _tests(self, now_s: float) -> Iterator[Callable[[Row], bool]]:
         if self.since:

@@ -31,7 +31,7 @@ class StoredIncidents:
             new = [row for row in listing.rows if row.id not in self._parents]
             self.rows = sorted([*self.rows, *new], key=in_order) if self.rows else new
             self.unreadable += listing.unreadable
-            self._parents.update((row.id, parent) for row in new)
+            self._parents.update(dict.fromkeys((row.id for row in new), parent))
 
     def folder_of(self, name: str) -> Path:
         return self._parents[name] / name

@@ -16,7 +16,7 @@ from stallwatch.model.text import printable
 MAX_NAME, MAX_SUMMARY = 320, 1000
 MAX_NODES = 64
 MAX_BLAMED_NODES = 4  # an incident that blames more nodes says little about each
-_OPEN = IncidentState.OPEN.value
+OPEN = IncidentState.OPEN.value
 
 
 class Row(NamedTuple):
@@ -65,7 +65,7 @@ class Row(NamedTuple):
 
     def as_of(self, now_s: float) -> "Row":
         """With the time that a job which still hangs has lost since its record was written."""
-        if self.state != _OPEN:
+        if self.state != OPEN:
             return self
         if now_s - self.seen_at > UNSEEN_AFTER_S:
             return self._replace(state=IncidentState.UNKNOWN.value)
