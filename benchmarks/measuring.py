@@ -46,11 +46,13 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 torch.manual_seed(dist.get_rank())
 began, hook_s, collections = time.monotonic(), hook_cpu_s(), sum(x["collections"] for x in gc.get_stats())
 for step in range(int(sys.argv[3])):
+    if step == int(sys.argv[3]) // 2:
+        half = {"seconds": time.monotonic() - began, "thread_s": hook_cpu_s() - hook_s}
     optimizer.zero_grad()
     time.sleep(float(sys.argv[4]))
     model(torch.randn(1, 2048)).pow(2).mean().backward()
     optimizer.step()
-result = {"seconds": time.monotonic() - began, "thread_s": hook_cpu_s() - hook_s}
+result = {"seconds": time.monotonic() - began, "thread_s": hook_cpu_s() - hook_s, "half": half}
 started = time.thread_time()
 for callback in gc.callbacks * 10_000:
     callback("start", {}), callback("stop", {})
@@ -98,6 +100,8 @@ def main() -> bool:
     print(f"a check: {statistics.median(checks) * 1e6:.0f} µs, every {measured[0]['seconds'] / len(checks):.1f} s")
     print(f"the hook's thread in the baseline: {baseline[0]['thread_s'] / baseline[0]['seconds']:.3%} of the time")
     print(f"added to the job: {in_steps + in_thread:.3%} ({in_steps:.3%} in its steps, {in_thread:.3%} in that thread)")
+    late = added(lambda x: (x["thread_s"] - x["half"]["thread_s"]) / (1 - x["half"]["seconds"] / x["seconds"]))
+    print(f"in that thread, in the second half alone: {late:.3%}")
     print(f"weights bit-identical: {is_identical}")
     return is_identical and after_s - before_s < STEP_TARGET_S and in_steps + in_thread < JOB_TARGET
 

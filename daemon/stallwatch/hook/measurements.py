@@ -31,18 +31,23 @@ class Measurements:
         self._torch = torch
         self._steps, self._cpu = StepCounter(), CpuWaits()
         self._weights = WeightChecker(torch, on_gpu=checks is ReplicaChecks.GPU)
-        self._compares = checks is not ReplicaChecks.OFF
-        self._is_stopped = False
+        self._listeners: list[Callable[[Any], None]] = [self._steps.note_step]
+        if checks is not ReplicaChecks.OFF:
+            self._listeners.append(self._weights.note_step)
         self._checkpoint_s = 0.0
         self._read_at = time.monotonic()
         self._cpu_read_at = self._quotas_found_at = -FIND_QUOTAS_EVERY_S
         # Paths are left out, as they often name a new folder for each run.
         self._arguments = zlib.crc32(ascii([each for each in sys.argv[1:] if "/" not in each]).encode())
 
+    @property
+    def _compares(self) -> bool:
+        return self._weights.note_step in self._listeners
+
     def start(self) -> None:
         with problems.reported("starting to follow the steps"):
             self._steps.gc.start()
-            before_each_step(self._torch, self._note_step)
+            before_each_step(self._torch, self._listeners)
             if self._compares:
                 tap(self._torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", self._weights.note_ddp)
                 tap(self._torch.cuda.CUDAGraph, "capture_begin", self._weights.note_graph)
@@ -50,7 +55,7 @@ class Measurements:
 
     def stop(self) -> None:
         """For a forked child, which is no rank and may not call CUDA."""
-        self._is_stopped = True
+        self._listeners.clear()
 
     def totals(self, thread: int, frames: Sequence[FrameType]) -> StepTotals:
         """For a heartbeat, which has found the training thread in these frames."""
@@ -98,20 +103,10 @@ class Measurements:
             weights.traces = tuple(each for each in weights.traces if each is not trace)
         return WeightTrace(request.id, name=trace.name, weights=tuple(trace.weights))
 
-    def _note_step(self, optimizer: Any) -> None:
-        if self._is_stopped:
-            return
-        self._steps.note_step(optimizer)
-        if self._compares:
-            try:
-                self._weights.note_step(optimizer)
-            except Exception:
-                self._compares = False  # or it would fail again at every step
-                raise
-
     def _note_join(self, caller: FrameType, arguments: tuple[Any, ...], _: object) -> None:
         """Under Join, ranks take different numbers of steps on purpose, and their optimizers never agree again."""
-        self._compares = False
+        if self._compares:
+            self._listeners.remove(self._weights.note_step)
 
     def _read_cpu(self) -> CpuWaits:
         self._cpu_read_at = time.monotonic()

@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FrameType
@@ -49,37 +49,66 @@ def _use_of(file: str, function: str) -> TimeUse:
     return _CHECKPOINT if is_saving or (_SAVING_FUNCTION.fullmatch(function) and not is_standard_file(file)) else _CODE
 
 
+class _Sampling:
+    """Samples until `done` has its result or is cancelled. It uses callbacks, which cost half as much as a task.
+
+    Each sample stands for the time since the one before, as code that holds the GIL makes a sample late.
+    """
+
+    def __init__(self, look: Callable[[], Sample], steps: StepCounter, seconds: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.done: asyncio.Future[None] = self._loop.create_future()
+        self.seconds = 0.0
+        self.spent: dict[Sample, float] = defaultdict(float)
+        self.by_step: dict[tuple[Sample, int], float] = defaultdict(float)
+        self._look, self._steps, self._wanted_s = look, steps, seconds
+        self._random = random.Random()  # the global one belongs to the job
+        self._started_at, self._gc_s = time.monotonic(), steps.gc.seconds
+        self._plan_next()
+
+    def _plan_next(self) -> None:
+        self._loop.call_later(SAMPLE_EVERY_S * (1 + self._random.uniform(-_JITTER, _JITTER)), self._sample)
+
+    def _sample(self) -> None:
+        if self.done.cancelled():
+            return
+        try:
+            sample = self._look()
+        except Exception as error:
+            self.done.set_exception(error)
+            return
+        seconds, gc_s = time.monotonic() - self._started_at, self._steps.gc.seconds
+        gap_s = seconds - self.seconds
+        if collecting_s := min(gc_s - self._gc_s, gap_s):
+            self.spent[Sample(TimeUse.GC, None)] += collecting_s
+        self.spent[sample] += gap_s - collecting_s
+        if sample.use is _CODE:
+            self.by_step[sample, self._steps.last.number] += gap_s - collecting_s
+        self.seconds, self._gc_s = seconds, gc_s
+        if seconds < self._wanted_s:
+            self._plan_next()
+        else:
+            self.done.set_result(None)
+
+
 async def take_profile(
     request: TakeProfile,
     look: Callable[[], Sample],
     steps: StepCounter,
     read_cpu: Callable[[], CpuWaits],
-    clock: Callable[[], float] = time.monotonic,
 ) -> RankProfile:
-    """Each sample stands for the time since the one before, as code that holds the GIL makes a sample late."""
-    jitter = random.Random()  # the global one belongs to the job
-    spent: Counter[Sample] = Counter()
-    by_step: Counter[tuple[Sample, int]] = Counter()
     cpu = read_cpu()
     first, waited_s, throttled_s = steps.last, cpu.waited_s, cpu.throttled_s
-    started_at = sampled_at = clock()
-    gc_s = steps.gc.seconds
-    while sampled_at - started_at < min(max(request.seconds, SAMPLE_EVERY_S), MAX_PROFILE_S):
-        await asyncio.sleep(SAMPLE_EVERY_S * (1 + jitter.uniform(-_JITTER, _JITTER)))
-        sample, now, gc_now = look(), clock(), steps.gc.seconds
-        collecting_s = min(gc_now - gc_s, now - sampled_at)
-        spent[Sample(TimeUse.GC, None)] += collecting_s  # type: ignore[assignment]
-        spent[sample] += now - sampled_at - collecting_s  # type: ignore[assignment]
-        if sample.use is _CODE:
-            by_step[sample, steps.last.number] += now - sampled_at - collecting_s  # type: ignore[assignment]
-        sampled_at, gc_s = now, gc_now
+    sampling = _Sampling(look, steps, min(request.seconds, MAX_PROFILE_S))
+    await sampling.done
+    spent, by_step = Counter(sampling.spent), Counter(sampling.by_step)
     cpu, last, most = read_cpu(), steps.last, min(max(request.max_items, 1), MAX_PROFILE_ITEMS)
     delays = [TimeSpent(use, seconds, step=step) for use, seconds, step in tuple(steps.delays)[-most:]]
     longest = ((key, seconds) for key, seconds in by_step.most_common(most) if seconds >= MIN_STEP_ITEM_S)
     delays += (TimeSpent(_CODE, seconds, sample.place, step) for (sample, step), seconds in longest if last.number)
     return RankProfile(
         id=request.id,
-        seconds=sampled_at - started_at,
+        seconds=sampling.seconds,
         spent=_largest(spent, most),
         first_step=first.number,
         last_step=last.number,

@@ -34,54 +34,65 @@ class StepCounter:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.gc = GcTimer()
-        self.last = LastStep()
         self.delays: deque[tuple[TimeUse, float, int]] = deque(maxlen=MAX_DELAYS)  # each with its seconds and step
         self.parameters = 0  # elements in the first optimizer
         self._clock = clock
         self._lead: Callable[[], Any] = lambda: None
+        self._last: tuple[int, float, float, float, int, float, float] = LastStep()
+
+    @property
+    def last(self) -> LastStep:
+        return LastStep(*self._last)
 
     def note_step(self, optimizer: Any) -> None:
-        """Runs on the training thread at every step."""
-        now, last, lead = self._clock(), self.last, self._lead()
+        """Runs at every step, when the CPU's caches are cold and each Python call costs microseconds. It makes none."""
+        number, at, took_s, squares, _, gc_before, loader_before = self._last
+        now, lead = self._clock(), self._lead()
         if optimizer is not lead:
-            if lead is not None and now - last.at < max(RESTED_S, RESTED_STEPS * last.took_s):
+            if lead is not None and now - at < max(RESTED_S, RESTED_STEPS * took_s):
                 return
             self._lead = weakref.ref(optimizer)
-            if not last.number:
+            if not number:
                 self.parameters = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
-        took_s, gc_s, fetched = now - last.at if last.number else 0.0, self.gc.seconds, loaders.fetched
-        if gc_s - last.gc_s >= MIN_DELAY_S:
-            self.delays.append((TimeUse.GC, gc_s - last.gc_s, last.number))
-        if fetched.seconds - last.loader_s >= MIN_DELAY_S:
-            self.delays.append((TimeUse.LOADER, fetched.seconds - last.loader_s, last.number))
-        squares = last.squares + took_s * took_s
-        self.last = LastStep(last.number + 1, now, took_s, squares, fetched.batches, gc_s, fetched.seconds)
+        took_s, gc_s, fetched = now - at if number else 0.0, self.gc.total[0], loaders.fetched
+        if gc_s - gc_before >= MIN_DELAY_S:
+            self.delays.append((TimeUse.GC, gc_s - gc_before, number))
+        if fetched.seconds - loader_before >= MIN_DELAY_S:
+            self.delays.append((TimeUse.LOADER, fetched.seconds - loader_before, number))
+        self._last = number + 1, now, took_s, squares + took_s * took_s, fetched.batches, gc_s, fetched.seconds
 
 
-def before_each_step(torch: Any, listener: Callable[[Any], None]) -> None:
-    """Has torch call the listener with the optimizer, out of sight of torch.compile.
+def before_each_step(torch: Any, listeners: list[Callable[[Any], None]]) -> None:
+    """Has torch call the listeners with the optimizer, out of sight of torch.compile. One that fails is removed.
 
-    A step that is compiled as a whole is not seen. Where only parts of it are, torch.compile would go on to compile
-    whatever the hook calls, so it is turned off meanwhile.
+    A step that is compiled is not seen.
     """
-    is_traced, frames = torch.compiler.is_compiling, torch._C._dynamo.eval_frame
-    set_compiler = frames.set_eval_frame
+    is_traced, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
 
     def hook(optimizer: Any, arguments: Any, keywords: Any) -> None:
         if is_traced():
             return
-        compiler = set_compiler(None)
-        try:
-            listener(optimizer)
-        except Exception as error:
-            problems.report_failure("following the optimizer", error)
-        finally:
-            set_compiler(compiler)
+        for listener in listeners:
+            try:
+                listener(optimizer)
+            except Exception as error:
+                listeners.remove(listener)
+                problems.report_failure("following the optimizer", error)
 
-    # As a frame of its own, the hook is not compiled, and neither is what it calls.
+    def hook_for_older_torch(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if not is_traced():
+            compiler = frames.set_eval_frame(None)
+            try:
+                hook(optimizer, arguments, keywords)
+            finally:
+                frames.set_eval_frame(compiler)
+
+    # Where torch.compile runs the step as plain Python, it would go on to compile the hook and whatever that calls.
+    register = importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+        register(hook)
     else:
-        frames.skip_code(hook.__code__)
-    importlib.import_module("torch.optim.optimizer").register_optimizer_step_pre_hook(hook)
+        frames.skip_code(hook_for_older_torch.__code__)
+        register(hook_for_older_torch)

@@ -42,6 +42,7 @@ class Trace:
 class _Followed:
     """What is kept about one optimizer. It holds no tensor."""
 
+    optimizer: weakref.ref[Any]
     layout: Layout
     key: int
     steps: int = 0
@@ -58,10 +59,10 @@ class WeightChecker:
         self.unsent: deque[WeightCheck] = deque(maxlen=MAX_UNSENT)
         self.traces: tuple[Trace, ...] = ()
         self._torch, self._on_gpu, self._clock = torch, on_gpu, clock
-        self._followed: weakref.WeakKeyDictionary[Any, _Followed] = weakref.WeakKeyDictionary()
+        self._followed: dict[int, _Followed] = {}  # by the optimizer's id
         self._layouts: Counter[int] = Counter()
         self._wrappers: list[tuple[weakref.ref[Any], dict[int, weakref.ref[Any]], Members]] = []
-        self._copies_open = 0
+        self._optimizers_seen = self._copies_open = 0
 
     def note_ddp(self, caller: FrameType, arguments: tuple[Any, ...], _: None) -> None:
         """DistributedDataParallel has taken over these parameters."""
@@ -76,11 +77,13 @@ class WeightChecker:
             self._wrappers = []
 
     def note_step(self, optimizer: Any) -> None:
-        followed = self._followed.get(optimizer)
-        if followed is None:
-            if self._layouts.total() >= MAX_OPTIMIZERS:
+        """An ordinary step returns from here without a further Python call."""
+        followed = self._followed.get(id(optimizer))
+        if followed is None or followed.optimizer() is not optimizer:
+            if self._optimizers_seen >= MAX_OPTIMIZERS:
                 return
-            followed = self._followed[optimizer] = _Followed(*self._lay_out(optimizer))
+            self._optimizers_seen += 1
+            followed = self._followed[id(optimizer)] = _Followed(weakref.ref(optimizer), *self._lay_out(optimizer))
         step = followed.steps
         followed.steps += 1
         is_due = not step % followed.stride
@@ -108,7 +111,8 @@ class WeightChecker:
         followed.cheapest_s = min(took_s, 1.5 * followed.cheapest_s)
         if step:
             step_s = max((now - followed.checked_at) / (step - followed.checked_step), 1e-6)
-            every_s = max(CHECK_EVERY_S, followed.cheapest_s * len(self._followed) / MAX_SHARE)
+            alive = sum(each.optimizer() is not None for each in self._followed.values())
+            every_s = max(CHECK_EVERY_S, followed.cheapest_s * alive / MAX_SHARE)
             # The stride grows gently, so that even a quick job is checked a few times at its start.
             followed.stride = min(1 << max(0, math.ceil(math.log2(every_s / step_s))), 8 * followed.stride)
         followed.checked_step, followed.checked_at = step, now

@@ -21,9 +21,9 @@ from stallwatch.model.vocabulary import TimeUse
 
 PROFILE_S = 2.2  # rounded to whole steps
 FIRST_PROFILES, FIRST_EVERY_S = 3, 4.0
-ROUTINE_SHARE = 0.04  # of the time is spent in routine profiles
+ROUTINE_SHARE = 0.015  # of the time is spent in routine profiles
 RANKS_PER_ROUTINE = 512  # a larger job is profiled less often, in proportion
-MAX_READING_SHARE = 0.0003  # of the time goes to reading the entries' durations, as a routine
+MAX_READING_SHARE = 0.0002  # of the time goes to reading the entries' durations, as a routine
 # Profiles on suspicion draw on an allowance, which a full series can use at once and which refills slowly.
 ALLOWED_PROFILES, REFILL_SHARE = 2.5 * MAX_PROFILES, 0.06
 LONGER = 1.07  # steps that have grown this much are a reason to look
