@@ -136,6 +136,12 @@ def test_what_only_looks_slow_is_quiet(fault):
     assert (job.slow, job.stragglers) == ([], [])
 
 
+def test_short_waits_for_a_loader_on_a_busy_node_are_not_the_loaders_fault():
+    job = SteppingJob()
+    job.cpu_waiting = 0.1
+    assert job.run(200, extra(0.05, TimeUse.LOADER, in_turn)).slow == []
+
+
 def test_a_declared_pause_does_not_count():
     job = SteppingJob().run(60)
     job.paused = "eval"

@@ -42,7 +42,7 @@ class SteppingJob:
         self.groups = [tuple(group for group in groups if rank in group.members) for rank in self.ranks]
         self.has_optimizer, self.is_timed, self.paused, self.compute = True, False, "", COMPUTE
         self.microbatches = 0  # with any, the ranks are the stages of a pipeline
-        self.batches_per_step = 1
+        self.batches_per_step, self.cpu_waiting = 1, 0.0
         self.now = self.profiled_s = 0.0
         self.slow, self.stragglers = [], []  # (time, message) and (time, rank, message)
         self._fault, self._checked_at = healthy, 0.0
@@ -151,7 +151,7 @@ class SteppingJob:
             rank=rank,
             seconds=time - began,
             spent=tuple(TimeSpent(use, seconds, place) for (use, place), seconds in spent.items()),
-            cpu_wait_s=throttled_s,
+            cpu_wait_s=throttled_s + self.cpu_waiting * (time - began),
             throttled_s=throttled_s,
             timing_is_on=self.is_timed,
             collective_share=max(0.001, in_collectives_s / (time - began)) if self.is_timed else 0.0,

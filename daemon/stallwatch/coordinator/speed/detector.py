@@ -22,6 +22,7 @@ from stallwatch.model.vocabulary import TimeUse
 PROFILE_S = 2.2  # rounded to whole steps
 FIRST_PROFILES, FIRST_EVERY_S = 3, 4.0
 ROUTINE_SHARE = 0.015  # of the time is spent in routine profiles
+WHILE_SLOW = 4  # times as many, so that a recovery is seen soon
 RANKS_PER_ROUTINE = 512  # a larger job is profiled less often, in proportion
 MAX_READING_SHARE = 0.0002  # of the time goes to reading the entries' durations, as a routine
 # Profiles on suspicion draw on an allowance, which a full series can use at once and which refills slowly.
@@ -122,9 +123,9 @@ class SpeedDetector:
         is_first = len(self._first) < FIRST_PROFILES
         is_routine = not (is_first or self._is_slower_than_usual())
         self._looked_at_s = self.rate.each_s(LATEST_S)
-        self._plan_routine(now, profile, is_first)
         if profile is None or not has_moved or any(status.paused for status in statuses.values()):
             self._end_series(now)
+            self._plan_routine(now, profile, is_first)
             return []
         self._recent.append(profile)
         if is_first:
@@ -138,11 +139,14 @@ class SpeedDetector:
             if (pace := statuses[rank].pace) and pace.slowdown:
                 message += f" Its GPU is throttled: {printable(pace.slowdown, 200)}."
             stragglers.append(Straggler(rank, series.cost, message))
+        self._plan_routine(now, profile, is_first)
         return stragglers
 
     def _plan_routine(self, now: float, profile: JobProfile | None, is_first: bool) -> None:
         reading_s = max(each.reading_s for each in profile.ranks.values()) if profile else 0.0
         gap_s = max(self.profile_s / ROUTINE_SHARE, min(reading_s / MAX_READING_SHARE, 3600.0))
+        if self.suspects.costs or self._turns:
+            gap_s /= WHILE_SLOW
         gap_s = FIRST_EVERY_S if is_first and profile else gap_s
         self._routine_at = now + gap_s * max(1.0, self.world_size / RANKS_PER_ROUTINE)
 
@@ -176,7 +180,9 @@ class SpeedDetector:
         seconds, waiting = sum(each.seconds for each in series), fmean(each.waiting for each in series)
         found = {item: turns for item, turns in turns_in(series).items() if self._may_be_costly(item, turns)}
         for item, turns in found.items() if seconds >= MIN_SERIES_S else ():
-            is_sure = turns.cost >= MIN_LOSS and turns.moves and turns.slowest.total() >= MIN_TURNS
+            # On a busy node, any wait for a worker or a lock grows by the wait for a CPU that follows it.
+            cost = turns.cost - (0.0 if item.use is TimeUse.GC else fmean(each.cpu_waiting for each in series))
+            is_sure = cost >= MIN_LOSS and turns.moves and turns.slowest.total() >= MIN_TURNS
             if is_sure and waiting >= turns.cost / 3 and self._lasts(item, series):
                 self._turns[item] = Cost(turns.cost, seconds, tuple(sorted(turns.slowest)), moves=True)
         if self._turns or seconds >= MAX_TURNS_S or (not found and len(series) >= RECENT_PROFILES):

@@ -79,6 +79,10 @@ class JobProfile:
         return fmean(each.waiting for each in self.ranks.values())
 
     @cached_property
+    def cpu_waiting(self) -> float:
+        return fmean(each.cpu_wait_s / each.seconds for each in self.ranks.values())
+
+    @cached_property
     def turns(self) -> dict[Item, Turns]:
         first = min(each.first_step for each in self.ranks.values())
         last = min(each.last_step for each in self.ranks.values())
