@@ -2,8 +2,7 @@ import pytest
 import torch  # noqa: F401 - before STALLWATCH is set, so that the real hook stays out of this process
 
 from stallwatch.agent.health.records import read_records
-from stallwatch.hook import readback
-from stallwatch.hook import mailbox
+from stallwatch.hook import mailbox, readback
 
 
 @pytest.fixture
