@@ -1,4 +1,4 @@
-"""Real models and optimizers, checked by the hook's own code, as the ranks of one job in one process on a fake clock."""
+"""Real models and optimizers, checked by the hook's own code, as the ranks of one job on a fake clock."""
 
 import copy
 from dataclasses import replace

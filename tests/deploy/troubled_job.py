@@ -1,4 +1,4 @@
-"""Rank 1 has a slow loader and another learning rate, and fails its probe. It hangs for as long as the file argv[1] exists."""
+"""Rank 1 has a slow loader, another learning rate and a failing probe. It hangs while the file argv[1] exists."""
 
 import datetime
 import os

@@ -67,7 +67,7 @@ class SavedDump:
     @cached_property
     def span(self) -> Span | None:
         """None if no entry has a time."""
-        groups, positions, calls, states, created_ns, _ = (array("q", column) for column in self.table["rows"])
+        groups, positions, calls, states, created_ns, *_ = (array("q", column) for column in self.table["rows"])
         if not any(created_ns):
             return None
         recorded = groups_in(self.table)
