@@ -6,11 +6,14 @@ from tests.scenarios.backends import ON_RIG
 from tests.scenarios.lost_time import check_lost_time
 from tests.support.browser import PHONE, check_layout, site_on
 
-pytestmark = pytest.mark.exhaustive
+CASES = [
+    pytest.param(backend, restarts, marks=[] if (backend, restarts) == (ON_RIG[0], True) else [pytest.mark.exhaustive])
+    for backend in ON_RIG
+    for restarts in (True, False)
+]
 
 
-@pytest.mark.parametrize("restarts", [True, False])
-@pytest.mark.parametrize("backend", ON_RIG, ids=str)
+@pytest.mark.parametrize(("backend", "restarts"), CASES, ids=str)
 def test_a_planted_hang_is_counted_and_its_job_and_report_fit_a_phone(tmp_path, backend, restarts):
     with site_on(tmp_path, check_lost_time(tmp_path, backend, restarts)) as site:
         page = site.open("jobs/sft")

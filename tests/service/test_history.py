@@ -118,6 +118,7 @@ async def test_a_job_has_one_page_for_all_its_launches_and_for_what_other_proces
         assert names[0] in await text_of(rig, "/incidents/?job=launch1")
 
 
+@pytest.mark.slow
 @in_loop
 async def test_warnings_attempts_and_sums_outlive_the_job_pruning_and_the_coordinator(tmp_path):
     job = Job(stall_after=0.5)

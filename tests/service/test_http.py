@@ -174,6 +174,7 @@ def test_an_agent_and_a_coordinator_on_one_host_do_not_refer_to_each_other(tmp_p
     assert f"reports to the coordinator at {address}" in alone
 
 
+@pytest.mark.slow
 @in_loop
 async def test_every_page_can_be_reached_and_a_jobs_text_stays_text(tmp_path):
     job = Job("<script>alert(1)</script>\x1b", nodes=30, per_node=8, stall_after=0.5)
