@@ -51,6 +51,9 @@ async def test_every_route_shows_a_job_to_its_owner_and_root_and_to_nobody_else(
         assert (by_last[0], len(list((tmp_path / "state/snapshots").iterdir()))) == (404, 1)
         for uid in (ALICE, 0):
             for (_, path), (status, text) in zip(requests, await ask_as(uid, rig.http, *requests), strict=True):
+                if path.endswith("/profile"):  # they may ask, but simulated ranks send none
+                    assert status == 409
+                    continue
                 assert (status, job.name in text or path.endswith(("/fetch", "/archive"))) == (200, True), path
 
 

@@ -230,7 +230,7 @@ def _what_it_owes(job: JobView, graph: WaitGraph, rank: int, main: Operation) ->
     """A late rank's row in the table about `main`. The rank may be holding up another operation, in another group."""
     awaited = graph.awaited.get(rank, ())
     if awaited and main not in awaited:
-        return f"holds up {awaited[0].what}"
+        return f"holds up {_waiting_for(graph, [rank])[0].what}"
     return "has called it, but its GPU has not reached it" if _has_queued(job, rank, main) else "has not called it"
 
 

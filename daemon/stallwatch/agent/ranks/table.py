@@ -4,10 +4,10 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
-from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify
+from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify, with_origin
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
-from stallwatch.agent.users import user_name
+from stallwatch.agent.owner import with_owner
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
 
@@ -64,9 +64,8 @@ class RankTable:
         try:
             process = Process(pid, uid)
             try:
-                workload = await find_workload(process)
-                # In Kubernetes a uid is no person, and its name on the node is not its name in the pod.
-                identity = identify(hello, process, workload, "" if workload else await user_name(uid))
+                identity = with_origin(identify(hello, process, await find_workload(process)), process)
+                identity = await with_owner(identity, hello)
                 if is_new := process.key not in self._ranks:
                     self._make_room(process, identity)
             except BaseException:
