@@ -1,7 +1,8 @@
 """How soon a straggler is named, and how rarely an equal rank is. Exit 1 if a target is missed.
 
-python benchmarks/stragglers.py real         real DDP and pipeline jobs on gloo; about 12 minutes
+python benchmarks/stragglers.py real         real DDP and pipeline jobs on gloo; about 10 minutes
 python benchmarks/stragglers.py simulated    many simulated jobs, and the cost at 16,384 ranks; about 3 minutes
+python benchmarks/stragglers.py profiled     simulated jobs under the detectors that use profiles; about 2 minutes
 """
 
 import re
@@ -15,9 +16,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
 from tests.scenarios import harness
+from tests.support.simulated_steps import SteppingJob, extra, on
 from tests.support.simulated_waits import LOOK_S, SimulatedJob, slow
 
-SLOWER, TARGET_S, QUIET_RUNS, SLOW_RUNS = 0.3, 60.0, 5, 3
+SLOWER, TARGET_S, QUIET_RUNS, SLOW_RUNS = 0.3, 30.0, 3, 2
+BY_HEARTBEATS_S, QUIET_S = 60.0, 75.0
 RANKS, STEP_S = 4, 0.1
 GIVE_UP_S = 300
 LARGE_JOB = 16_384
@@ -40,12 +43,12 @@ def watch_real_job(layout: str, slower: float, for_s: float) -> tuple[float, lis
 
 def real() -> bool:
     met = True
-    for _ in range(SLOW_RUNS):
-        seconds, warnings = watch_real_job("ddp", SLOWER, GIVE_UP_S)
+    for layout in ["ddp", "pipeline"] * SLOW_RUNS:
+        seconds, warnings = watch_real_job(layout, SLOWER, GIVE_UP_S)
         met &= seconds <= TARGET_S and [warning["rank"] for warning in warnings] == [RANKS - 1]
-        print(f"ddp, last rank {SLOWER:.0%} slower, {seconds:.0f} s: {[x['message'] for x in warnings]}", flush=True)
+        print(f"{layout}, last rank {SLOWER:.0%} slower, {seconds:.0f} s: {[x['message'] for x in warnings]}")
     for layout, slower in [("ddp", 0.0)] * QUIET_RUNS + [("pipeline", 1.0)]:
-        seconds, warnings = watch_real_job(layout, slower, TARGET_S + 15)
+        seconds, warnings = watch_real_job(layout, slower, QUIET_S)
         met &= not warnings
         print(f"{layout}, last rank {slower:.0%} slower, {seconds:.0f} s: {warnings or 'no warning'}", flush=True)
     return met
@@ -65,7 +68,7 @@ def simulated() -> bool:
         times = [seconds_to_name(job, healthy_s) for job in jobs]
         print(
             f"{ranks} ranks, steps of {step_s} s, {transfer:.0%} more in transfer, slow after {healthy_s} s: median "
-            f"{statistics.median(times):.0f} s; {sum(t <= TARGET_S for t in times)} of {len(times)} in {TARGET_S:.0f} s"
+            f"{statistics.median(times):.0f} s; {sum(t <= BY_HEARTBEATS_S for t in times)} of {len(times)} in a minute"
         )
     for ranks, step_s, noise, transfer in [(4, 0.3, 0.05, 0.05), (4, 0.385, 0.005, 0.3), (2, 2.0, 0.5, 0.05)]:
         alarms = sum(bool(SimulatedJob(ranks, seed, step_s, noise, transfer).run(300)) for seed in range(300))
@@ -82,8 +85,29 @@ def simulated() -> bool:
     return list(finder.current) == [1]
 
 
+def profiled() -> bool:
+    met = True
+    for ranks, step_s, healthy_s in [(2, 0.1, 0), (8, 0.5, 0), (8, 0.5, 300), (8, 5.0, 0)]:
+        times = []
+        for seed in range(20):
+            job = SteppingJob(ranks, seed, step_s, noise=0.05).run(healthy_s)
+            began = job.now
+            job.run(120, extra(SLOWER * step_s, when=on(1)))
+            times.append(job.stragglers[0][0] - began if job.named == [1] else GIVE_UP_S)
+        met &= step_s > 1 or statistics.median(times) <= TARGET_S
+        print(
+            f"{ranks} ranks, steps of {step_s} s, slow after {healthy_s} s: median {statistics.median(times):.0f} s; "
+            f"{sum(t <= TARGET_S for t in times)} of {len(times)} in {TARGET_S:.0f} s"
+        )
+    for ranks, step_s, noise in [(4, 0.3, 0.05), (2, 0.5, 0.3), (2, 2.0, 0.5)]:
+        jobs = [SteppingJob(ranks, seed, step_s, noise).run(900) for seed in range(100)]
+        slow_jobs, stragglers = sum(bool(job.slow) for job in jobs), sum(bool(job.named) for job in jobs)
+        print(f"{ranks} equal ranks, steps of {step_s} s ± {noise:.0%}: {slow_jobs} slow, {stragglers} stragglers")
+    return met
+
+
 if __name__ == "__main__":
-    parts = {"real": real, "simulated": simulated}
+    parts = {"real": real, "simulated": simulated, "profiled": profiled}
     if not set(sys.argv[1:]) <= set(parts):
         raise SystemExit(__doc__)
     results = [parts[name]() for name in sys.argv[1:] or parts]
