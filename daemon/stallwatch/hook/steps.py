@@ -36,7 +36,7 @@ class StepCounter:
         self.gc = GcTimer()
         self.delays: deque[tuple[TimeUse, float, int]] = deque(maxlen=MAX_DELAYS)  # each with its seconds and step
         self.parameters = 0  # elements in the first optimizer
-        self._clock = clock
+        self._clock, self._gc_total, self._fetched = clock, self.gc.total, loaders.fetched
         self._lead: Callable[[], Any] = lambda: None
         self._last: tuple[int, float, float, float, int, float, float] = LastStep()
 
@@ -54,7 +54,7 @@ class StepCounter:
             self._lead = weakref.ref(optimizer)
             if not number:
                 self.parameters = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
-        took_s, gc_s, fetched = now - at if number else 0.0, self.gc.total[0], loaders.fetched
+        took_s, gc_s, fetched = now - at if number else 0.0, self._gc_total[0], self._fetched
         if gc_s - gc_before >= MIN_DELAY_S:
             self.delays.append((TimeUse.GC, gc_s - gc_before, number))
         if fetched.seconds - loader_before >= MIN_DELAY_S:

@@ -31,7 +31,7 @@ TASK_NAME = "detectors"
 CHECK_EVERY_S = 2.0
 SMALL_JOB = 64  # ranks
 # Reading entries with their frames holds each rank's GIL, so the gap doubles, and is longer where reading is slow.
-FIRST_READ_S, MIN_READ_GAP_S, MAX_READ_GAP_S, MAX_READING_SHARE = 6.0, 22.0, 1800.0, 0.0002
+FIRST_READ_S, MIN_READ_GAP_S, MAX_READ_GAP_S, MAX_READING_SHARE = 6.0, 22.0, 1800.0, 0.0001
 MAX_READ_RANKS = 128
 SAVE_EVERY_S, LAST_SAVE_S = 600.0, 1.0
 

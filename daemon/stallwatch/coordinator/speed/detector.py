@@ -26,8 +26,9 @@ WHILE_SLOW = 4  # times as many, so that a recovery is seen soon
 RANKS_PER_ROUTINE = 512  # a larger job is profiled less often, in proportion
 MAX_READING_SHARE = 0.0002  # of the time goes to reading the entries' durations, as a routine
 # Profiles on suspicion draw on an allowance, which a full series can use at once and which refills slowly.
-ALLOWED_PROFILES, REFILL_SHARE = 2.5 * MAX_PROFILES, 0.06
+ALLOWED_PROFILES, REFILL_SHARE = 2.0 * MAX_PROFILES, 0.03
 LONGER = 1.07  # steps that have grown this much are a reason to look
+LOOKED_AT_FOR_S = 60.0
 USUAL_PROFILES, RECENT_PROFILES = 4, 3
 MIN_TURNS, MAX_TURNS_S, TURNS_REST_S = 6, 35.0, 600.0
 EXPLAIN_WITHIN = 8  # profiles' lengths
@@ -64,7 +65,7 @@ class SpeedDetector:
         self._usual: deque[JobProfile] = deque(maxlen=USUAL_PROFILES)
         self._turns: dict[Item, Cost] = {}
         self._turn_series: list[JobProfile] | None = None
-        self._looked_at_s = 0.0  # the step time at the latest profile
+        self._looked_at: deque[tuple[float, float]] = deque(maxlen=MAX_PROFILES)  # when, and the step time then
         self._slow_since: float | None = None  # while a slowdown waits for profiles that explain it
         self._slow_use: TimeUse | None = None
 
@@ -108,7 +109,7 @@ class SpeedDetector:
         self._allowance, self._allowance_at = min(ALLOWED_PROFILES, self._allowance), now
         # A new look needs enough allowance to see a whole series through.
         goes_on = self.suspects.are_open or self._turn_series is not None
-        may_begin = self._allowance >= MAX_PROFILES and self._has_grown_longer()
+        may_begin = self._allowance >= MAX_PROFILES and self._has_grown_longer(now)
         if self._slow_since is not None or may_begin or (goes_on and self._allowance >= 1):
             self._allowance -= 1
             return self.profile_s
@@ -122,7 +123,7 @@ class SpeedDetector:
         profile = job_profile(ranks, statuses, self.rate, now)
         is_first = len(self._first) < FIRST_PROFILES
         is_routine = not (is_first or self._is_slower_than_usual())
-        self._looked_at_s = self.rate.each_s(LATEST_S)
+        self._looked_at.append((now, self.rate.each_s(LATEST_S)))
         if profile is None or not has_moved or any(status.paused for status in statuses.values()):
             self._end_series(now)
             self._plan_routine(now, profile, is_first)
@@ -155,8 +156,12 @@ class SpeedDetector:
         now_s = profile.step_s if profile and has_own else self.rate.each_s(LATEST_S)
         return 0 < LONGER * self.past.usual_s < now_s
 
-    def _has_grown_longer(self) -> bool:
-        return self._is_slower_than_usual() and self.rate.each_s(LATEST_S) > LONGER * self._looked_at_s
+    def _has_grown_longer(self, now: float) -> bool:
+        """Whether the steps are longer than usual, and than those of the latest profiles."""
+        lately = [
+            each_s for at, each_s in self._looked_at if now - at < LOOKED_AT_FOR_S or at == self._looked_at[-1][0]
+        ]
+        return self._is_slower_than_usual() and self.rate.each_s(LATEST_S) > LONGER * max(lately, default=0.0)
 
     def _end_series(self, now: float) -> None:
         self.suspects.clear()
