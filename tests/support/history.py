@@ -32,7 +32,9 @@ def document(age_s=HOUR, node="gpu-01", **changes):
         "culprits": [{"rank": 1, "host": node, "file": "/srv/train.py", "line": 25, "function": "step"}],
         "fingerprint": "aaaaaaaaaaaa",
         "timeout_left_s": 540.0,
-        "began_at": 0, "detected_at": 60, "ended_at": 70,
+        "began_at": 0,
+        "detected_at": 60,
+        "ended_at": 70,
         **changes,
     }
     return {k: timestamp(began + v) if k.endswith("_at") and v is not None else v for k, v in fields.items()}

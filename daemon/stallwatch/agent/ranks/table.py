@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify, with_origin
+from stallwatch.agent.owner import with_owner
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
-from stallwatch.agent.owner import with_owner
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
 
