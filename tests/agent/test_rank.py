@@ -17,7 +17,8 @@ HEARTBEAT = Heartbeat(Phase.RUNNING, 1, True, (group(2),), (SequenceCounter(5),)
 def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, is_checked=True, has_figures=True, **facts):
     clock = SimpleNamespace(now=0)
     process = SimpleNamespace(
-        main_thread_usage=lambda now: ThreadUsage(now, cpu_share * now, bytes_per_s * now) if has_figures else None
+        pid=1,
+        main_thread_usage=lambda now: ThreadUsage(now, cpu_share * now, bytes_per_s * now) if has_figures else None,
     )
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
     for clock.now in range(11):
@@ -46,7 +47,7 @@ def test_signs_of_work(behaviour, idle_s):
 
 def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for():
     clock = SimpleNamespace(now=0)
-    rank = Rank(SimpleNamespace(key="p", age_s=1), RankIdentity("id", "job", 0, 2), lambda: clock.now)
+    rank = Rank(SimpleNamespace(pid=1, key="p", age_s=1), RankIdentity("id", "job", 0, 2), lambda: clock.now)
     heartbeat = rank.on_heartbeat(replace(HEARTBEAT, lanes=(RecorderStatus("gloo", 1, 2, 1),)))
     assert rank.status().waiting
     rank.on_entries(Reading(heartbeat, (RawDump("gloo", b""),), False, (), 0), Recording((), {}), heartbeat.groups)
@@ -65,7 +66,7 @@ def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for()
 )
 def test_a_watchdog_that_no_longer_wakes(wakeups, completed, is_silent):
     clock = SimpleNamespace(now=0)
-    process = SimpleNamespace(unnamed_wakeups=lambda: wakeups(clock.now))
+    process = SimpleNamespace(pid=1, unnamed_wakeups=lambda: wakeups(clock.now))
     rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
     rank.on_heartbeat(
         replace(HEARTBEAT, groups=(group(2, "nccl2"),), lanes=(RecorderStatus("nccl2", 0, 5, completed),))

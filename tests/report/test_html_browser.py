@@ -2,9 +2,12 @@
 
 import pytest
 
+from stallwatch.diagnosis import diagnose
 from stallwatch.report.html import render_report
-from tests.support.browser import LOWEST_CONTRAST, MIN_CONTRAST, PATIENCE_MS, chromium
-from tests.support.incidents import everything, mismatch
+from tests.support.browser import LOWEST_CONTRAST, MIN_CONTRAST, PATIENCE_MS, PHONE, SIDEWAYS, chromium
+from tests.support.dumps import load_folder
+from tests.support.incidents import everything, incident_of, mismatch
+from tests.support.shared import real_dumps
 
 MARKUP = "</title><img src=x onerror=alert(1)>"
 
@@ -78,3 +81,13 @@ def test_text_is_legible_in_light_and_dark(show):
         assert contrast >= MIN_CONTRAST, (scheme, where)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+
+
+@pytest.mark.real_dumps
+def test_on_a_phone_a_real_nccl_report_shows_the_fault_without_scrolling_sideways(show):
+    evidence = load_folder(real_dumps("nvrx_lock_gil_2nd")).evidence
+    page = show(incident_of(evidence, diagnose(evidence)), evidence)
+    page.set_viewport_size({"width": PHONE, "height": 850})
+    box = page.locator(".grid .focus").bounding_box()
+    assert box["x"] + box["width"] < PHONE
+    assert [each for each in page.evaluate(SIDEWAYS) if isinstance(each, str) and each != "grid"] == []

@@ -72,7 +72,10 @@ class Past:
     def incidents(self) -> list[Row]:
         """Oldest first, with those that were pruned. It may be called on any thread."""
         changed = self._changed.copy()
-        rows = [changed.pop(row.id, row) for row in self.stored.incidents]
+        stored = self.stored.incidents
+        if self.problem and not stored:  # the latest records are in memory long before an index is built
+            stored = list(map(row_of, list(self._repository.records.values())))
+        rows = [changed.pop(row.id, row) for row in stored]
         return sorted([*rows, *changed.values()], key=in_order) if changed else rows
 
     def attempts(self) -> list[AttemptRecord]:

@@ -47,11 +47,13 @@ class JobPage:
         rows = await visible.visible_incidents(coordinator, Filter(job=wanted))
         monitors, ended = visible.visible_jobs(coordinator), visible.visible_attempts(coordinator)
         snapshots = visible.visible_snapshots(coordinator, Filter())
+        warnings = visible.visible_warnings(coordinator)
         # From the best source to the worst: what runs now, what has ended, and what earlier releases have stored.
         keys = [
             *(_key_of_live(x) for x in reversed(monitors) if wanted in (x.job.id, x.job.name, _key_of_live(x).name)),
             *(_key_of(x) for x in reversed(ended) if wanted in (x.job_id, x.job, _key_of(x).name)),
             *(_Key(x.name, x.namespace) for x in (*rows[-1:], *snapshots) if x in rows[-1:] or x.job_id == wanted),
+            *(_Key(x.job, "") for x in warnings if x.job and x.job_id == wanted),
         ]
         if not keys:
             return render(request, "gone", status=404, what="No job with this name or id is running or has run.")
@@ -62,7 +64,7 @@ class JobPage:
         attempts = [*(each for each in ended if _key_of(each) == key), *running][::-1]
         now = await self._now(shown) if shown else {"rows": ()}
         rows = _of_job(await visible.visible_incidents(coordinator, Filter(job=key.name.strip())), key)
-        ids = {each.job_id for each in attempts} | {row.job_id for row in rows}
+        ids = {wanted} | {each.job_id for each in attempts} | {row.job_id for row in rows}
         return render(
             request,
             "job",
@@ -73,7 +75,7 @@ class JobPage:
             incidents=rows[::-1][:LATEST],
             total=total(rows),
             snapshots=_of_job(snapshots, key)[::-1][:LATEST],
-            warnings=[each for each in visible.visible_warnings(coordinator) if each.job_id in ids][::-1][:LATEST],
+            warnings=[each for each in warnings if each.job_id in ids][::-1][:LATEST],
             problem=coordinator.past.problem,
             **now,
         )
