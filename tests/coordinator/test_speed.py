@@ -104,12 +104,18 @@ def test_a_straggler_is_forgotten_once_it_recovers():
 
 
 @pytest.mark.parametrize("has_optimizer", [True, False])
-@pytest.mark.parametrize(("ranks", "step_s", "noise"), [(4, 0.05, 0.05), (2, 0.3, 0.4), (4, 3.0, 0.4), (3, 10, 0.1)])
+@pytest.mark.parametrize(("ranks", "step_s", "noise"), [(4, 0.05, 0.05), (2, 0.3, 0.4), (4, 3.0, 0.4), (3, 5, 0.1)])
 def test_a_steady_job_is_quiet_however_noisy_its_steps(ranks, step_s, noise, has_optimizer):
     job = SteppingJob(ranks, 1, step_s, noise)
     job.has_optimizer = has_optimizer
     job.run(200 * step_s + 200)
     assert (job.slow, job.stragglers) == ([], [])
+
+
+@pytest.mark.slow
+def test_a_few_very_uneven_steps_are_no_past_to_compare_with():
+    jobs = (SteppingJob(2, seed, step_s=2.0, noise=0.5).run(300) for seed in range(60))
+    assert [job.slow + job.stragglers for job in jobs] == [[]] * 60
 
 
 def test_a_healthy_job_is_rarely_profiled():

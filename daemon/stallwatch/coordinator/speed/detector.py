@@ -122,7 +122,7 @@ class SpeedDetector:
         """Takes the answers to a request for profiles. `has_moved`: the job has made progress meanwhile."""
         profile = job_profile(ranks, statuses, self.rate, now)
         is_first = len(self._first) < FIRST_PROFILES
-        is_routine = not (is_first or self._is_slower_than_usual())
+        is_routine = not (is_first or (self.past.is_steady and self._is_slower_than_usual()))
         self._looked_at.append((now, self.rate.each_s(LATEST_S)))
         if profile is None or not has_moved or any(status.paused for status in statuses.values()):
             self._end_series(now)

@@ -6,7 +6,7 @@ are slow stretches of a kind that the job has always had.
 
 import math
 from collections.abc import Sequence
-from statistics import median, pstdev
+from statistics import median, median_low, pstdev
 from typing import NamedTuple
 
 from stallwatch.coordinator.speed.rate import Window
@@ -15,7 +15,8 @@ MIN_LOSS = 0.15  # of the job's rate
 RECENT, MIN_PAST = 4, 2  # windows. Three of the recent ones must be slow.
 # Stalls that come and go are looked for over more windows, of which the slowest few are ignored.
 LONG_RECENT, LONG_IGNORED, MIN_LONG_PAST = 16, 3, 24
-NEEDED_Z = 5.0
+NEEDED_Z, FEW_STEPS = 5.0, 6
+STEADY = 0.05  # the most by which the windows of a steady job vary
 MAX_WINDOWS = 512
 NEW_NORMAL_S = 3600.0  # a job that stays slow for this long has that as its usual speed
 _SD_PER_MAD = 1.48
@@ -50,6 +51,12 @@ class Past:
         if self.slowdown and not self.slowdown.against_earlier_runs:
             return self.slowdown.usual_s
         return _typical(self._windows[:-RECENT] or self._windows[:MIN_PAST]) if self._windows else 0.0
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether its steps vary so little that longer ones are a sign of something."""
+        past = self._windows[-LONG_RECENT:]
+        return not past or math.sqrt(_variance(past)) <= STEADY * _typical(past)
 
     @property
     def typical_s(self) -> float:
@@ -118,14 +125,19 @@ def _is_a_loss(found: Slowdown, recent: Sequence[Window], past: Sequence[Window]
 
 
 def _is_significant(found: Slowdown, recent: Sequence[Window], past: Sequence[Window]) -> bool:
-    """Medians keep a single long step, such as one with an evaluation, from hiding a real change."""
-    usual_s = _typical(past)
-    between = (_SD_PER_MAD * median(abs(each.each_s - usual_s) for each in past)) ** 2
-    variance = 0.0
-    for windows in (recent, past):
-        within = median(each.variance / each.done for each in windows)
-        variance += max(within, between) / len(windows)
-    return found.now_s - found.usual_s >= NEEDED_Z * math.sqrt(variance)
+    """A few steps say little about a job's noise, so the bar is higher for them."""
+    past_variance = _variance(past)
+    variance = past_variance / len(past) + max(past_variance, _variance(recent)) / len(recent)
+    needed_z = NEEDED_Z * (1 + FEW_STEPS / sum(each.done for each in past))
+    return found.now_s - found.usual_s >= needed_z * math.sqrt(variance)
+
+
+def _variance(windows: Sequence[Window]) -> float:
+    """Of one window's step time. Medians keep a single long step, as with an evaluation, from hiding a real change."""
+    usual_s = _typical(windows)
+    between = (_SD_PER_MAD * median_low(abs(each.each_s - usual_s) for each in windows)) ** 2
+    # The median of the variances of a few steps falls short of the true one.
+    return max(between, median_low(each.variance / each.done * (1 + FEW_STEPS / each.done) for each in windows))
 
 
 def _typical(windows: Sequence[Window]) -> float:

@@ -45,6 +45,7 @@ class Turns:
     lost_s: float = 0.0
     of_s: float = 0.0
     slowest: Counter[int] = field(default_factory=Counter)  # in how many steps each rank was that one
+    shared: int = 0  # steps in which most ranks were on its line
 
     @property
     def cost(self) -> float:
@@ -52,8 +53,9 @@ class Turns:
 
     @property
     def moves(self) -> bool:
-        """Whether no single rank has most of it."""
-        return len(self.slowest) > 1 and max(self.slowest.values()) <= 0.7 * self.slowest.total()
+        """Whether no single rank has most of it. A line that all ranks run can seem so at the edges of a profile."""
+        steps = self.slowest.total()
+        return len(self.slowest) > 1 and max(self.slowest.values()) <= 0.7 * steps and 10 * self.shared <= steps
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class JobProfile:
         for (item, _), seconds in by_step.items():
             slowest = max(seconds, key=seconds.__getitem__)
             # A line that most ranks run in the same step is their ordinary work, however unevenly it is shared.
-            if item.use is not TimeUse.CODE or (seconds[slowest] >= MIN_TURN_S and 2 * len(seconds) <= len(self.ranks)):
+            if item.use is TimeUse.CODE and 2 * len(seconds) > len(self.ranks):
+                found[item].shared += 1
+            elif item.use is not TimeUse.CODE or seconds[slowest] >= MIN_TURN_S:
                 found[item].lost_s += seconds[slowest]
                 found[item].slowest[slowest] += 1
         self_timed_s = (last - first) * self.step_s
@@ -112,6 +116,7 @@ def turns_in(profiles: Sequence[JobProfile]) -> dict[Item, Turns]:
             turns = profile.turns.get(item) or Turns(of_s=profile.seconds)
             total.lost_s, total.of_s = total.lost_s + turns.lost_s, total.of_s + turns.of_s
             total.slowest += turns.slowest
+            total.shared += turns.shared
     return totals
 
 
