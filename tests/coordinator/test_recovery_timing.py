@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from stallwatch.coordinator.monitor import messages as m
+from stallwatch.coordinator.monitor.policy import Policy
+from stallwatch.coordinator.monitor.timing import when_abort_is_due
 from tests.coordinator.fake_job import FakeJob
 from tests.support.scenes import PEER_ERROR
 
@@ -63,3 +65,12 @@ def test_a_job_that_ends_during_the_delay_is_recovered_only_if_nobody_cancelled_
     for number in range(3):
         job.fail_because_of_a_peer(number)
     assert len(job.run(10).seen(m.Abort)) == acts
+
+
+@pytest.mark.parametrize("spared", ["in_debugger", "idle"])
+def test_a_job_that_abort_spares_is_not_recovered_either(spared):
+    job = stopped(STALL, stall_after=5).run(60)
+    (opened,) = job.seen(m.OpenIncident)
+    policy = Policy(5, abort=True, recover=True)
+    assert when_abort_is_due(opened.verdict, opened.evidence, job.summary(), policy).seconds == 0
+    assert when_abort_is_due(replace(opened.verdict, **{spared: True}), opened.evidence, job.summary(), policy).seconds

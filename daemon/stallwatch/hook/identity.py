@@ -100,6 +100,7 @@ def _hello(rank: int, world_size: int, host: str, place: str) -> Hello:
         namespace=_namespace(),
         stall_after=settings.stall_after,
         on_incident=settings.on_incident,
+        hard_limit=settings.hard_limit,
         error_file=_error_file(),
         restarts_left=_restarts_left(),
         owner=Owner("", *(owner_name(os.environ.get(name, "")) for name in _OWNER_VARIABLES)),

@@ -48,6 +48,7 @@ class RankIdentity:
     restarts_left: int = 0  # how often its launcher would start it again
     owner_uid: int | None = None  # as the kernel told the agent
     owner: Owner | None = None
+    hard_limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

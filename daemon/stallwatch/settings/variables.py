@@ -17,6 +17,9 @@ JOB_VARIABLES = {
     "STALLWATCH_TEAM": "The team whose job it is, for `stallwatch summary`, the webhook and the metrics. On "
     "Kubernetes, the pod's label `stallwatch.io/team` comes before it.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",
+    "STALLWATCH_HARD_LIMIT": "The job's own value of `hard_limit`, such as `20m`.",
+    "STALLWATCH_ALLOW_WAITS_IN": "Names of functions, such as `evaluate,save_*`. A rank that is inside one of them "
+    "is not called stalled or busy. Proofs, `hard_limit` and the group's timeout still count.",
     "STALLWATCH_ON_INCIDENT": "The job's own value of `on_incident`.",
     "STALLWATCH_WORKER_SERVER": "`auto` (the default), `on` or `off`: whether the hook starts torch's "
     "`_WorkerServer`. That server lets the agent read the Flight Recorder of a rank whose Python interpreter is "
