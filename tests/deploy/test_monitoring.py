@@ -126,7 +126,7 @@ def story(tmp_path_factory):
         stack.until_true("GpusUnseen", "GpuDriverHung")
         driver.set(-1, init=0)
         agent.until(lambda: "stallwatch_gpu_unseen_ranks 0.0" in agent.metrics())
-        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown")
+        stack.until_true("AgentCutOff", "HealthCheckFailing", "Straggler", "TaskDown", "JobSlow", "ReplicasDiverged")
         reader = os.open(warnings, os.O_RDONLY | os.O_NONBLOCK)
         stack.callback(os.close, reader)
         warnings.unlink()

@@ -193,3 +193,9 @@ def test_a_job_is_named_after_its_workload_unless_it_has_a_name(is_unnamed, owne
     with contextlib.closing(Process(os.getpid(), os.geteuid())) as process:
         hello = Hello(os.getpid(), 0, 2, "a", job_is_script_name=is_unnamed)
         assert identify(hello, process, Workload("research", "pod", UID, owner)).job == name
+
+
+def test_a_label_names_the_team():
+    metadata = {"namespace": "research", "name": "train-0", "uid": UID}
+    assert workload_of(metadata).team == ""
+    assert workload_of({**metadata, "labels": {"stallwatch.io/team": "vision"}}).team == "vision"

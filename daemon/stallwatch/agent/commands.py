@@ -11,6 +11,7 @@ from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.inspection.ras import RasQueries
 from stallwatch.agent.job_log.core import JobLogs
 from stallwatch.agent.job_log.root_cause import RootCauses
+from stallwatch.agent.measuring import Measuring
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.uplink.reporter import Reporter
@@ -50,6 +51,7 @@ class Commands:
         self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
         self.ras = RasQueries()
         self.slurm: Callable[[SlurmRequest], Awaitable[Answer]] | None = None
+        self._measuring = Measuring(ranks, inspector, sample_legacy_nccl)
 
     def exit_status(self, status: int) -> int:
         """What `stallwatch run` exits with, given its command's status.
@@ -84,6 +86,8 @@ class Commands:
             answer = Answer(ras=await self.ras.ask(self._ranks.select((command.ask_ras,))))
         elif command.resend:
             self._reporter.resend()
+        else:
+            answer = await self._measuring.execute(command)
         return replace(answer, id=command.id)
 
     async def take_dumps(self, request: SaveDumps) -> list[Dump]:

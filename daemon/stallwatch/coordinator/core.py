@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 
+from stallwatch.coordinator.detectors.core import DetectorServices
 from stallwatch.coordinator.evidence.collector import ANSWER_S, ask_one
 from stallwatch.coordinator.incidents import IncidentManager
 from stallwatch.coordinator.jobs.attempt import AgentConnection, AgentLink, JobAttempt
@@ -15,8 +16,10 @@ from stallwatch.coordinator.monitor.driver import TASK_NAME, JobMonitor, Service
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.job_log import JobLog
 from stallwatch.coordinator.notify.listener import Notifier
+from stallwatch.coordinator.past import Past
 from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.recovery.node_health import NodeFitness
+from stallwatch.coordinator.speed.history import History
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.files import Store
 from stallwatch.incidents.record import IncidentRecord
@@ -32,6 +35,7 @@ CLEAN_END_S = 3.0  # for the other nodes of a job to end too, so that its last c
 LAST_MESSAGES_S = 2.0
 READMIT_EVERY_S = 5.0
 SLOW_DIAGNOSIS_S = 120.0
+SLOW_INDEX_S = 600.0
 
 
 def find_job(monitors: list[JobMonitor], wanted: str) -> list[JobMonitor]:
@@ -50,6 +54,8 @@ class Coordinator:
         self.notifier = Notifier()
         self.incidents = IncidentManager(store, self.notifier, supervisor, clock, policy.recovery)
         self.warnings = WarningLog(self.incidents.repository, self.notifier, clock)
+        index = supervisor.add_worker(Worker("disk_index", hung_after_s=SLOW_INDEX_S))
+        self.past = Past(self.incidents.repository, index)
         self.registry = Registry(clock, self._start_monitor, self._was_closed)
         self.job_log = JobLog(self.registry, supervisor, clock)
         self.notifier.listeners.append(self.job_log)
@@ -57,6 +63,7 @@ class Coordinator:
         self.nodes = NodeFitness(self.notifier)
         self.incidents.history.unfit_nodes = self.nodes.unfit
         diagnosis = supervisor.add_worker(Worker("diagnosis", 4, max_queued=1 << 16, hung_after_s=SLOW_DIAGNOSIS_S))
+        self.speed_disk = supervisor.add_worker(Worker("disk_speed"))  # for step times and profiles
         self._services = Services(
             clock,
             clock(),
@@ -67,6 +74,8 @@ class Coordinator:
             self.recovery,
             supervisor,
             diagnosis,
+            DetectorServices(clock, self.warnings.add, supervisor, History(store.root), self.speed_disk),
+            self.past,
         )
         self._policy = policy
         self._tasks: dict[JobAttempt, asyncio.Task[None]] = {}
@@ -91,6 +100,10 @@ class Coordinator:
         # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self.registry.update(agent, status)
+        for each in report.weight_checks:
+            if (process := agent.processes.get(each.process)) and (monitor := self.monitors.get(process.job)):
+                for check in each.checks:
+                    monitor.detectors.replicas.weights.add(self.now(), process.identity.rank, check)
         for warning in report.warnings:
             self.warnings.add(warning, node=agent.name)
 
@@ -160,5 +173,6 @@ class Coordinator:
         try:
             await monitor.run()
         finally:
+            monitor.detectors.stop()
             del self.monitors[monitor.job], self._tasks[monitor.job]
             self.registry.remove(monitor.job)

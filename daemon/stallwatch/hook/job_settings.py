@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stallwatch.model.spelling import parse_duration, parse_switch
 from stallwatch.model.text import printable
-from stallwatch.model.vocabulary import OnIncident
+from stallwatch.model.vocabulary import OnIncident, ReplicaChecks
 
 _PREFIX = "STALLWATCH_"
 _LIKENESS = 0.8  # of a name to a known one, from which it counts as misspelt
@@ -24,6 +24,7 @@ class JobSettings(NamedTuple):
     on_incident: str = ""
     worker_server: bool | None = None  # None leaves it to the hook
     nccl_ras: bool = False
+    check_replicas: ReplicaChecks = ReplicaChecks.ON
     complaints: tuple[str, ...] = ()  # for the job's log
     hard_limit: float = 0.0
     allow_waits_in: tuple[str, ...] = ()  # patterns for the names of functions
@@ -53,6 +54,15 @@ def _worker_server(text: str) -> bool | None:
     return None if text.lower() == "auto" else parse_switch(text)
 
 
+def _check_replicas(text: str) -> ReplicaChecks:
+    if text.lower() == ReplicaChecks.GPU:
+        return ReplicaChecks.GPU
+    try:
+        return ReplicaChecks.ON if parse_switch(text) else ReplicaChecks.OFF
+    except ValueError:
+        raise ValueError("expected on, off or gpu") from None
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_after": _duration,
     "hard_limit": _duration,
@@ -60,6 +70,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "on_incident": _on_incident,
     "worker_server": _worker_server,
     "nccl_ras": parse_switch,
+    "check_replicas": _check_replicas,
 }
 _DECIDE_ON_ABORT = ("stall_after", "on_incident", "hard_limit", "allow_waits_in")
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import sys
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -32,6 +33,16 @@ class _Pass:
     fetching_since: float = 0.0
 
 
+@dataclass(slots=True)
+class Fetched:
+    """What the training thread has taken from loaders. Another thread that waits for one costs the job nothing."""
+
+    thread: int | None
+    batches: int = 0
+    seconds: float = 0.0
+
+
+fetched = Fetched(threading.main_thread().ident)
 _passes: deque[_Pass] = deque(maxlen=MAX_PASSES)
 _passes_at: dict[str, int] = {}
 _longest_fetch_s: dict[str, float] = {}  # by site. The first of a pass is left out, as it starts the workers.
@@ -105,6 +116,9 @@ def watch(torch: Any) -> None:
         if current.batches and now - started > _longest_fetch_s.get(current.site, 0.0):
             _longest_fetch_s[current.site] = now - started
         current.batches += 1
+        if threading.get_ident() == fetched.thread:
+            fetched.batches += 1
+            fetched.seconds += current.used_at - started
         return batch
 
     iterator_class.__next__ = __next__

@@ -20,10 +20,12 @@ from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
 from stallwatch.hook.last_call import LastCallWriter
+from stallwatch.hook.measurements import Measurements
 from stallwatch.hook.read_safety import ReadSafety
+from stallwatch.hook.sampler import Sample, host_use
 from stallwatch.hook.signals import SignalWatch
 from stallwatch.hook.threads import ThreadFinder, Training
-from stallwatch.hook.waits import WaitReader, is_at_device_sync
+from stallwatch.hook.waits import WaitReader, is_at_device_sync, may_block_on_device
 from stallwatch.model.blockers import Blocker
 from stallwatch.model.collectives import Group, shared_numbers
 from stallwatch.model.evidence import Failure, LoopCounter, Source, Wait
@@ -38,7 +40,7 @@ from stallwatch.model.heartbeat import (
     SequenceCounter,
 )
 from stallwatch.model.text import printable, restore_surrogates
-from stallwatch.model.vocabulary import Phase, WaitKind
+from stallwatch.model.vocabulary import Phase, TimeUse, WaitKind
 
 GPU_EVERY_S = 5.0
 WATCHDOG_POLLS, WATCHDOG_POLL_S = 15, 0.02  # legacy NCCL's watchdog polls every 0.1 s
@@ -68,6 +70,7 @@ class Observer:
         failures.watch(torch)
         self._allowed_waits = job_settings.read().allow_waits_in
         self.signals = SignalWatch()
+        self.measurements = Measurements(torch, job_settings.read().check_replicas)
         self.phase = Phase.STARTING
         self._generation = 0
         self._readings: list[GroupReading] = []
@@ -135,6 +138,23 @@ class Observer:
 
     def heartbeat(self) -> Heartbeat:
         return self._heartbeat(self._threads.find(), detail=False)
+
+    def sample(self) -> Sample:
+        """What the training thread is doing now, for a profile. It is much cheaper than a heartbeat."""
+        frames = self._threads.find().frames
+        on_host = {each.group: 0 for each in self._readings if each.group.on_host}
+        use = host_use(frames)
+        if self._waits.observed(frames, detail=False) or (
+            self._waits.guessed(frames, on_host, may_be_busy=True)
+            and (
+                self._waits.guessed(frames, on_host, may_be_busy=False)
+                or any(lane.outstanding for lane in self._lanes([x for x in self._readings if x.group.on_host]))
+            )
+        ):
+            use = TimeUse.COMMUNICATION
+        elif use is TimeUse.CODE and len(on_host) < len(self._readings) and may_block_on_device(frames):
+            use = TimeUse.GPU
+        return Sample(use, stacks.user_place(frames))
 
     def inspect(self, request: InspectRank) -> Inspection:
         if not request.id:
@@ -216,6 +236,7 @@ class Observer:
             at_device_sync=not all(each.group.on_host for each in readings) and is_at_device_sync(frames),
             problems=problems.current(),
             blind=self._is_blind,
+            totals=self.measurements.totals(training.thread, frames),
             activity=self._activity.activity,
             last_call_fd=self._last_call.descriptor,
         )

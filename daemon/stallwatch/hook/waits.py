@@ -42,6 +42,7 @@ _WAIT_CALL = re.compile(r"\.wait\(")
 _OTHER_WAIT = re.compile(r"(store\w*|\bos|event|stream)(\(\))?\.wait\(", re.IGNORECASE)
 _SYNC_METHODS = frozenset({"item", "cpu", "tolist", "numpy", "synchronize", "_cuda_synchronize"})
 _SYNC_CALL = re.compile(r"\.(item|cpu|tolist|numpy|(_cuda_)?synchronize)\(")
+_MAY_SYNC = re.compile(r"\.(to|cuda|wait|nonzero)\(|\b(float|int|bool)\(")
 # Any of these may wait for the GPU, by spinning on the CPU.
 _DEVICE_CALL = re.compile(r"cuda|\.to\(|\.replay\(|\b(print|float|int|bool)\(")
 _DEVICE_PACKAGES = re.compile(
@@ -152,6 +153,20 @@ def may_wait_for_device(frames: Sequence[FrameType]) -> bool:
     is_in_model = any(frame.f_code.co_name == "_call_impl" for frame in frames)
     line = linecache.getline(file, frames[0].f_lineno or 0)
     return is_in_model or bool(_DEVICE_PACKAGES.search(file) or GENERATED.search(file) or _DEVICE_CALL.search(line))
+
+
+def may_block_on_device(frames: Sequence[FrameType]) -> bool:
+    """A guess for profiles. Any call into torch blocks once the GPU's queue is full, as do copies and conversions."""
+    return bool(frames) and (
+        is_at_device_sync(frames) or _line_may_sync(frames[0].f_code.co_filename, frames[0].f_lineno)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _line_may_sync(file: str, line: int | None) -> bool:
+    if "/torch/" in file or GENERATED.search(file):
+        return True
+    return not is_standard_file(file) and bool(_MAY_SYNC.search(linecache.getline(file, line or 0)))
 
 
 @lru_cache(maxsize=256)

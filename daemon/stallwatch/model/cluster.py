@@ -8,8 +8,11 @@ from stallwatch.model.fitness import Fitness
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
+from stallwatch.model.owner import Owner
 from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.ras import RasStatus
+from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, WeightTrace
+from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Phase
 
 STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
@@ -34,6 +37,7 @@ class Workload:
     pod_uid: str = ""
     owner: str = ""  # such as 'Job/train'
     owner_reference: ObjectReference | None = field(default=None, compare=False)  # if the owner's UID is known
+    team: str = ""  # from the pod's label
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,7 @@ class RankIdentity:
     slurm_job: str = ""  # as the kernel told the agent
     restarts_left: int = 0  # how often its launcher would start it again
     owner_uid: int | None = None  # as the kernel told the agent
+    owner: Owner | None = None
     hard_limit: float = 0.0
 
 
@@ -98,6 +103,7 @@ class RankStatus:
     pace: WaitShare | None = None
     loader: LoaderPass | None = None  # the latest pass whose length is known
     ended_s: float = 0.0  # since it ended
+    totals: StepTotals | None = None
     place: Frame | None = None  # the user's line that it is on
     place_is_old: bool = False  # it was last seen there, and may have moved on
 
@@ -123,6 +129,7 @@ class NodeReport:
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
     state: NodeState | None = None  # sent when new
+    weight_checks: tuple[RankChecks, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +246,9 @@ class Command:
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
     short_verdict: ShortVerdict | None = None
+    profile: TakeProfile | None = None
+    trace_weights: TraceWeights | None = None
+    read_calls: ReadCalls | None = None
     read_stacks: ReadStacks | None = None
     ask_ras: str = ""  # the process that should ask NCCL's RAS
 
@@ -259,6 +269,8 @@ class Answer:
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log
+    profiles: tuple[RankProfile, ...] = ()
+    weight_traces: tuple[WeightTrace, ...] = ()
     stacks: tuple[RankStack, ...] = ()
     ras: RasStatus | None = None
 

@@ -17,6 +17,7 @@ from stallwatch.model.vocabulary import BackendError
 UNKNOWN = -1
 SEND, RECV, COALESCED = "send", "recv", "coalesced"
 DEFAULT_GROUP = "default_pg"  # torch's description of the group that init_process_group creates
+NEEDS_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 
 _SIZED_BY_INPUT = frozenset({"all_reduce", "broadcast", "reduce", "reduce_scatter"})
 _DTYPE_ONLY = frozenset({"all_to_all", "sparse_all_reduce"})
@@ -171,3 +172,4 @@ class Entry(NamedTuple):
     created_ns: int = 0  # on the rank's own clock
     frames: Stack = ()
     started: bool = False  # its kernel is known to be running, which only TORCH_NCCL_ENABLE_TIMING=1 shows
+    duration_ns: int = 0  # of its kernel, likewise

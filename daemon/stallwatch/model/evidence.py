@@ -159,6 +159,11 @@ class RankEvidence:
     launched_world_size: int = 0  # what its launcher said, where init_process_group was given another size
     computing: bool = False  # it, or a worker that it waits for, has just been busy on the CPU, and not in a pause
 
+    @property
+    def own_stack(self) -> Stack:
+        """Where it is, or where it raised. After an uncaught exception, `stack` is only where it was last seen."""
+        return self.failure.frames if self.failure and self.failure.uncaught and self.failure.frames else self.stack
+
 
 @dataclass(frozen=True)
 class Evidence:

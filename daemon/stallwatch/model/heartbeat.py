@@ -6,7 +6,10 @@ from stallwatch.model.blockers import Activity, Blocker
 from stallwatch.model.collectives import Group, Root, TransferCount
 from stallwatch.model.evidence import FailedChild, Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
+from stallwatch.model.owner import Owner
 from stallwatch.model.ras import RasStatus
+from stallwatch.model.replicas import TraceWeights, WeightCheck, WeightTrace
+from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
 HEARTBEAT_S = 0.5
@@ -33,6 +36,7 @@ class Hello:
     job_is_script_name: bool = False  # nobody has named the job
     nccl_ras: bool = False  # the job allows its NCCL to be asked after a verdict
     restarts_left: int = 0  # how often its launcher would start it again
+    owner: Owner | None = None  # from its variables
     hard_limit: float = 0.0  # the job's own setting
 
 
@@ -92,6 +96,7 @@ class Heartbeat:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
     blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+    totals: StepTotals | None = None
     activity: Activity | None = None  # set while it calls no collectives
     last_call_fd: int = 0  # a descriptor of the rank that leads to its latest call on gloo
 
@@ -170,6 +175,9 @@ class FromHook:
     notes: tuple[ExtensionMessage, ...] = ()
     printed: int = 0  # the id of a `Say` whose text is now in the log
     ras: RasStatus | None = None
+    weight_checks: tuple[WeightCheck, ...] = ()
+    profile: RankProfile | None = None
+    weight_trace: WeightTrace | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,3 +199,5 @@ class ToHook:
     protocol: int = 0
     say: Say | None = None
     ask_ras: bool = False
+    profile: TakeProfile | None = None
+    trace_weights: TraceWeights | None = None

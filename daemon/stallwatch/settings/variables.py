@@ -15,6 +15,8 @@ JOB_VARIABLES = {
     "STALLWATCH_JOB": "The job's name. If unset, the name is the Slurm job's name and id, or the name of the "
     "Kubernetes workload, or else the script's name. "
     "Give all ranks the same value: ranks with different values count as different jobs.",
+    "STALLWATCH_TEAM": "The team whose job it is, for `stallwatch summary`, the webhook and the metrics. On "
+    "Kubernetes, the pod's label `stallwatch.io/team` comes before it.",
     "STALLWATCH_STALL_AFTER": "The job's own value of `stall_after`, such as `90` or `25m`.",
     "STALLWATCH_HARD_LIMIT": "The job's own value of `hard_limit`, such as `20m`.",
     "STALLWATCH_ALLOW_WAITS_IN": "Names of functions, such as `evaluate,save_*`. A rank that is inside one of them "
@@ -26,6 +28,9 @@ JOB_VARIABLES = {
     "tenth of the free process ids, or of the free address space.",
     "STALLWATCH_NCCL_RAS": "Set it to `1` to have one rank ask NCCL's own RAS subsystem about the job's communicators, "
     "once for each incident and only after its verdict. It needs NCCL 2.28.7 or later.",
+    "STALLWATCH_CHECK_REPLICAS": "`on` (the default), `off` or `gpu`: whether the job's replicas are compared, for the "
+    "`diverged` warning. `on` reads only weights that lie on the CPU. `gpu` also reads those on a GPU, which has not "
+    "been tried on a real one.",
     "STALLWATCH_CLAIM": "Do not set it. The hook sets it in each rank, so that the rank's child processes, such as "
     "DataLoader workers, are not mistaken for that rank.",
 }

@@ -37,6 +37,8 @@ NEW_WORDS = (
     NewWord(WaitKind.UNKNOWN, 2),
     NewWord(WaitKind.DESTROY, 2),
     NewWord(WarningKind.UNKNOWN, 2),
+    NewWord(WarningKind.SLOW, 2),
+    NewWord(WarningKind.DIVERGED, 2),
     NewWord(WarningKind.BUSY, 2),
 )
 # Words of different kinds are equal when their text is, so the kind is part of the key.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from stallwatch.agent.extension import RankInfo
 from stallwatch.agent.kernel.remains import MemoryEvents
 from stallwatch.agent.kernel.traffic import TrafficSample
+from stallwatch.agent.ranks.measurements import RankMeasurements
 from stallwatch.agent.ranks.origin import Launcher
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
@@ -78,6 +79,7 @@ class Rank:
         self.times_moved = 0  # heartbeats that showed progress
         self.group_names: set[str] = set()  # of all the groups that it has had, up to a limit
         self.errors: dict[Group, BackendError] = {}  # the first error of each group
+        self.measurements = RankMeasurements()
         self._wait_share = WaitShareMeter()
         self.work = WorkMeter(process)
         self._heard_at = self._moved_at = self._worked_at = clock()
@@ -262,6 +264,7 @@ class Rank:
 
     def on_detach(self) -> None:
         self.send = None
+        self.measurements.on_detach()
         for answer in self._requests.values():
             answer.cancel()
 
@@ -287,6 +290,8 @@ class Rank:
         waited_s, timeout_s = self._longest_wait(still_s)
         has_crashed = self.exit and (heartbeat.phase.is_active or self.exit.code > 0)
         place = None if self.exit else self._pyspy_place if self.is_silent else heartbeat.place
+        if heartbeat.failure and heartbeat.failure.uncaught:
+            place = user_frame(heartbeat.failure.frames) or place
         return RankStatus(
             process=self.process.key,
             identity=replace(self.identity, age_s=self.process.age_s),
@@ -321,6 +326,7 @@ class Rank:
             withdrawn=self.withdrawn,
             pace=self._wait_share.report(slowdown),
             loader=heartbeat.loader,
+            totals=heartbeat.totals,
             place=place or self.last_place,
             place_is_old=place is None,
         )

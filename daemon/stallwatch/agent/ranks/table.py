@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from stallwatch.agent.identity import PROCESS_IS_GONE, Refused, identify, with_origin
+from stallwatch.agent.owner import with_owner
 from stallwatch.agent.ranks.process import Process
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import RankIdentity, Workload
@@ -64,6 +65,7 @@ class RankTable:
             process = Process(pid, uid)
             try:
                 identity = with_origin(identify(hello, process, await find_workload(process)), process)
+                identity = await with_owner(identity, hello)
                 if is_new := process.key not in self._ranks:
                     self._make_room(process, identity)
             except BaseException:

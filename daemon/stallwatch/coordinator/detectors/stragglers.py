@@ -147,7 +147,7 @@ class StragglerFinder:
             finding = _still_slow(own, peer_groups) if rank in known else _find(own, peer_groups, test)
             if finding:
                 self._current[rank] = finding.cost
-                if rank not in known and self._should_warn(now, rank, finding.cost):
+                if rank not in known and self.should_warn(now, rank, finding.cost):
                     warnings.append((rank, self._message(rank, statuses[rank], finding)))
         return warnings
 
@@ -188,7 +188,7 @@ class StragglerFinder:
             peer_groups.append(measured_ranks)
         return peer_groups
 
-    def _should_warn(self, now: float, rank: int, cost: float) -> bool:
+    def should_warn(self, now: float, rank: int, cost: float) -> bool:
         """Whether to warn: the rank has had no recent warning, or its cost has doubled since."""
         when, known_cost = self._warned.get(rank, (-math.inf, 0.0))
         if now - when < REPEAT_AFTER_S and cost < 2 * known_cost:

@@ -14,9 +14,11 @@ from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs.attempt import JobAttempt, RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
 from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE
+from stallwatch.coordinator.web.speed_metrics import speed_metrics
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.incidents.record import IncidentRecord, Status
+from stallwatch.incidents.rows import without_slurm_id
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import printable
@@ -62,6 +64,7 @@ class CoordinatorMetrics:
     def collect(self) -> Iterator[Metric]:
         monitors, unix_now = self._monitors(), time.time()
         yield from self._jobs(monitors)
+        yield from speed_metrics([(_job_labels(each.job), each.detectors) for each in monitors], _gauge)
         yield from self._incidents(monitors, unix_now)
         yield from self._costs(unix_now)
         yield from self._counts()
@@ -90,7 +93,7 @@ class CoordinatorMetrics:
                 timeout_left.add_metric(labels, summary.timeout_left_s)
             for rank, value in figures.worst_lags:
                 lag.add_metric([*labels, str(rank)], value)
-            for rank, value in _worst(monitor.detectors.stragglers.current):
+            for rank, value in _worst(monitor.detectors.straggler_costs):
                 straggler.add_metric([*labels, str(rank), *_where(job, rank)], value)
         yield from (*gauges, timeout_left, lag, straggler)
 
@@ -136,6 +139,17 @@ class CoordinatorMetrics:
         for monitor in self._coordinator.monitors.values():
             if monitor.incident and not monitor.incident.over_at:
                 totals.count_lost_time(monitor.incident, unix_now)
+                totals.count_gpu_time(monitor.incident, unix_now)
+            job = monitor.job
+            totals.add_gpu_time((without_slurm_id(job.name, job.owner.slurm_job), job.namespace, job.owner.team), 0.0)
+        by_job = CounterMetricFamily(
+            "stallwatch_lost_gpu_seconds",
+            "Time from each fault until its job trained again or ended, times the job's ranks.",
+            labels=["job_name", "job_namespace", "team"],
+        )
+        for labels, gpu_s in totals.lost_gpu_s.items():
+            by_job.add_metric(labels, gpu_s)
+        yield by_job
         lost = {cause.value: seconds for cause, seconds in totals.lost_rank_s.items()}
         yield _counter("lost_rank_seconds", "Time that jobs have hung in incidents, times their ranks.", "cause", lost)
         by_node = CounterMetricFamily(

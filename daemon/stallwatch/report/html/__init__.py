@@ -1,17 +1,17 @@
-"""An incident as one HTML page that needs no network and runs no script."""
+"""An incident, or a profile, as one HTML page that needs no network and runs no script."""
 
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from stallwatch.model.evidence import Evidence
-from stallwatch.model.incident import Incident
+from stallwatch.model.incident import Document, Incident
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.text import counted, sentence
+from stallwatch.model.text import counted, duration, sentence, step_time
 from stallwatch.report.html import folding, grid, hardware, headline, stacks, states, timeline, waits, words
 from stallwatch.report.html.source import Sources
 
-__all__ = ["render_report"]
+__all__ = ["render_profile", "render_report"]
 
 MAX_TEXT = 2000
 
@@ -46,6 +46,11 @@ def render_report(incident: Incident, evidence: Evidence) -> str:
     )
 
 
+def render_profile(profile: Document) -> str:
+    """The page for what `stallwatch profile --json` prints."""
+    return _environment().get_template("profile.html.j2").render(profile)
+
+
 def _as_text(value: object) -> object:
     """Makes a value printable. Jinja calls it on every value, so no template can emit a control character."""
     return value if isinstance(value, int) or hasattr(value, "__html__") else words.clip(value, MAX_TEXT)
@@ -65,11 +70,14 @@ def _environment() -> Environment:
     environment.filters.update(
         clip=words.clip,
         counted=counted,
+        duration=duration,
         message_lines=words.message_lines,
         name_ranks=name_ranks,
         number="{:,}".format,
         path=words.path,
         sentence=sentence,
         some=folding.first,
+        step_time=step_time,
+        with_code=words.with_code,
     )
     return environment

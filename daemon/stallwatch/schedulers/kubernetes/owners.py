@@ -6,12 +6,14 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from stallwatch.model.cluster import ObjectReference, Workload
+from stallwatch.model.owner import owner_name
 from stallwatch.model.text import printable
 from stallwatch.schedulers.kubernetes.api import Api, ApiError, Object
 
 log = logging.getLogger(__name__)
 
 MAX_REMEMBERED = 1024
+TEAM_LABEL = "stallwatch.io/team"
 _METADATA_ONLY = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"}
 _OWNER_LABELS = {"jobset.sigs.k8s.io/jobset-name": "JobSet", "leaderworkerset.sigs.k8s.io/name": "LeaderWorkerSet"}
 _VOLCANO = "batch.volcano.sh/"  # its kind is Job too
@@ -24,8 +26,9 @@ _INNER_KINDS = {
 
 def workload_of(metadata: Object) -> Workload:
     """What a pod's own labels and owner say."""
-    pod = Workload(metadata["namespace"], metadata["name"], metadata["uid"])
     labels, controller = metadata.get("labels") or {}, _controller(metadata)
+    team = owner_name(labels.get(TEAM_LABEL, ""))
+    pod = Workload(metadata["namespace"], metadata["name"], metadata["uid"], team=team)
     for label, kind in _OWNER_LABELS.items():
         if labels.get(label):
             return replace(pod, owner=printable(f"{kind}/{labels[label]}", 320))
