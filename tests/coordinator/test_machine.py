@@ -6,7 +6,8 @@ import pytest
 
 from stallwatch.coordinator.monitor import messages as m
 from stallwatch.coordinator.monitor.states import PUBLIC_WORDS, State
-from stallwatch.incidents.record import ActionKind, ActionRecord, Outcome, now
+from stallwatch.incidents.record import ActionRecord, now
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import duration
 from tests.coordinator.fake_job import WORLD, FakeJob
 
@@ -80,11 +81,12 @@ def test_the_tries_at_a_near_timeout_warning_end_at_the_timeout():
 
 
 def test_a_job_that_does_nothing_gets_one_warning_for_each_pause():
-    job = stopped([None] * 3, 600)
+    job = stopped([None] * 3, 50)
     assert "no rank is waiting" in job.explanation
+    job.run(150)
     job.resume()
     job.run(5).stop(None, None, None)
-    assert ([x.kind for x in job.run(600).seen(m.Warn)], job.verdicts) == (["no_progress"] * 2, [])
+    assert ([x.kind for x in job.run(200).seen(m.Warn)], job.verdicts) == (["no_progress"] * 2, [])
 
 
 def test_waits_that_are_usual_in_a_job_are_no_longer_inspected():
@@ -294,7 +296,7 @@ def aborted(outcome):
         pytest.param({"unfinished": True}, False, [m.Recheck, m.SaveEvidence], id="killed before the dumps"),
         pytest.param({}, True, [m.Recheck, m.Abort], id="killed between the dumps and the abort"),
         pytest.param(aborted(Outcome.STARTED), True, [m.Abort], id="killed during the abort"),
-        pytest.param(aborted(Outcome.DONE), True, [], id="killed after the abort"),
+        pytest.param(aborted(Outcome.DONE), True, [m.Abort], id="killed before the ranks were gone"),
     ],
 )
 def test_a_new_coordinator_completes_what_the_last_one_left(changes, abort, effects):

@@ -15,8 +15,9 @@ from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.uplink.reporter import Reporter
 from stallwatch.diagnosis.digests import digest
-from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps
+from stallwatch.model.cluster import Answer, CollectEvidence, Command, Dump, SaveDumps, SlurmRequest
 from stallwatch.model.evidence import Evidence
+from stallwatch.model.recovery import ABORTED_STATUS, EXIT_STATUSES
 from stallwatch.runtime.supervisor import Supervisor
 
 
@@ -48,10 +49,16 @@ class Commands:
         self._ender, self._job_logs, self._root_causes = ender, job_logs, root_causes
         self._clock, self._sample_legacy_nccl = clock, sample_legacy_nccl
         self._measuring = Measuring(ranks, inspector, sample_legacy_nccl)
+        self.slurm: Callable[[SlurmRequest], Awaitable[Answer]] | None = None
 
-    @property
-    def has_aborted(self) -> bool:
-        return self._ender.has_aborted
+    def exit_status(self, status: int) -> int:
+        """What `stallwatch run` exits with, given its command's status.
+
+        Ranks that handle SIGTERM may exit with 0. After a recovery, that must not look like a finished job.
+        """
+        if self._ender.action:
+            return EXIT_STATUSES[self._ender.action]
+        return ABORTED_STATUS if self._ender.has_aborted and status else status
 
     async def execute(self, command: Command) -> Answer:
         answer = Answer()
@@ -62,8 +69,10 @@ class Commands:
         elif command.save_dumps:
             wanted = set(command.save_dumps.send)
             answer = Answer(dumps=tuple(x for x in await self.take_dumps(command.save_dumps) if x.rank in wanted))
-        elif command.abort:
-            answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(command.abort.processes)))
+        elif order := command.abort:
+            answer = Answer(not_permitted=await self._ender.abort(self._ranks.select(order.processes), order))
+        elif command.slurm and self.slurm:
+            answer = await self.slurm(command.slurm)
         elif command.read_stacks:
             ranks = self._ranks.select(command.read_stacks.processes)
             answer = Answer(stacks=tuple(await asyncio.gather(*map(self._inspector.stack, ranks))))

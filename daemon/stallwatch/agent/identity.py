@@ -2,9 +2,11 @@
 
 import hashlib
 import ipaddress
+from dataclasses import replace
 
 import psutil
 
+from stallwatch.agent.ranks.origin import command_line, find_slurm_job
 from stallwatch.agent.ranks.process import Process, boot_id
 from stallwatch.model.cluster import RankIdentity, Workload
 from stallwatch.model.heartbeat import Hello
@@ -34,7 +36,8 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
     # Agents of every version must hash exactly these facts, or they would split one job in two.
     facts = (process.uid, workload is not None, namespace, host, hello.rendezvous, hello.world_size)
     return RankIdentity(
-        job_id=hashlib.sha256(ascii(facts).encode()).hexdigest()[:12],
+        job_id=_hash(facts),
+        restarts_left=max(hello.restarts_left, 0),
         owner_uid=process.uid,
         job=printable(hello.job, MAX_NAME)[: MAX_NAME + 3] or "job",
         rank=hello.rank,
@@ -44,9 +47,23 @@ def identify(hello: Hello, process: Process, workload: Workload | None) -> RankI
         namespace=printable(namespace, MAX_NAME)[:MAX_NAME],
         confirmed=hello.confirmed,
         stall_after=max(hello.stall_after, 0.0),
+        hard_limit=max(hello.hard_limit, 0.0),
         # A job whose wish cannot be read is never ended.
         on_incident=hello.on_incident if hello.on_incident in ("", *OnIncident) else OnIncident.REPORT.value,
     )
+
+
+def with_origin(identity: RankIdentity, process: Process) -> RankIdentity:
+    """Adds the rank's Slurm job, and the id that stays the same when its job is started again."""
+    slurm_job, workload = find_slurm_job(process), identity.workload
+    # A scheduler names the job. Without one, a restart is the same user running the same command.
+    origin = slurm_job or (workload and workload.owner) or command_line(process.pid)
+    series = _hash((process.uid, workload is not None, identity.namespace, identity.job, origin))
+    return replace(identity, series=series, slurm_job=slurm_job)
+
+
+def _hash(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
 
 
 def _effective_uid(pid: int) -> int | None:

@@ -52,12 +52,20 @@ _WATCHING_OPTIONS = {
             "such as 90s or 25m (default: 60s).",
         ),
     ],
+    "hard_limit": Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Report any wait that lasts this long, even if the late rank is working (default: no limit).",
+        ),
+    ],
     "on_incident": Annotated[
         str | None,
         typer.Option(
-            metavar="report|abort",
+            metavar="report|abort|recover",
             help="What to do about a hang. report leaves the job running (the default). "
-            "abort ends its ranks once the evidence is saved.",
+            "abort ends its ranks once the evidence is saved. "
+            "recover also decides whether the job is stopped, tried again, or moved off a node.",
         ),
     ],
     "http": Annotated[

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
-from stallwatch.model.evidence import Evidence, RankEvidence
-from stallwatch.model.frames import Stack, user_frame
-from stallwatch.model.verdict import Side, Verdict
-from stallwatch.model.vocabulary import Presence
+from stallwatch.model.evidence import Evidence, Failure, RankEvidence
+from stallwatch.model.frames import Stack, is_of_python_thread, user_frame
+from stallwatch.model.verdict import Quote, Side, Verdict
+from stallwatch.model.vocabulary import Presence, Reason
 
 _NEAREST_WITHIN = 50
 
@@ -64,6 +64,18 @@ class Finding:
     others: Mapping[int, Origin] = field(default_factory=dict)  # the ranks to compare them with
 
 
+@dataclass(frozen=True)
+class Why:
+    """A reason, and what it adds to the verdict."""
+
+    reason: Reason
+    summary: str = ""  # is added to the verdict's summary
+    advice: str = ""
+    quotes: tuple[Quote, ...] = ()
+    failure: Failure | None = None
+    quotes_the_line: bool = False  # the culprit's own line is quoted too
+
+
 class JobView:
     """The evidence of the watched ranks, with each rank's history in each group."""
 
@@ -113,7 +125,7 @@ class JobView:
 
         An operation that autograd's thread called has no frame of the user's code, so the closest substitute is used.
         """
-        if user_frame(entry.frames):
+        if user_frame(entry.frames) or is_of_python_thread(entry.frames):
             return Origin(entry.frames)
         each = self.ranks[rank]
         if each.wait and not entry.done and each.groups[entry.group].group.on_host and entry is each.entries[-1]:

@@ -18,8 +18,9 @@ from functools import partial
 from typing import TypeVar
 
 from stallwatch.incidents import files
+from stallwatch.incidents.claims import Claims
 from stallwatch.incidents.files import Store
-from stallwatch.incidents.record import IncidentRecord
+from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.incidents.saved import CannotRead, read_incident
 from stallwatch.model.text import printable
 from stallwatch.runtime.worker import Worker, WorkerBusy
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 BRIEF_S = 1.0  # the longest that a slow disk may delay an announcement or an action
 MAX_RECORDS = 5000  # in memory
+MAX_HISTORY = 100  # records that `stallwatch run` reads, to find the earlier attempts of its job
 MAX_RETRIES_AT_ONCE = 64  # so that they leave room in the disk's queue for new records
 _RESTARTED = "stallwatch was restarted while it was saving the evidence."
 
@@ -35,10 +37,10 @@ T = TypeVar("T")
 Observer = Callable[[IncidentRecord | None, IncidentRecord], None]  # called with a record before and after a change
 
 
-def read_records(store: Store, file: str = files.DOCUMENT) -> list[IncidentRecord]:
+def read_records(store: Store, file: str = files.DOCUMENT, latest: int = 0) -> list[IncidentRecord]:
     """The record in this file of each incident's folder. One that cannot be read is logged and skipped. It blocks."""
     records = []
-    for folder in store.folders(files.INCIDENTS):
+    for folder in sorted(store.folders(files.INCIDENTS))[-latest:]:
         try:
             if os.path.exists(folder / file):
                 record = read_incident(folder, folder / file).record
@@ -59,7 +61,7 @@ class IncidentRepository:
         self.pending: set[str] = set()  # incidents whose evidence is not saved yet
         self.observers: list[Observer] = []
         self.write_failures = 0
-        self._disk = disk
+        self._disk, self._claims = disk, Claims(store)
         self._writes: dict[str, Future[str]] = {}  # the latest for each record
         self._reserved: set[str] = set()
 
@@ -83,6 +85,31 @@ class IncidentRepository:
         await self.flush()
         return list(loaded.values())
 
+    async def load_shared(self) -> tuple[list[IncidentRecord], list[IncidentRecord]]:
+        """Reads the latest records of a folder that other processes may be using.
+
+        Returns those whose job has ended, and those whose process was killed first. Only the latter become ours.
+        """
+
+        def read() -> tuple[list[IncidentRecord], list[IncidentRecord]]:
+            found = read_records(self.store, latest=MAX_HISTORY)
+            # A record without a series is from a release that takes no claims.
+            unended = (x for x in found if x.series and x.status is Status.OPEN and not x.ended_at)
+            return [x for x in found if x.ended_at], [x for x in unended if self._claims.take(x.id)]
+
+        ended, abandoned = await self._disk.run(read)
+        self.records = {**{record.id: record for record in abandoned}, **self.records}
+        return ended, abandoned
+
+    def set_claimed(self, name: str, is_claimed: bool) -> None:
+        """Shows other processes whether we look after the incident. It takes effect after the writes before it."""
+        with contextlib.suppress(WorkerBusy):
+            self._disk.submit(partial(self._claims.take if is_claimed else self._claims.release, name))
+
+    def release_claims(self) -> None:
+        with contextlib.suppress(WorkerBusy):
+            self._disk.submit(self._claims.release_all)
+
     async def reserve(self, kind: str) -> str:
         """A new id. Its folder is created at once, so that no other process that shares the disk can take it too."""
         on_disk: list[str] = []
@@ -105,12 +132,15 @@ class IncidentRepository:
 
     def create(self, record: IncidentRecord) -> None:
         self.pending.add(record.id)
+        self.set_claimed(record.id, True)
         self.update(record)
 
     def update(self, record: IncidentRecord) -> None:
         """Replaces the record that has the same id. Read it and replace it without an `await` in between."""
         before, self.records[record.id] = self.records.get(record.id), record
         self._write_soon(record.id)
+        if record.ended_at or record.resolved_at:
+            self.set_claimed(record.id, False)
         for observer in self.observers:
             observer(before, record)
 

@@ -1,9 +1,10 @@
 """What an agent and the coordinator tell each other. Times are ages, so clocks need not agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
+from stallwatch.model.fitness import Fitness
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
@@ -40,7 +41,11 @@ class RankIdentity:
     age_s: float = 0.0  # of the process
     stall_after: float = 0.0
     on_incident: str = ""
+    series: str = ""  # stays the same when the job is restarted, requeued or given new pods
+    slurm_job: str = ""  # as the kernel told the agent
+    restarts_left: int = 0  # how often its launcher would start it again
     owner_uid: int | None = None  # as the kernel told the agent
+    hard_limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +78,7 @@ class RankStatus:
     timeout_s: float = 0.0
     silent: bool = False  # its hook has stopped reporting
     stopped: bool = False
+    recovers_itself: bool = False  # it uses a library that gets over the loss of a rank
     paused: str = ""
     told_to_end: bool = False
     failed: bool = False
@@ -92,12 +98,21 @@ class RankStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class NodeState:
+    """What an agent says about its node as a whole."""
+
+    fitness: Fitness = field(default_factory=Fitness)
+    slurm_actions: tuple[str, ...] = ()  # those that it is able and allowed to take
+
+
+@dataclass(frozen=True, slots=True)
 class NodeReport:
     """One report from an agent: its ranks, and any new warnings."""
 
     ranks: tuple[RankStatus, ...] = ()
     warnings: tuple[JobWarning, ...] = ()
     leaving: bool = False  # the agent is shutting down in good order
+    state: NodeState | None = None  # sent when new
     weight_checks: tuple[RankChecks, ...] = ()
 
 
@@ -153,6 +168,18 @@ class Abort:
     """A command to end some processes: SIGTERM first, and then SIGKILL."""
 
     processes: tuple[str, ...]
+    action: str = ""  # under `recover`: stop, retry or replace_node
+    grace_s: float = 0.0  # between the two signals; 0 leaves it to the agent
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmRequest:
+    """A command to act on the Slurm job that some processes are in. The agent finds out which that is."""
+
+    processes: tuple[str, ...]
+    action: str  # slurm_note, slurm_requeue or slurm_drain
+    note: str = ""
+    nodes: tuple[str, ...] = ()  # to leave out
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +225,7 @@ class Command:
     sample: Sample | None = None
     save_dumps: SaveDumps | None = None
     abort: Abort | None = None
+    slurm: SlurmRequest | None = None
     find_dumps: str = ""  # which ranks have dumps on the node under this name
     resend: bool = False  # send every rank's identity again, because the coordinator had no room for some
     notice: Notice | None = None
@@ -219,6 +247,8 @@ class Answer:
     digests: tuple[Digest, ...] = ()
     dumps: tuple[Dump, ...] = ()
     kept_dumps: tuple[int, ...] = ()
+    succeeded: bool = False  # after a request for Slurm, with `detail`
+    detail: str = ""
     reading_s: float = 0.0  # the longest that a sample held a rank's GIL
     not_permitted: tuple[int, ...] = ()  # after an abort: the ranks that the agent may not signal
     printed: bool = False  # after a notice: whether it has reached the job's log

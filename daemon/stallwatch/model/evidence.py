@@ -3,11 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from stallwatch.model.blockers import Blocker
 from stallwatch.model.collectives import UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.frames import Stack
 from stallwatch.model.hardware import Hardware
 from stallwatch.model.job_log import JobLog
 from stallwatch.model.vocabulary import Phase, Presence, WaitKind
+
+MAX_LOOP_COUNTERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class LoopCounter:
+    """A variable of the training loop whose name suggests that it counts steps or epochs."""
+
+    name: str
+    value: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +51,16 @@ class Thread:
     name: str
     frames: Stack
     communicates: bool = False  # not the training thread, yet its code may issue collectives
+    blocker: Blocker | None = None  # of a DataLoader worker
+
+
+@dataclass(frozen=True, slots=True)
+class FirstError:
+    """The exception at the start of a chain: the later ones were raised while it was being handled."""
+
+    type: str
+    message: str
+    frames: Stack = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +72,11 @@ class Failure:
     frames: Stack = ()
     uncaught: bool = True
     from_peer: bool = False  # it is the backend's error for another rank that is gone or late
+    first: FirstError | None = None
+    is_fatal: bool = False  # it is being handled by code that will raise it again or exit, such as a finally block
+    thread: str = ""  # the name of the other thread that it ended
+    is_awaited: bool = False  # that thread used the queue, event or lock that the training thread is waiting for
+    age_s: float = 0.0  # of an earlier exception
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +86,14 @@ class Exit:
     code: int = UNKNOWN
     signal: int = UNKNOWN
     age_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class FailedChild:
+    """A worker process of a rank that was killed, or that ended with an error."""
+
+    name: str
+    exit: Exit | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +140,7 @@ class RankEvidence:
     still_s: float = 0.0  # how long its counts of operations have not moved
     idle_s: float = 0.0  # since its last sign of work
     cpu_s: float = 0.0  # used by the threads that move the backend's data
+    loop_counters: tuple[LoopCounter, ...] = ()
     gil_held: bool = False  # native code holds the GIL, so no Python code can run
     stopped: bool = False  # by SIGSTOP or a debugger
     hardware: Hardware | None = None
@@ -114,6 +149,15 @@ class RankEvidence:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     driver_hung: bool = False  # its hook called the GPU's driver, and the call has not returned
     watchdog_silent: bool = False  # the backend's thread that asks the driver about unfinished work has stopped running
+    blocker: Blocker | None = None  # what its training thread waits for outside torch.distributed
+    held_locks: tuple[str, ...] = ()  # the paths of its file locks
+    usual_s: float = 0.0  # the job's longest earlier wait at the place where this rank is
+    earlier_failures: tuple[Failure, ...] = ()  # exceptions that it caught, or that ended its other threads
+    failed_child: FailedChild | None = None
+    oom_kills: int = 0  # processes of its cgroup that were killed for lack of memory since it started
+    knows_oom_kills: bool = False
+    launched_world_size: int = 0  # what its launcher said, where init_process_group was given another size
+    computing: bool = False  # it, or a worker that it waits for, has just been busy on the CPU, and not in a pause
 
 
 @dataclass(frozen=True)
@@ -130,6 +174,9 @@ class Evidence:
     absence_is_evidence: bool = True
     log: JobLog | None = None  # what a dead job printed. A rank that it does not mention is unknown.
     has_dumps: bool = True  # false where a log is all there is
+    idle: bool = False  # the job has stopped for long, although no rank waits in a collective
+    part_still_s: float = 0.0  # if set, the job moves, and the question is about ranks that have not for this long
+    part_settled: bool = False  # as `settled`, but of those ranks only
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,3 +188,6 @@ class SavedEvidence:
     settled: bool = False
     sources: tuple[Source, ...] = ()
     reported: tuple[Group, ...] = ()
+    idle: bool = False
+    part_still_s: float = 0.0
+    part_settled: bool = False

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from stallwatch.model.blockers import Activity, Blocker
 from stallwatch.model.collectives import Group, Root, TransferCount
-from stallwatch.model.evidence import Failure, LoaderPass, Source, Thread, Wait
+from stallwatch.model.evidence import FailedChild, Failure, LoaderPass, LoopCounter, Source, Thread, Wait
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.replicas import TraceWeights, WeightCheck, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
@@ -30,6 +31,8 @@ class Hello:
     on_incident: str = ""
     protocol: int = 0
     error_file: str = ""  # where its launcher looks for the cause of its failure
+    restarts_left: int = 0  # how often its launcher would start it again
+    hard_limit: float = 0.0  # the job's own setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,7 @@ class Heartbeat:
     helper_work: int = 0  # rises when threads that it waits for have worked
     awaits: Awaits = Awaits.NOBODY
     paused: str = ""  # the label of the stallwatch.pause block that it is in
+    recovers_itself: bool = False  # it uses a library that gets over the loss of a rank
     told_to_end: bool = False
     failure: Failure | None = None
     gpu: str = ""  # a UUID, or an NVML index
@@ -87,6 +91,8 @@ class Heartbeat:
     at_device_sync: bool = False  # its line looks like one that waits for the GPU, such as .item()
     problems: tuple[str, ...] = ()  # what has failed inside the hook, or cannot work with this torch
     blind: bool = False  # it cannot see what the rank issues, so nothing may be concluded from its silence
+    activity: Activity | None = None  # set while it calls no collectives
+    last_call_fd: int = 0  # a descriptor of the rank that leads to its latest call on gloo
     totals: StepTotals | None = None
 
 
@@ -130,11 +136,16 @@ class Inspection:
     loaders: tuple[LoaderPass, ...] = ()
     dumps: tuple[RawDump, ...] = ()
     has_frames: bool = False
+    loop_counters: tuple[LoopCounter, ...] = ()
     gaps: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
     created_from: Stack = ()  # its latest call of new_group
     calls: tuple[Calls, ...] = ()
     reading_s: float = 0.0  # how long the dumps held the GIL
+    blocker: Blocker | None = None
+    earlier_failures: tuple[Failure, ...] = ()
+    failed_child: FailedChild | None = None
+    launched_world_size: int = 0
 
     @property
     def is_exit_report(self) -> bool:

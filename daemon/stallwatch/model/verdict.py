@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import Failure
+from stallwatch.model.evidence import Failure, LoopCounter
 from stallwatch.model.frames import Frame
 from stallwatch.model.vocabulary import Cause, Reason
 
@@ -28,6 +28,7 @@ class Side:
     arguments: str = ""
     place: Frame | None = None
     has_no_entry: bool = False  # in a mismatch: what these ranks call at that position is not known
+    approximate: bool = False  # the place is a guess
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class Quote:
     claim: str  # such as 'Only rank 0 took this branch'
     place: Frame
     text: str
+    guessed: bool = False  # the source suggests it, but no rank was seen on this line
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,9 @@ class Verdict:
     culprits: tuple[Culprit, ...] = ()
     undecided: bool = False  # the evidence does not point to one side, so `culprits` lists the candidates, if any
     reason: Reason = Reason.UNKNOWN
+    faulty_nodes: tuple[str, ...] = ()  # the hosts against whose hardware there is evidence
+    during_shutdown: bool = False  # the job had been told to end before the fault
+    loop_counters: tuple[LoopCounter, ...] = ()  # how far the job had come
     group: Group | None = None
     position: int = 0  # the collective at which it went wrong, or 0
     finished: bool = False  # the mismatched operation has finished, so nothing hangs in it
@@ -71,6 +76,9 @@ class Verdict:
     notes: tuple[str, ...] = ()  # further evidence, a sentence each
     advice: str = ""
     nodes: tuple[str, ...] = ()  # to blame, where a log shows the node and perhaps none of its ranks
+    idle: bool = False  # no rank waits in a collective or holds an exception, so the job may only be waiting
+    in_debugger: bool = False  # some rank is, so somebody may be working on the job
+    partial: bool = False  # other ranks of the job are still making progress
 
     @property
     def culprit_ranks(self) -> tuple[int, ...]:

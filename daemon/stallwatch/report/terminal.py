@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from stallwatch.incidents.record import (
-    ActionKind,
     ActionRecord,
     CulpritRecord,
     IncidentRecord,
-    Outcome,
-    Place,
+    QuoteRecord,
     Revision,
+    SideRecord,
     Status,
 )
-from stallwatch.model.text import counted, duration, printable
+from stallwatch.model.recovery import ActionKind, Outcome
+from stallwatch.model.text import counted, duration, listed, printable
 from stallwatch.model.vocabulary import Confidence, Reason
 
 MAX_ROWS = 8
@@ -28,8 +28,14 @@ _CONFIDENCE = {
     Confidence.LIKELY: "the culprit is likely, not proven",
     Confidence.UNKNOWN: "no culprit can be named",
 }
-_ABORT_MESSAGES: dict[str, str] = {
-    Outcome.STARTED: "ending job {job}, because on_incident is abort",
+_WHY_ENDED: dict[str, str] = {
+    ActionKind.ABORT: "because on_incident is abort",
+    ActionKind.STOP: "which should not be tried again (stop)",
+    ActionKind.RETRY: "so that it can be tried again (retry)",
+    ActionKind.REPLACE_NODE: "so that it can be tried again without {nodes} (replace_node)",
+}
+_ENDING_MESSAGES: dict[str, str] = {
+    Outcome.STARTED: "ending job {job}, {why}",
     Outcome.DONE: "ended job {job}",
     Outcome.INCOMPLETE: "could not yet end every rank of job {job}",
     Outcome.FAILED: "could not end job {job}",
@@ -65,8 +71,10 @@ def short_verdict_text(record: IncidentRecord) -> str:
     lines += [f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_SHORT_ROWS]]
     if len(record.culprits) > MAX_SHORT_ROWS:
         lines.append(f"  and {counted(len(record.culprits) - MAX_SHORT_ROWS, f'more {role.lower()}')}")
-    if any(action.action is ActionKind.ABORT for action in record.actions):
-        lines.append("  stallwatch ended the job, because on_incident is abort.")
+    if record.reason is Reason.BRANCH:  # the line to fix is then not the culprit's own
+        lines += [_quote(quote) for quote in record.quotes[:2]]
+    if ending := record.ending:
+        lines.append(f"  stallwatch ended the job, {_why_ended(record, ending)}.")
     return _joined([*lines, f"  The full verdict is earlier in the job's log, and in incident {record.id}."])
 
 
@@ -98,6 +106,12 @@ def action_text(record: IncidentRecord, action: ActionRecord) -> str:
     return printable(f"stallwatch: {_action(record, action)} (incident {record.id}){_detail(action)}")
 
 
+def action_advice(record: IncidentRecord) -> str:
+    """What should be done with the job, and why. Empty for a record from before there were actions."""
+    attempt = f" This was attempt {record.attempt}." if record.previous_incident else ""
+    return f"{record.action}. {record.action_reason}{attempt}" if record.action else ""
+
+
 def warning_text(kind: str, job: str, message: str) -> str:
     """A warning. `job` is empty if it concerns no single job."""
     return printable(f"stallwatch: warning ({kind}){f' in job {job}' if job else ''}: {message}")
@@ -111,16 +125,18 @@ def history_text(record: IncidentRecord) -> str:
         *((action.time, _action(record, action) + _detail(action)) for action in record.actions),
         (record.resolved_at, "resolved: the job is moving again"),
         (record.moved_on_at, "the job is moving again, but the mismatch may have corrupted its data"),
-        (record.ended_at, "the job ended"),
+        (record.ended_at, "the job ended (an estimated time)" if record.ended_at_estimated else "the job ended"),
+        (record.restarted_at, "the job was started again"),
     ]
     dated = sorted(((time, what) for time, what in events if time), key=lambda event: event[0])
     lines = [f"    {time:%Y-%m-%d %H:%M:%S %Z}  {what}" for time, what in dated]
     return _joined([f"  History of incident {record.id} ({record.status}):", *lines])
 
 
-def short_place(place: Place) -> str:
+def short_place(place: CulpritRecord | SideRecord) -> str:
     """Such as 'train.py:12 in main'. Empty if the place is not known."""
-    return f"{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
+    near = "near " if place.approximate else ""
+    return f"{near}{place.file.rpartition('/')[2]}:{place.line} in {place.function}" if place.file else ""
 
 
 def ranks_label(ranges: str) -> str:
@@ -189,7 +205,7 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         if quote.function == "":  # a line of a log
             yield from (f"  {quote.claim}:", f"    {quote.file}:{quote.line}: {quote.text}")
         else:
-            yield f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
+            yield _quote(quote)
     yield from (f"  {note}" for note in record.notes)
     role = "Candidate" if record.undecided else "Culprit"
     yield from (f"  {role}: {_culprit(culprit)}" for culprit in record.culprits[:MAX_ROWS])
@@ -197,6 +213,12 @@ def _verdict_lines(record: IncidentRecord) -> Iterator[str]:
         yield f"  and {counted(len(record.culprits) - MAX_ROWS, f'more {role.lower()}')}"
     if record.advice:
         yield f"  Next: {record.advice}"
+    if record.action:
+        yield f"  Action: {action_advice(record)}"
+
+
+def _quote(quote: QuoteRecord) -> str:
+    return f"  {quote.claim}:  {quote.file.rpartition('/')[2]}:{quote.line}   {quote.text}".rstrip()
 
 
 def _culprit(culprit: CulpritRecord) -> str:
@@ -215,10 +237,13 @@ def _earlier(revision: Revision) -> str:
 
 
 def _action(record: IncidentRecord, action: ActionRecord) -> str:
-    if action.action is ActionKind.ABORT and action.outcome in _ABORT_MESSAGES:
-        return _ABORT_MESSAGES[action.outcome].format(job=record.job)
-    # A later release wrote words that this one does not know.
+    if action.action in _WHY_ENDED and action.outcome in _ENDING_MESSAGES:
+        return _ENDING_MESSAGES[action.outcome].format(job=record.job, why=_why_ended(record, action))
     return f"action {action.action} on job {record.job}: {action.outcome}"
+
+
+def _why_ended(record: IncidentRecord, action: ActionRecord) -> str:
+    return _WHY_ENDED[action.action].format(nodes=listed(record.faulty_nodes))
 
 
 def _detail(action: ActionRecord) -> str:

@@ -13,6 +13,7 @@ from stallwatch.agent import metrics as agent_metrics
 from stallwatch.agent.commands import always_answer
 from stallwatch.agent.core import Agent
 from stallwatch.agent.gpu import GpuMonitor
+from stallwatch.agent.gpu.fitness import faults_file
 from stallwatch.agent.health import HealthChecks
 from stallwatch.agent.socket import server
 from stallwatch.coordinator.core import Coordinator
@@ -22,6 +23,7 @@ from stallwatch.model.cluster import Answer, Command, NodeReport
 from stallwatch.runtime.clock import AwakeClock
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.schedulers.kubernetes import add_kubernetes_to_agent
+from stallwatch.schedulers.slurm import add_slurm_to_agent
 from stallwatch.service import http
 from stallwatch.service.coordinator import build_store, open_coordinator
 from stallwatch.service.process import prepare_grpcio, until_told_to_end
@@ -55,7 +57,8 @@ class InProcessLink:
 
 def build_agent(settings: Settings, clock: AwakeClock, supervisor: Supervisor) -> Agent:
     agent = Agent(settings.node or socket.gethostname(), clock, settings.sample_legacy_nccl, supervisor)
-    agent.extensions += [GpuMonitor(agent, settings.gpu), HealthChecks(agent, settings.checks)]
+    faults = faults_file(settings.faults_folder, agent.name)
+    agent.extensions += [GpuMonitor(agent, settings.gpu, faults), HealthChecks(agent, settings.checks)]
     add_kubernetes_to_agent(agent, settings.kubernetes)
     return agent
 
@@ -79,6 +82,7 @@ async def open_agent(
     clock, http_server = AwakeClock(), http.HttpServer(settings, default_http, must_listen)
     http_server.shared_socket = shared_socket
     agent = build_agent(settings, clock, http_server.supervisor)
+    add_slurm_to_agent(agent, settings.slurm, beside_job)
     http_server.routes += [route for extension in agent.extensions for route in extension.routes()]
     with _shared_log(agent) if beside_job else contextlib.nullcontext() as job_log:
         if settings.coordinator:

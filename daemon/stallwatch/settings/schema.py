@@ -14,6 +14,8 @@ from stallwatch.model.vocabulary import OnIncident
 from stallwatch.settings.checks import CheckSettings
 from stallwatch.settings.gpu import GpuSettings
 from stallwatch.settings.kubernetes import KubernetesSettings
+from stallwatch.settings.recovery import RecoverySettings
+from stallwatch.settings.slurm import SlurmSettings
 from stallwatch.settings.types import ANY_CASE, Days, Location, Name, Number, Seconds
 
 AGENT_HTTP = "127.0.0.1:9473"
@@ -82,12 +84,19 @@ class Settings(BaseModel):
         "reported as stalled. If unset, 60. Setting it also lets `on_incident: abort` act on verdicts "
         "that are not proven.",
     )
+    hard_limit: Seconds | None = Field(
+        default=None,
+        gt=0,
+        description="Seconds for which a job, or a rank that others wait for, may call no collective. After that it "
+        "is reported even if it is working or in an allowed wait, and `on_incident: abort` ends it. If unset, such a "
+        "wait is reported at 90% of the process group's timeout.",
+    )
     on_incident: Annotated[OnIncident, ANY_CASE] = Field(
         default=OnIncident.REPORT,
         description="What to do about an incident. `report` only reports it. `abort` saves the evidence, sends "
-        "SIGTERM to the job's ranks, and sends SIGKILL 5 s later. It always acts on a proven verdict. It "
+        "SIGTERM to the job's ranks, and SIGKILL after `recovery.grace`. It always acts on a proven verdict. It "
         "acts on other verdicts only if `stall_after` is set and the job has still not moved once the "
-        "evidence is saved.",
+        "evidence is saved. `recover` carries out the incident's action: stop, retry or replace the node.",
     )
     socket: Location | None = Field(
         default=None,
@@ -181,7 +190,7 @@ class Settings(BaseModel):
     webhook_url: Url | None = Field(
         default=None,
         repr=False,
-        description="The URL to which each incident is posted, once when it opens and once when it is resolved. A "
+        description="The URL to which each incident is posted, when it opens, is acted on, and is resolved. A "
         "failed post is retried for a day. The URL is never logged.",
     )
     webhook_format: Annotated[Literal["json", "slack"], ANY_CASE] = Field(
@@ -198,6 +207,12 @@ class Settings(BaseModel):
         description="How much stallwatch logs. `debug` says why each suspected hang did or did not become an incident. "
         "If unset, `info` for an agent or a coordinator, and `warning` under `stallwatch run`.",
     )
+    recovery: RecoverySettings = RecoverySettings()
+    slurm: SlurmSettings = SlurmSettings()
     gpu: GpuSettings = GpuSettings()
     checks: CheckSettings = CheckSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+
+    @property
+    def faults_folder(self) -> Path:
+        return self.gpu.faults_dir or self.state_dir / "nodes"

@@ -1,5 +1,6 @@
 """The state of a whole job at one moment, summed up from the latest status of each rank."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class JobSummary:
     still_s: float = 0.0  # since any rank made progress
     idle_s: float = 0.0  # since any rank showed a sign of work
     waiting: bool = False  # some rank has an unfinished operation
+    longest_still_s: float = 0.0  # of those ranks, the longest that one has made no progress
     waited_s: float = 0.0  # with timeout_s: the wait that is closest to its timeout
     timeout_s: float = 0.0
     lost_s: float = 0.0  # since the most recent word from a node that has gone silent
@@ -32,8 +34,13 @@ class JobSummary:
     distributed: bool = False  # False for a process that only has a launcher's variables, as it may be a launcher
     told_to_end: bool = False  # a reachable rank has received a signal such as SIGTERM
     ever_told_to_end: bool = False  # the same, counting ranks that have ended since
+    all_told_to_end: bool = False  # every reachable rank has
     suspended: bool = False  # every reachable rank is stopped
     superseded: bool = False  # a later attempt of the job has started
+    # These two visit every rank, so they are worked out only when they are needed.
+    recovers_itself: Callable[[], bool] = field(default=bool, compare=False)
+    has_crashed: Callable[[], bool] = field(default=bool, compare=False)
+    since_retry_s: float = math.inf  # since stallwatch ended the attempt before this one
 
     age_s: float = 0.0  # of its oldest process
     known_s: float = 0.0  # since an agent first reported the job

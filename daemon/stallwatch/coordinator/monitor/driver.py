@@ -16,7 +16,7 @@ from stallwatch.coordinator.monitor.machine import JobMachine
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.monitor.states import State
 from stallwatch.coordinator.notify.job_log import JobLog
-from stallwatch.coordinator.recovery.abort import Aborter
+from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.incident import JobWarning
@@ -43,7 +43,7 @@ class Services:
     incidents: IncidentManager
     warnings: WarningLog
     job_log: JobLog
-    aborter: Aborter
+    recovery: Executor
     supervisor: Supervisor
     diagnosis: Worker
     detectors: DetectorServices
@@ -57,7 +57,7 @@ class JobMonitor:
         self.detectors = Detectors(job, services.detectors, reads_entries=policy.sample_every > 0)
         self.explanation = ""  # why there is no incident, or no abort, in the job's present state
         self._default_policy = policy
-        self.policy = policy.for_job(job.stall_after, job.on_incident)
+        self.policy = policy.for_job(job.stall_after, job.on_incident, job.hard_limit)
         self._services, self._clock, self._incidents = services, services.clock, services.incidents
         self.machine = JobMachine(self.policy, self._clock(), services.started_at)
         self._collector = EvidenceCollector(job, services.registry, self._clock)
@@ -85,7 +85,7 @@ class JobMonitor:
                 await asyncio.sleep(AFTER_FAILURE_S)
             await self._wait_for_next_tick()
         for record in self.open_incidents:
-            self._incidents.close(record.id)
+            self._incidents.close(record.id, self.job)
         await self.detectors.finish()
 
     async def snapshot(self, force: bool) -> Snapshot:
@@ -95,7 +95,7 @@ class JobMonitor:
 
     async def _tick(self) -> None:
         # A rank that has just been added may bring settings of its own.
-        self.policy = self._default_policy.for_job(self.job.stall_after, self.job.on_incident)
+        self.policy = self._default_policy.for_job(self.job.stall_after, self.job.on_incident, self.job.hard_limit)
         self.machine.set_policy(self.policy)
         event: m.Event | None = m.Tick()
         while event is not None:
@@ -138,16 +138,17 @@ class JobMonitor:
             case m.SaveEvidence():
                 verdict, evidence = effect.diagnosis.verdict, effect.diagnosis.evidence
                 wanted = self.policy.wanted_dumps(job.world_size, verdict)
-                dumps = await self._collector.dumps(effect.incident, wanted, force=True)
+                dumps = await self._collector.dumps(effect.incident, wanted, force=not (verdict and verdict.partial))
                 await incidents.save(effect.incident, verdict, evidence, dumps, SAVING_S)
                 return m.DumpsCollected(verdict)
             case m.Abort():
-                await self._services.aborter.abort(job, effect.incident)
+                await self._services.recovery.end_job(job, effect.incident, self.policy)
             case m.NoteRecovery():
                 incidents.note_recovery(effect.incident, effect.resolves)
             case m.Warn():
                 await self._warn(effect)
             case m.Greet() if job.ranks:
+                incidents.link(job)
                 self._services.job_log.greet(job, f"stallwatch: watching job {printable(job.name)}, {effect.text}")
             case m.RunDetectors():
                 self.detectors.check(self._clock())
@@ -160,9 +161,10 @@ class JobMonitor:
         is_urgent, verdict = effect.kind is WarningKind.NEAR_TIMEOUT, effect.diagnosis.verdict
         snapshot = await self._save_snapshot(effect.diagnosis, is_urgent, force=is_urgent, deadline_s=SAVING_S)
         rank = verdict.culprit_ranks[0] if verdict and len(verdict.culprits) == 1 else -1
-        message = f"{effect.message} Evidence: {snapshot.folder}"
-        warning = JobWarning(effect.kind, message, self.job.name, self.job.id, rank, self.job.owner_uid)
-        self._services.warnings.add(warning, evidence=snapshot.folder)
+        for number, message in effect.by_rank or ((rank, effect.message),):
+            text = f"{message} Evidence: {snapshot.folder}"
+            warning = JobWarning(effect.kind, text, self.job.name, self.job.id, number, self.job.owner_uid)
+            self._services.warnings.add(warning, evidence=snapshot.folder)
 
     async def _save_snapshot(
         self, diagnosis: m.Diagnosis, with_dumps: bool, force: bool, deadline_s: float | None

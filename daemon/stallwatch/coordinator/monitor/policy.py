@@ -1,15 +1,18 @@
 """The settings that decide when a job is called stalled, whether it is aborted, and which dumps are collected."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.model.text import counted, duration
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import OnIncident
+from stallwatch.settings.recovery import RecoverySettings
 from stallwatch.settings.schema import DEFAULT_GATHER_ALL_UP_TO, DEFAULT_SAMPLE_EVERY_S
 
 DEFAULT_STALL_AFTER_S = 60.0
 STARTUP_FACTOR = 5  # a job that is starting gets this many times as long
+IDLE_FACTOR = 4  # so does a job in which nobody waits in a collective, or a part of a job whose rest is moving
 WARN_AT_SHARE = 0.5  # of a timeout
 DETAILED_RANKS = 64  # the most ranks whose frames and source are read for one verdict
 
@@ -19,22 +22,35 @@ class Policy:
     """The user's choices for one job, or the coordinator's defaults for all."""
 
     stall_after: float | None = None  # None where the user has not chosen one
-    abort: bool = False
+    abort: bool = False  # whether jobs may be ended, as under `abort` and `recover`
     sample_every: float = DEFAULT_SAMPLE_EVERY_S
     gather_all_up_to: int = DEFAULT_GATHER_ALL_UP_TO
+    recover: bool = False
+    recovery: RecoverySettings = field(default_factory=RecoverySettings)
+    hard_limit: float | None = None
 
-    def for_job(self, stall_after: float, on_incident: str) -> "Policy":
+    def for_job(self, stall_after: float, on_incident: str, hard_limit: float = 0.0) -> "Policy":
         """What a job or its agent has set wins. Zero and the empty string mean that it has set nothing."""
-        abort = on_incident == OnIncident.ABORT if on_incident else self.abort
-        return replace(self, stall_after=stall_after or self.stall_after, abort=abort)
+        abort = on_incident in (OnIncident.ABORT, OnIncident.RECOVER) if on_incident else self.abort
+        recover = on_incident == OnIncident.RECOVER if on_incident else self.recover
+        stall, limit = stall_after or self.stall_after, hard_limit or self.hard_limit
+        return replace(self, stall_after=stall, abort=abort, recover=recover, hard_limit=limit)
 
     def threshold_s(self, job: JobSummary) -> float:
         """How long a late rank may show no sign of work."""
         return (self.stall_after or DEFAULT_STALL_AFTER_S) * (1 if job.joined else STARTUP_FACTOR)
 
+    def ending_threshold_s(self, job: JobSummary) -> float:
+        """How long a job must be idle before a verdict that is not proven may end it."""
+        return self.threshold_s(job) + (self.recovery.delay if self.recover and self.stall_after is None else 0.0)
+
+    def limit_left_s(self, waited_s: float) -> float:
+        """How much longer a wait may last until it reaches the hard limit."""
+        return (self.hard_limit or math.inf) - waited_s
+
     def aborts(self, proven: bool) -> bool:
         """A verdict that is not proven rests on a threshold, so it ends a job only if the user has chosen that."""
-        return self.abort and (proven or self.stall_after is not None)
+        return self.abort and (proven or self.recover or self.stall_after is not None)
 
     def describe(self, job: JobSummary) -> str:
         """For the job's log: how many ranks are watched, and what happens on an incident."""
@@ -44,27 +60,16 @@ class Policy:
                 f"only {job.ranks:,} of its {ranks} (the others need STALLWATCH=1, and an agent with this coordinator)"
             )
         stall = f"a stall of {duration(self.stall_after or DEFAULT_STALL_AFTER_S)}"
+        if self.hard_limit:
+            ranks += f", with a hard limit of {duration(self.hard_limit)} on any wait"
         if not self.abort:
             return f"{ranks}. A proven hang, or {stall}, is reported here, and the job is left running."
+        if self.recover:
+            idle = f"a stall of {duration(self.ending_threshold_s(job))}"
+            return f"{ranks}. After a proven hang, or {idle}, the job is stopped, tried again or moved off a node."
         if self.stall_after is None:
             return f"{ranks}. A proven hang is reported here and ends the job. After {stall} it is only reported."
         return f"{ranks}. A proven hang, or {stall}, is reported here and ends the job."
-
-    def why_no_abort(self, proven: bool, only_slow: bool) -> str:
-        """Why an abort that the user has asked for is held back, and how to change that. Empty if it is not."""
-        if not self.abort or proven:
-            return ""
-        if self.stall_after is None:
-            return (
-                "Not aborted: this verdict is not proven, and stall_after is not set. "
-                "To abort on a stall too, set it, for example with STALLWATCH_STALL_AFTER=5m."
-            )
-        if not only_slow:
-            return ""
-        return (
-            f"Not aborted yet: the job has not been idle for its stall_after of {duration(self.stall_after)}. "
-            "To abort sooner, lower STALLWATCH_STALL_AFTER."
-        )
 
     def wanted_dumps(self, world_size: int, verdict: Verdict | None) -> frozenset[int]:
         """The ranks whose dumps go into the incident's folder. The others stay on their nodes."""

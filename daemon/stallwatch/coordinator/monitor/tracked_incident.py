@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from stallwatch.coordinator.jobs.summary import JobSummary
-from stallwatch.incidents.record import ActionKind, IncidentRecord, Outcome
+from stallwatch.incidents.record import IncidentRecord
 from stallwatch.model.evidence import Evidence
+from stallwatch.model.recovery import Outcome
 from stallwatch.model.verdict import Verdict
 from stallwatch.model.vocabulary import Cause
 
@@ -28,7 +29,9 @@ class TrackedIncident:
     seen_changes: tuple[int, ...] = ()
     needs_recheck: bool = False  # an earlier coordinator stopped before it had saved the evidence or aborted the job
     has_dumps: bool = False
-    held_back_until: float | None = None  # its job may only be slow, so an abort needs a new inspection after this time
+    held_back_until: float | None = None  # its job is spared for now, and is inspected again after this time
+    held_back_because: str = ""
+    is_being_ended: bool = False
     is_final: bool = False  # no later verdict may replace this one
     inspections_left: int = 0
     timeout_at: float = math.inf
@@ -36,7 +39,7 @@ class TrackedIncident:
 
     @property
     def abort_outcome(self) -> Outcome | str | None:
-        return next((each.outcome for each in self.record.actions if each.action is ActionKind.ABORT), None)
+        return self.record.ending.outcome if self.record.ending else None
 
     def observe(self, now: float, job: JobSummary) -> None:
         has_timed_out = now >= self.timeout_at - _TIMEOUT_SLACK_S
@@ -59,9 +62,12 @@ class TrackedIncident:
     def has_moved(self, job: JobSummary) -> bool:
         return any(job.progress_of(each.rank) not in (None, each.progress) for each in self.record.progress_markers)
 
-    def is_recovering(self, now: float, job: JobSummary) -> bool:
+    def wait_has_ended(self, now: float, job: JobSummary) -> bool:
         """Whether the job has moved, and the wait that the incident is about has ended."""
-        has_moved = self.has_moved(job) and job.waited_s < now - self.verdict_at
+        return self.has_moved(job) and max(job.waited_s, job.longest_still_s) < now - self.verdict_at
+
+    def is_recovering(self, now: float, job: JobSummary) -> bool:
+        has_moved = self.wait_has_ended(now, job)
         return has_moved and not (job.failed or job.ever_told_to_end or self.record.cause is Cause.EXITED)
 
     def has_recovered(self, now: float, job: JobSummary) -> bool:

@@ -5,7 +5,7 @@ import heapq
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,8 +17,9 @@ from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE
 from stallwatch.coordinator.web.speed_metrics import speed_metrics
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
-from stallwatch.incidents.record import ActionKind, IncidentRecord, Outcome, Status
+from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.model.ranks import rank_ranges
+from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Cause, WarningKind
 
@@ -157,11 +158,11 @@ class CoordinatorMetrics:
         yield _counter("warnings", "Warnings since the coordinator started.", "kind", by_kind)
         actions = CounterMetricFamily(
             "stallwatch_actions",
-            "Actions on jobs, such as aborts. Each counts as `started`, and again for each outcome that it reaches.",
+            "Actions, such as `abort` or `slurm_requeue`. Each counts as `started`, and again for each later outcome.",
             labels=["action", "outcome"],
         )
-        for outcome in Outcome:
-            actions.add_metric([ActionKind.ABORT.value, outcome.value], coordinator.aborter.outcomes[outcome])
+        for kind, outcome in product(ActionKind, Outcome):
+            actions.add_metric([kind.value, outcome.value], coordinator.incidents.action_counts[kind, outcome])
         yield actions
         failures = "Files that could not be written to the state folder."
         yield CounterMetricFamily("stallwatch_write_failures", failures, self._repository.write_failures)
@@ -197,7 +198,8 @@ def _job_labels(job: JobAttempt) -> list[str]:
 
 def _incident_labels(record: IncidentRecord) -> list[str]:
     names = record.job, record.job_id, record.namespace, record.workload, record.id, record.cause, record.reason
-    lines = (printable(f"{x.file.rpartition('/')[2]}:{x.line}", 100) for x in record.culprits if x.file)
+    places = ((x.file.rpartition("/")[2], x.line, x.approximate) for x in record.culprits if x.file)
+    lines = (printable(f"{file}:{line}{' (a guess)' if is_guess else ''}", 100) for file, line, is_guess in places)
     return [
         *(str(name or "") for name in names),
         str(record.proven).lower(),
