@@ -17,7 +17,6 @@ from stallwatch.wire import codec
 FOLDER = Path(__file__).parent
 _ONE_LOOK_S = 0.2  # answers that come this close together belong to one look at the job
 _PROCESS = SimpleNamespace(
-    pid=1,  # it has no ancestors, so no launcher is found
     is_alive=lambda: False,
     is_stopped=lambda: False,
     backend_cpu_s=lambda: 0.0,
