@@ -100,7 +100,10 @@ IN_A_CHILD = "os.fork() and os.wait()\n"
     [
         pytest.param(SOCKETS + "on_cue(lambda: (theirs.sendall(bytes(5000)), ours.recv(5000)))", True, id="a download"),
         pytest.param(
-            SOCKETS + "on_cue(lambda: (ours.send(bytes(600)), theirs.recv(600), theirs.send(b'503'), ours.recv(3)))",
+            SOCKETS + "def retry():\n"
+            "    ours.send(bytes(600)), theirs.recv(600), theirs.send(b'503'), ours.recv(3)\n"
+            "    ours.setsockopt(socket.SOL_TCP, socket.TCP_QUICKACK, 1)  # bytes count as sent once acknowledged\n"
+            "on_cue(retry)",
             False,
             id="a retry",
         ),
