@@ -84,6 +84,8 @@ def test_two_jobs_with_the_default_run_id_stay_apart_and_their_series_go_away(tm
             for job in (healthy, faulty):
                 job.process.terminate()
                 job.wait()
-        lasting = ["stallwatch_incident_recent"]  # for two minutes more
-        agent.until(lambda: re.findall(r"^(\w+)\{.*job_name=", agent.metrics(), re.MULTILINE) == lasting)
+        # The first stays for two minutes more, and the second is a counter.
+        lasting = {("stallwatch_incident_recent", "faults"), ("stallwatch_lost_gpu_seconds_total", "faults")}
+        series = re.compile(r'^(\w+)\{.*job_name="(\w*)"', re.MULTILINE)
+        agent.until(lambda: set(series.findall(agent.metrics())) == lasting)
         assert [(x["job"], x["cause"]) for x in agent.incidents()] == [("faults", "mismatch")]

@@ -124,6 +124,9 @@ async def test_warnings_attempts_and_sums_outlive_the_job_pruning_and_the_coordi
     job = Job(stall_after=0.5)
     async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
         await rig.monitor_of(job)
+        # A fault's start is an estimate, and the metric leaves out any time before the coordinator's own start.
+        started_at = rig.coordinator.now()
+        await until(lambda: rig.coordinator.now() > started_at + 2)
         rig.coordinator.warnings.add(JobWarning(WarningKind.NON_FINITE, "loss is NaN", job.name, job.id))
         job.strike("stalled", 1)
         name = (await rig.incident_of(job))["id"]

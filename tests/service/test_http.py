@@ -163,12 +163,13 @@ def test_an_agent_and_a_coordinator_on_one_host_do_not_refer_to_each_other(tmp_p
         Watcher("coordinator", ["--listen", address], tmp_path, "coordinator", environment()) as coordinator,
         start_agent(tmp_path, path, "--coordinator", address) as agent,
     ):
+        agent.until(lambda: "joined the coordinator" in agent.stderr)
         ours = [api_socket_of(agent), api_socket_of(coordinator)]
         monkeypatch.setattr(client, "api_sockets", lambda: ours)
         outputs = [CliRunner().invoke(app, command).output for command in (["dump", "sft"], ["probe", "answer"])]
         del ours[1]
         alone = CliRunner().invoke(app, ["incidents", "fetch", "last"]).output
-    assert [len(output.splitlines()) for output in outputs] == [1, 1]
+    assert [len(output.splitlines()) for output in outputs] == [1, 1], outputs
     assert "no live job is called 'sft'" in outputs[0]
     assert "has a probe 'answer'" in outputs[1]
     assert f"reports to the coordinator at {address}" in alone

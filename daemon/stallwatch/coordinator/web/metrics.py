@@ -136,18 +136,19 @@ class CoordinatorMetrics:
 
     def _costs(self, unix_now: float) -> Iterator[Metric]:
         totals, connected = self._totals, {agent.name for agent in self._coordinator.agents}
+        live: dict[tuple[str, str, str], float] = {}  # a job that has lost nothing has a series only while it runs
         for monitor in self._coordinator.monitors.values():
             if monitor.incident and not monitor.incident.over_at:
                 totals.count_lost_time(monitor.incident, unix_now)
                 totals.count_gpu_time(monitor.incident, unix_now)
             job = monitor.job
-            totals.add_gpu_time((without_slurm_id(job.name, job.owner.slurm_job), job.namespace, job.owner.team), 0.0)
+            live[without_slurm_id(job.name, job.owner.slurm_job), job.namespace, job.owner.team] = 0.0
         by_job = CounterMetricFamily(
             "stallwatch_lost_gpu_seconds",
             "Time from each fault until its job trained again or ended, times the job's ranks.",
             labels=["job_name", "job_namespace", "team"],
         )
-        for labels, gpu_s in totals.lost_gpu_s.items():
+        for labels, gpu_s in (live | totals.lost_gpu_s).items():
             by_job.add_metric(labels, gpu_s)
         yield by_job
         lost = {cause.value: seconds for cause, seconds in totals.lost_rank_s.items()}

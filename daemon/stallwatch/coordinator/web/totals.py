@@ -41,11 +41,11 @@ class IncidentTotals:
         before_us_s = max(0.0, self._since - (row.at - row.to_verdict_s))
         gpu_s, counted = (row.lost.total_s - before_us_s) * row.world_size, self._counted_gpu_s.pop(row.id, 0.0)
         self._counted_gpu_s[row.id] = max(gpu_s, counted)
-        self.add_gpu_time((row.name, row.namespace, row.team), max(0.0, gpu_s - counted))
+        self._add_gpu_time((row.name, row.namespace, row.team), max(0.0, gpu_s - counted))
         if len(self._counted_gpu_s) > MAX_COUNTED:
             del self._counted_gpu_s[next(iter(self._counted_gpu_s))]
 
-    def add_gpu_time(self, labels: tuple[str, str, str], gpu_s: float) -> None:
+    def _add_gpu_time(self, labels: tuple[str, str, str], gpu_s: float) -> None:
         self.lost_gpu_s[labels] = self.lost_gpu_s.pop(labels, 0.0) + gpu_s
         if len(self.lost_gpu_s) > MAX_JOBS:
             del self.lost_gpu_s[next(iter(self.lost_gpu_s))]
