@@ -5,9 +5,10 @@ import pytest
 
 from stallwatch.agent.ranks.state import Rank, Reading
 from stallwatch.model.cluster import RankIdentity
+from stallwatch.model.evidence import Wait
 from stallwatch.model.heartbeat import Heartbeat, RawDump, RecorderStatus, SequenceCounter
 from stallwatch.model.thread_usage import ThreadUsage
-from stallwatch.model.vocabulary import Phase
+from stallwatch.model.vocabulary import Phase, WaitKind
 from stallwatch.recorder.recording import Recording
 from tests.support.scenes import group
 
@@ -43,6 +44,21 @@ def idle_after_ten_seconds(cpu_share=0.0, bytes_per_s=0, stack_moves=False, is_c
 )
 def test_signs_of_work(behaviour, idle_s):
     assert idle_after_ten_seconds(**behaviour) == idle_s
+
+
+@pytest.mark.parametrize(("cpu_share", "still_s"), [(1.0, 0), (0.0, 90)], ids=["after a build", "after sleeping"])
+def test_reaching_init_process_group_is_progress_only_straight_from_work(cpu_share, still_s):
+    clock = SimpleNamespace(now=0)
+    process = SimpleNamespace(main_thread_usage=lambda now: ThreadUsage(now, cpu_share * now, 0))
+    rank = Rank(process, RankIdentity("id", "job", 0, 2), lambda: clock.now)
+    for clock.now in range(91):
+        rank.on_heartbeat(Heartbeat(Phase.STARTING, stack_moves=clock.now))
+        rank.check_for_work({}, None)
+    rank.on_heartbeat(Heartbeat(Phase.STARTING, wait=Wait(WaitKind.INIT)))
+    assert rank.still_s == still_s
+    clock.now += 1
+    rank.on_heartbeat(Heartbeat(Phase.STARTING, wait=Wait(WaitKind.INIT)))
+    assert rank.still_s == still_s + 1
 
 
 def test_work_that_finished_out_of_order_in_a_group_now_gone_is_not_waited_for():

@@ -78,3 +78,9 @@ def test_a_rank_in_a_debugger_is_reported_and_left_alone(tmp_path):
         (tmp_path / "keyboard").write_text("continue\n")
         assert watcher.wait() == 0, watcher.stderr
     assert [(x["reason"], x["status"]) for x in watcher.incidents()] == [("debugger", "resolved")]
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_has_waited_for_another_ranks_build_gets_time_to_follow(tmp_path):
+    watcher = run(tmp_path, torchrun("builds_before_init.py", tmp_path, 15), "--stall-after", "2")
+    assert (watcher.process.returncode, watcher.incidents()) == (0, []), watcher.stderr

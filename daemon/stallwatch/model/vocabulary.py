@@ -108,6 +108,11 @@ class WaitKind(Word):
     MONITORED_BARRIER = "monitored_barrier"
     TRANSFER = "transfer"  # send, recv or a batch of them
 
+    @property
+    def creates_group(self) -> bool:
+        """No counter shows that a rank has reached such a call."""
+        return self in (WaitKind.INIT, WaitKind.NEW_GROUP)
+
 
 class Awaits(Word):
     """Whose work a waiting training thread depends on."""

@@ -28,6 +28,7 @@ from stallwatch.wire.codec import BadMessage
 SILENT_AFTER_S = 2.5
 MAX_GROUPS = 4096
 _STALLED_BEFORE_DUMP_S = 1.0
+_JUST_WORKED_S = 5.0
 _MISSED_POLLS = 2.5  # a watchdog thread that misses this many of its polls has stopped
 
 
@@ -189,7 +190,9 @@ class Rank:
         if len(heartbeat.counters) != len(heartbeat.groups) or len(heartbeat.lanes) > 4 * MAX_GROUPS:
             raise BadMessage("the counters do not match the groups")
         now = self._heard_at = self._clock()
-        if not self.has_not_moved_since(heartbeat):
+        # The other ranks may have been waiting for this one's work, such as a build, and need time to follow it.
+        has_arrived = heartbeat.wait and heartbeat.wait.kind.creates_group and not self.heartbeat.wait
+        if not self.has_not_moved_since(heartbeat) or (has_arrived and now - self._worked_at < _JUST_WORKED_S):
             self.work.end_wait(self.idle_s)
             self._moved_at = now
             self.work.reset()

@@ -248,5 +248,7 @@ def _quiet_s(verdict: Verdict, ranks: list[RankEvidence], job: JobSummary) -> fl
         # Unfinished work on a GPU does not block a rank, and a wait that was only guessed may not be one.
         late = {rank.rank for rank in ranks if rank.wait is None or rank.wait.kind is WaitKind.WORK}
     idle = (rank.idle_s for rank in ranks if rank.rank in late or not is_blocked(rank))
-    quiet_s = min([_still_s(verdict, ranks, job), *idle])
+    # The job's summary may not show yet that a rank has just gone from its work into creating a group.
+    arrived = (rank.still_s for rank in ranks if rank.wait and rank.wait.kind.creates_group)
+    quiet_s = min([_still_s(verdict, ranks, job), *idle, *arrived])
     return min(quiet_s, job.lost_s) if verdict.cause is Cause.LOST else quiet_s
