@@ -13,6 +13,7 @@ import torch.distributed as dist
 from common import init, ones, rank, wait_for_device
 
 LOADING_S = 4
+STEPS = 160  # long enough for several points in the chart of step times
 file, hang_s = Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else 3600
 began = file.with_suffix(".began")
 is_restart = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
@@ -21,7 +22,7 @@ optimizer = torch.optim.SGD([weight], lr=0.1)
 init()
 dist.all_reduce(ones(1))
 time.sleep(LOADING_S * is_restart)
-for step in range(60):
+for step in range(STEPS):
     if rank == 1 and step == 30 and not is_restart:
         began.write_text(str(time.time()))
         time.sleep(hang_s)
