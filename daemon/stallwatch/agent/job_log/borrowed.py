@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterable
 
+from stallwatch.agent.kernel.held import HeldDescriptor
 from stallwatch.agent.ranks import pidfd
 from stallwatch.runtime.job_log import write_message
 
@@ -19,7 +20,7 @@ def name_of_stderr(pid: int) -> str:
         return ""
 
 
-class BorrowedStderr:
+class BorrowedStderr(HeldDescriptor):
     """A copy of a job's descriptor. It shares the job's position in the file, and has only the job's rights to it.
 
     The reader of a pipe sees its end only once every copy is closed, so this must be kept for seconds at most.
@@ -27,7 +28,6 @@ class BorrowedStderr:
 
     def __init__(self, pids: Iterable[int], uid: int, name: str) -> None:
         """Takes it from the first of the user's processes whose standard error has that name. It may block."""
-        self._descriptor = -1
         for pid in pids:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 stack.callback(os.close, process := pidfd.open_process(pid))
@@ -39,14 +39,6 @@ class BorrowedStderr:
 
     def write(self, text: str) -> bool:
         return self._descriptor >= 0 and write_message(self._descriptor, text)
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
-
-    def __del__(self) -> None:
-        self.close()
 
 
 def _is_a_log(descriptor: int) -> bool:

@@ -10,30 +10,32 @@ import os
 import secrets
 from pathlib import PurePosixPath
 
+from stallwatch.agent.kernel.held import HeldDescriptor
+
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC
 _NAME = "error.json"
 
 
-class ErrorFile:
-    """One rank's error file. Its methods may block, and raise OSError."""
+class ErrorFile(HeldDescriptor):
+    """One rank's error file, reached through a descriptor of its folder. Its methods may block, and raise OSError."""
 
     def __init__(self, pid: int, uid: int, path: str) -> None:
         """Opens the folder while the rank runs, as the path means something only among the rank's own mounts."""
-        self._uid, self._folder = uid, -1
+        self._uid = uid
         *folders, name = PurePosixPath("/", path).parts[1:] or ("",)
         if name != _NAME or ".." in folders or "\0" in path:
             raise OSError(f"{path!r} is not the name of an error file")
-        self._folder = os.open(f"/proc/{pid}/root", _FOLDER)
+        self._descriptor = os.open(f"/proc/{pid}/root", _FOLDER)
         for part in folders:
-            parent, self._folder = self._folder, os.open(part, _FOLDER | os.O_NOFOLLOW, dir_fd=self._folder)
+            parent, self._descriptor = self._descriptor, os.open(part, _FOLDER | os.O_NOFOLLOW, dir_fd=self._descriptor)
             os.close(parent)
-        if os.fstat(self._folder).st_uid != uid:
+        if os.fstat(self._descriptor).st_uid != uid:
             raise PermissionError(f"the folder of {path!r} does not belong to the job's user")
 
     def write(self, message: str, unix_time: float) -> None:
         """Raises FileExistsError if the job has written its own."""
         details = {"py_callstack": message, "timestamp": str(int(unix_time))}
-        folder, draft = self._folder, f".stallwatch-{secrets.token_hex(4)}"
+        folder, draft = self._descriptor, f".stallwatch-{secrets.token_hex(4)}"
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o644, dir_fd=folder)
         try:
             with open(descriptor, "w") as file:
@@ -45,7 +47,3 @@ class ErrorFile:
             os.link(draft, _NAME, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
         finally:
             os.unlink(draft, dir_fd=folder)
-
-    def __del__(self) -> None:
-        if self._folder >= 0:
-            os.close(self._folder)

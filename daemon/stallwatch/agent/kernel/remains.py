@@ -5,6 +5,7 @@ import os
 import re
 
 from stallwatch.agent.kernel.descriptors import read_text
+from stallwatch.agent.kernel.held import HeldDescriptor
 from stallwatch.model import last_call
 
 
@@ -34,11 +35,10 @@ class MemoryEvents:
         return int(found[1]) if found else None
 
 
-class LastCallMemory:
+class LastCallMemory(HeldDescriptor):
     """The memory in which a hook keeps its rank's latest call. The descriptor is untrusted, so it is checked."""
 
     def __init__(self, descriptor_path: str) -> None:
-        self._descriptor = -1
         with contextlib.suppress(OSError):
             self._descriptor = os.open(descriptor_path, os.O_PATH | os.O_CLOEXEC)
             if os.readlink(f"/proc/self/fd/{self._descriptor}") != f"/memfd:{last_call.MEMORY_NAME} (deleted)":
@@ -50,11 +50,3 @@ class LastCallMemory:
                 return last_call.parse(memory.read(last_call.SIZE))
         except OSError:
             return None
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
-
-    def __del__(self) -> None:
-        self.close()

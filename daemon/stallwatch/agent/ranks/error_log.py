@@ -10,6 +10,7 @@ import os
 import re
 import stat
 
+from stallwatch.agent.kernel.held import HeldDescriptor
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.evidence import Failure
 from stallwatch.runtime.supervisor import Supervisor
@@ -24,11 +25,11 @@ READ_DEADLINE_S = 1.0  # the report of the rank's exit waits for it
 _CUDA_ERROR = rb"\[rank%d\]:\[E[^\n]{0,300}terminated with exception: (CUDA error: [A-Za-z ,-]{1,100})"
 
 
-class ErrorLog:
+class ErrorLog(HeldDescriptor):
     """One rank's standard error. Its methods may block, because the file may be on a network file system."""
 
     def __init__(self, descriptor_path: str) -> None:
-        self._descriptor, self._start = -1, 0
+        self._start = 0
         with contextlib.suppress(OSError):
             # With O_PATH, a pipe does not gain a reader or a writer.
             self._descriptor = os.open(descriptor_path, os.O_PATH | os.O_CLOEXEC)
@@ -45,14 +46,6 @@ class ErrorLog:
         except OSError:
             return None
         return Failure("DistBackendError", found[1].decode()) if found else None
-
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class ErrorLogs:
