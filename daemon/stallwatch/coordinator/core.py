@@ -100,6 +100,8 @@ class Coordinator:
         # Withdrawn ranks come first, as another process in the same report may take over their number.
         for status in sorted(report.ranks, key=lambda status: not status.withdrawn):
             self.registry.update(agent, status)
+        for folded in report.folded:
+            self.registry.update_folded(agent, folded)
         for each in report.weight_checks:
             if (process := agent.processes.get(each.process)) and (monitor := self.monitors.get(process.job)):
                 for check in each.checks:

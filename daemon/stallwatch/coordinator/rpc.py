@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -17,7 +16,8 @@ from stallwatch.coordinator.jobs.attempt import AgentConnection
 from stallwatch.coordinator.relay import RelayedQueries, RelayPolicy
 from stallwatch.model.cluster import Answer, Command, FromAgent, ToAgent
 from stallwatch.model.text import printable
-from stallwatch.wire import codec, remote, versions
+from stallwatch.wire import codec, folding, remote, versions
+from stallwatch.wire.copying import copier
 from stallwatch.wire.credentials import BadCredentials, Credentials, TokenCheck, bearer
 from stallwatch.wire.endpoints import HEALTH_CHECK, JOIN, MAX_AGENT_MESSAGE_PARTS, CannotListen
 from stallwatch.wire.throttle import Throttle
@@ -29,6 +29,7 @@ MAX_NODE_NAME = 253
 MAX_QUEUED_COMMANDS = 2048
 MESSAGES_PER_S = 200
 BUSY_SHARE = 0.1
+_numbered, _with_evidence = copier(Command, "id"), copier(Answer, "evidence", "folded_evidence")
 
 
 class _AgentStream:
@@ -46,7 +47,7 @@ class _AgentStream:
 
     async def request(self, command: Command) -> Answer:
         number = self._last_id = self._last_id + 1
-        if self._writer.done() or not self.send(ToAgent(replace(command, id=number))):
+        if self._writer.done() or not self.send(ToAgent(_numbered(command, number))):
             raise ConnectionError("the agent is gone, or does not read")
         question = self._questions[number] = asyncio.get_running_loop().create_future()
         try:
@@ -76,7 +77,7 @@ class _AgentStream:
         """Tells the agent how often it may report. The message is also its sign that the coordinator is alive."""
         if abs(gap_s - self._gap_s) > gap_s / 4 or time.monotonic() - self._sent_at > remote.IDLE_MESSAGE_S:
             self._gap_s = gap_s
-            self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL, answers_queries=True))
+            self.send(ToAgent(report_gap_s=gap_s, protocol=versions.PROTOCOL, answers_queries=True, reads_folds=True))
 
     def deliver_answer(self, number: int, answer: Answer | None) -> None:
         if (question := self._questions.get(number)) and not question.done():
@@ -160,7 +161,7 @@ class _Service(grpc.GenericRpcHandler):
                     coordinator.on_report(agent, message.report)
                     link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
                 if message.answer:
-                    link.deliver_answer(message.answer.id, versions.from_peer(message.answer, protocol))
+                    link.deliver_answer(message.answer.id, versions.from_peer(_unfolded(message.answer), protocol))
                 if message.query:
                     queries.start(message.query)
                 if message.wants_to_leave and exiting is None:
@@ -177,6 +178,12 @@ class _Service(grpc.GenericRpcHandler):
     async def _allow_agent_exit(self, agent: AgentConnection, link: _AgentStream) -> None:
         await self._coordinator.wait_until_not_needed(agent)
         link.send(ToAgent(may_leave=True))
+
+
+def _unfolded(answer: Answer) -> Answer:
+    if not answer.folded_evidence:
+        return answer
+    return _with_evidence(answer, (*answer.evidence, *folding.unfold_evidence(answer.folded_evidence)), ())
 
 
 def _read_greeting(data: bytes) -> tuple[str, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import LoaderPass, RankEvidence, Source, Thread
 from stallwatch.model.fitness import Fitness
+from stallwatch.model.folding import FoldedEvidence, FoldedStatuses
 from stallwatch.model.frames import Frame, Stack
 from stallwatch.model.heartbeat import SequenceCounter
 from stallwatch.model.incident import JobWarning
@@ -130,6 +131,7 @@ class NodeReport:
     leaving: bool = False  # the agent is shutting down in good order
     state: NodeState | None = None  # sent when new
     weight_checks: tuple[RankChecks, ...] = ()
+    folded: tuple[FoldedStatuses, ...] = ()  # ranks that are not in `ranks`
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,6 +275,8 @@ class Answer:
     weight_traces: tuple[WeightTrace, ...] = ()
     stacks: tuple[RankStack, ...] = ()
     ras: RasStatus | None = None
+    folded_statuses: tuple[FoldedStatuses, ...] = ()
+    folded_evidence: tuple[FoldedEvidence, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -297,3 +301,4 @@ class ToAgent:
     protocol: int = 0  # in the first message
     reply: QueryReply | None = None
     answers_queries: bool = False  # in the first message
+    reads_folds: bool = False  # in the first message

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
@@ -15,8 +15,18 @@ import grpc
 from stallwatch.agent.blocking import run_unless_hung
 from stallwatch.agent.commands import always_answer
 from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.agent.uplink.folder import RankFolder
 from stallwatch.agent.uplink.relay import Relay
-from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, FromAgent, NodeReport, RankStatus, ToAgent
+from stallwatch.model.cluster import (
+    STILL_AFTER_S,
+    Answer,
+    CollectEvidence,
+    Command,
+    FromAgent,
+    NodeReport,
+    RankStatus,
+    ToAgent,
+)
 from stallwatch.model.queries import Query, QueryReply
 from stallwatch.model.text import printable
 from stallwatch.runtime.supervisor import Supervisor
@@ -77,6 +87,7 @@ class RemoteUplink:
         self._reported: dict[str, object] = {}  # the essentials of each status in the last report
         self._protocol = versions.FIRST  # the coordinator's
         self._answers_queries = False
+        self._folder: RankFolder | None = None  # for a coordinator that reads folds
         self._relay = Relay(address, self._send_query)
 
     @property
@@ -91,7 +102,7 @@ class RemoteUplink:
         if self._call and time.monotonic() - self._heard_at > SILENCE_S:
             self._call.cancel()
         self._reported_at, self._reported = time.monotonic(), {x.process: _essentials(x) for x in report.ranks}
-        await self._send(self._call, FromAgent(report=report))
+        await self._send(self._call, FromAgent(report=self._folder.report(report) if self._folder else report))
 
     async def ask(self, query: Query) -> QueryReply:
         """The coordinator's reply to a user's query, or why there is none."""
@@ -182,6 +193,7 @@ class RemoteUplink:
             self._agent.resend()
             self._call, self.problem, self._protocol = call, "", message.protocol
             self._answers_queries = message.answers_queries
+            self._folder = RankFolder() if message.reads_folds else None
         if message.reply:
             self._relay.on_reply(message.reply)
         if message.report_gap_s > 0:
@@ -197,13 +209,17 @@ class RemoteUplink:
 
     async def _execute(self, call: Any, command: Command) -> None:
         answer = await always_answer(command, self._agent.execute(command), self._supervisor)
-        await self._send(call, FromAgent(answer=replace(answer, statuses=self._without_repeats(answer.statuses))))
+        await self._send(call, FromAgent(answer=self._shortened(answer, command.look)))
 
-    def _without_repeats(self, statuses: tuple[RankStatus, ...]) -> tuple[RankStatus, ...]:
+    def _shortened(self, answer: Answer, look: CollectEvidence | None) -> Answer:
         """Leaves out of an answer what reports say: identities, groups, and statuses that were only just reported."""
         known = self._reported if time.monotonic() - self._reported_at < 2 * self.report_gap_s else {}
-        changed = (status for status in statuses if known.get(status.process) != _essentials(status))
-        return tuple(replace(status, identity=None, groups_changed=False, groups=()) for status in changed)
+        changed = [status for status in answer.statuses if known.get(status.process) != _essentials(status)]
+        if not (look and self._folder and self._folder.is_of_large_job(look.processes)):
+            return replace(answer, statuses=_without_identities(changed))
+        # A fold is cheap to read only if it has the same ranks as the last one.
+        statuses = _without_identities(answer.statuses if changed else ())
+        return self._folder.answer(replace(answer, statuses=statuses), with_evidence=not look.detail)
 
     async def _send(self, call: Any, message: FromAgent) -> None:
         """Sends a message on `call`, or drops it if that connection has ended. A new one starts with a full report."""
@@ -231,6 +247,10 @@ class RemoteUplink:
             await asyncio.wait([task], timeout=deadline_s)
         finally:
             task.cancel()
+
+
+def _without_identities(statuses: Iterable[RankStatus]) -> tuple[RankStatus, ...]:
+    return tuple(replace(status, identity=None, groups_changed=False, groups=()) for status in statuses)
 
 
 def _essentials(status: RankStatus) -> object:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
@@ -20,6 +20,7 @@ from stallwatch.coordinator.speed.detector import SpeedDetector
 from stallwatch.coordinator.speed.history import History, Run
 from stallwatch.coordinator.speed.rate import pattern_length
 from stallwatch.model.cluster import RankStatus
+from stallwatch.model.folding import LARGE_JOB
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.vocabulary import WarningKind
 from stallwatch.runtime.supervisor import Supervisor
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 TASK_NAME = "detectors"
 CHECK_EVERY_S = 2.0
+RANKS_CHECKED_PER_S, LONGEST_CHECK_GAP_S = 500, 60.0  # a larger job is checked less often, in proportion
+RANKS_PER_TURN, TURN_S, INSPECTION_POLL_S = 1024, 0.005, 1.0
 SMALL_JOB = 64  # ranks
 # Reading entries with their frames holds each rank's GIL, so the gap doubles, and is longer where reading is slow.
 FIRST_READ_S, MIN_READ_GAP_S, MAX_READ_GAP_S, MAX_READING_SHARE = 6.0, 22.0, 1800.0, 0.0001
@@ -66,20 +69,52 @@ class Detectors:
     def straggler_costs(self) -> Mapping[int, float]:
         return {**self.stragglers.current, **self.speed.suspects.costs}
 
-    def live_statuses(self) -> dict[int, RankStatus]:
-        return {rank: process.status for rank, process in self._job.ranks.items() if not process.status.ended}
-
     def check(self, now: float) -> None:
-        is_due = now - self._checked_at >= CHECK_EVERY_S
-        # A short epoch can be over within two seconds, so a small job's loaders are compared at every report.
-        if is_due or self._job.world_size <= SMALL_JOB:
-            statuses = {rank: process.status for rank, process in self._job.ranks.items()}
-            self._warn(WarningKind.UNEVEN_DATA, self._loaders.observe(statuses))
-        if not is_due:
-            return
-        self._checked_at, live = now, self.live_statuses()
+        if now - self._checked_at >= self._check_every_s:
+            self._checked_at = now
+            if self._job.world_size > LARGE_JOB:
+                self._start(self._check_in_turns)
+            else:
+                list(self._checks(now, self._statuses()))
+        elif self._job.world_size <= SMALL_JOB:
+            # A short epoch can be over within two seconds, so a small job's loaders are compared at every report.
+            self._warn(WarningKind.UNEVEN_DATA, self._loaders.observe(self._statuses()))
+
+    @property
+    def _check_every_s(self) -> float:
+        return min(max(CHECK_EVERY_S, self._job.world_size / RANKS_CHECKED_PER_S), LONGEST_CHECK_GAP_S)
+
+    def _statuses(self) -> dict[int, RankStatus]:
+        return {rank: process.status for rank, process in self._job.ranks.items()}
+
+    async def _statuses_in_turns(self) -> dict[int, RankStatus]:
+        statuses = {}
+        for count, (rank, process) in enumerate(list(self._job.ranks.items()), 1):
+            statuses[rank] = process.status
+            if count % RANKS_PER_TURN == 0:
+                await self._give_way()
+        return statuses
+
+    async def _check_in_turns(self) -> None:
+        """Checking a large job takes seconds, in which reports must be read, and a hang must not be kept waiting."""
+        statuses = await self._statuses_in_turns()
+        for _ in self._checks(self._clock(), statuses):
+            await self._give_way()
+
+    async def _give_way(self) -> None:
+        await asyncio.sleep(TURN_S)
+        while self._job.inspections:
+            await asyncio.sleep(INSPECTION_POLL_S)
+
+    def _checks(self, now: float, statuses: Mapping[int, RankStatus]) -> Iterator[None]:
+        """Yields between two detectors."""
+        self._warn(WarningKind.UNEVEN_DATA, self._loaders.observe(statuses))
+        live = _live(statuses)
+        yield
         self._warn(WarningKind.STRAGGLER, self.stragglers.observe(now, live))
+        yield
         self._warn(WarningKind.SLOW, ((-1, message) for message in self.speed.observe(now, live)))
+        yield
         self._warn_diverged(self.replicas.observe(now, live, self.speed.rate.step_s()))
         if not self.speed.rate.each_s():
             return
@@ -116,10 +151,12 @@ class Detectors:
 
     async def _profile(self) -> None:
         # `check` is not called while the job has an incident, and profiles stop with it.
-        while self._clock() - self._checked_at < 3 * CHECK_EVERY_S and (seconds := self.speed.wanted_s(self._clock())):
-            before = self.live_statuses()
+        while self._clock() - self._checked_at < 3 * self._check_every_s and (
+            seconds := self.speed.wanted_s(self._clock())
+        ):
+            before = _live(await self._statuses_in_turns())
             ranks = await self.measurer.profile(seconds)
-            now, after = self._clock(), self.live_statuses()
+            after, now = _live(await self._statuses_in_turns()), self._clock()
             moved = sum(x.progress != before[rank].progress for rank, x in after.items() if rank in before)
             for each in self.speed.add_profile(now, ranks, after, has_moved=2 * moved > len(after)):
                 if self.stragglers.should_warn(now, each.rank, each.cost):
@@ -135,7 +172,7 @@ class Detectors:
 
     async def _read_calls(self) -> None:
         """Of a large job, it reads the rank that gives the step time, and a different share of the rest each time."""
-        rate, live = self.speed.rate, sorted(self.live_statuses())
+        rate, live = self.speed.rate, sorted(rank for rank, x in self._job.ranks.items() if not x.basics.ended)
         shares = math.ceil(len(live) / MAX_READ_RANKS) or 1
         chosen = {rate.rank, *(live[self._reads % shares :: shares] if self.replicas.is_on else ())}
         gap_s = min(MAX_READ_GAP_S, MIN_READ_GAP_S * 2 ** min(self._reads, 16))
@@ -177,3 +214,7 @@ class Detectors:
         job = self._job
         for rank, message in found:
             self._services.warn(JobWarning(kind, message, job.name, job.id, rank, job.owner_uid))
+
+
+def _live(statuses: Mapping[int, RankStatus]) -> dict[int, RankStatus]:
+    return {rank: status for rank, status in statuses.items() if not status.ended}

@@ -1,9 +1,8 @@
 """Asks a job's agents to measure its ranks, and keeps only the answers that each agent is entitled to give."""
 
-import asyncio
 from collections.abc import Callable, Collection, Iterator
 
-from stallwatch.coordinator.evidence.collector import ANSWER_S, ENTRY_BUDGET, ask_one, keys_of, watched_by_agent
+from stallwatch.coordinator.evidence.collector import ANSWER_S, ENTRY_BUDGET, ask_each, keys_of, watched_by_agent
 from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.model.cluster import Answer, Command
 from stallwatch.model.evidence import RankEvidence
@@ -50,7 +49,7 @@ class Measurer:
     ) -> Iterator[tuple[set[int], Answer]]:
         """Each answer, with the ranks that its agent was asked about."""
         known = (self._job.ranks.get(rank) for rank in ranks)
-        by_agent = watched_by_agent((x for x in known if x and x.status.totals and not x.status.ended), self._clock())
-        answers = await asyncio.gather(*(ask_one(x, command(keys_of(own)), deadline_s) for x, own in by_agent.items()))
+        by_agent = watched_by_agent((x for x in known if x and not x.basics.ended and x.status.totals), self._clock())
+        answers = await ask_each(((agent, command(keys_of(own))) for agent, own in by_agent.items()), deadline_s)
         asked = ({process.identity.rank for process in own} for own in by_agent.values())
         return ((own, answer) for own, answer in zip(asked, answers, strict=True) if answer)

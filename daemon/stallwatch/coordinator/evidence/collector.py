@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
+from typing import Any, TypeVar
 
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
 from stallwatch.coordinator.jobs.registry import Registry
@@ -12,6 +14,8 @@ from stallwatch.incidents.record import MissingCode, MissingDump
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, CollectEvidence, Command, Digest, Sample, SaveDumps
 from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.vocabulary import Presence
+from stallwatch.wire.codec import BadMessage
+from stallwatch.wire.copying import copier
 
 ANSWER_S = 12.0
 DUMP_S = 30.0
@@ -21,6 +25,10 @@ _MANY_NODES = 16
 ENTRY_BUDGET = 32_768  # for one inspection of a whole job
 MIN_ENTRIES, MAX_ENTRIES = 4, 2000  # for one rank
 MAX_SOURCE_BYTES = 8 << 20
+_NODES_PER_TURN = 64
+_for_node = copier(CollectEvidence, "processes", "max_entries")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,23 +50,26 @@ class EvidenceCollector:
         """Evidence on these ranks, or on all. A rank whose agent does not answer is described from its last report."""
         job = self._job
         processes, asked_at = self._processes(ranks), self._clock()
-        generations = {process.identity.rank: process.status.generation for process in processes}
+        generations = {process.identity.rank: process.basics.generation for process in processes}
         max_entries = max(request.max_entries, MIN_ENTRIES, min(MAX_ENTRIES, ENTRY_BUDGET // max(len(processes), 1)))
-        answers = await self._ask(
-            processes,
-            lambda own: Command(look=replace(request, processes=keys_of(own), max_entries=max_entries)),
-            ANSWER_S,
-        )
+        job.inspections += 1
+        try:
+            answers = await self._ask(
+                processes, lambda own: Command(look=_for_node(request, keys_of(own), max_entries)), ANSWER_S
+            )
+        finally:
+            job.inspections -= 1
         found: dict[int, RankEvidence] = {}
         sources: dict[str, str] = {}
         source_bytes = 0
+        is_well_formed: dict[tuple[int, int], bool] = {}  # folded ranks share their entries
         for agent, answer in answers.items():
-            for status in answer.statuses:
-                if status.process in agent.processes:
-                    self._registry.update(agent, status)
-            for evidence in filter(_is_well_formed, answer.evidence):
+            for evidence in answer.evidence:
+                if (key := (id(evidence.entries), len(evidence.groups))) not in is_well_formed:
+                    is_well_formed[key] = all(0 <= entry.group < len(evidence.groups) for entry in evidence.entries)
                 # A rank that has called init_process_group again meanwhile cannot be compared with the others.
-                if self._is_own(agent, evidence.rank) and evidence.generation == generations.get(evidence.rank):
+                is_comparable = is_well_formed[key] and evidence.generation == generations.get(evidence.rank)
+                if is_comparable and self._is_own(agent, evidence.rank):
                     found[evidence.rank] = evidence
             for source in answer.sources:
                 if source.file not in sources:
@@ -98,6 +109,14 @@ class EvidenceCollector:
             missing[rank] = MissingDump(rank=rank, reason=reason, code=code)
         return CollectedDumps(data, missing, more_on_nodes=len(wanted) < self._job.world_size)
 
+    def _take_statuses(self, agent: AgentConnection, answer: Answer) -> None:
+        """At once, because their ages count from the moment at which they are taken in."""
+        for status in answer.statuses:
+            if status.process in agent.processes:
+                self._registry.update(agent, status)
+        for folded in answer.folded_statuses:
+            self._registry.update_folded(agent, folded)
+
     def _is_own(self, agent: AgentConnection, rank: int) -> bool:
         process = self._job.ranks.get(rank)
         return process is not None and process.agent is agent
@@ -114,14 +133,16 @@ class EvidenceCollector:
 
         async def ask(agent: AgentConnection, own: list[RankProcess]) -> None:
             try:
-                answers[agent] = await agent.link.request(command(own))
+                answer = await agent.link.request(command(own))
                 agent.missed_last_deadline = False
-            except ConnectionError:
+                self._take_statuses(agent, answer)
+                answers[agent] = answer
+            except (ConnectionError, BadMessage):
                 pass
 
         if not by_agent:
             return {}
-        tasks = {agent: asyncio.create_task(ask(agent, own)) for agent, own in by_agent.items()}
+        tasks = dict(zip(by_agent, await start_in_turns(starmap(ask, by_agent.items())), strict=True))
         # A request stays open after we have gone on, so that we notice when a slow node has caught up.
         unanswered = dict(tasks)
         for agent, task in tasks.items():
@@ -149,7 +170,22 @@ def watched_by_agent(processes: Iterable[RankProcess], now: float) -> dict[Agent
 
 def keys_of(processes: Iterable[RankProcess]) -> tuple[str, ...]:
     """The names by which commands refer to processes."""
-    return tuple(process.status.process for process in processes)
+    return tuple(process.basics.process for process in processes)
+
+
+async def start_in_turns(work: Iterable[Coroutine[Any, Any, T]]) -> list[asyncio.Task[T]]:
+    """Starts a task for each node, a few at a time. Thousands at once would hold up everything else for seconds."""
+    tasks: list[asyncio.Task[T]] = []
+    for each in work:
+        tasks.append(asyncio.create_task(each))
+        if len(tasks) % _NODES_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return tasks
+
+
+async def ask_each(commands: Iterable[tuple[AgentConnection, Command]], deadline_s: float) -> list[Answer | None]:
+    """As `ask_one`, for many agents."""
+    return await asyncio.gather(*await start_in_turns(ask_one(*each, deadline_s) for each in commands))
 
 
 async def ask_one(agent: AgentConnection, command: Command, deadline_s: float) -> Answer | None:
@@ -182,12 +218,8 @@ async def _wait_for_all_but(slowest: int, tasks: list[asyncio.Task[None]]) -> No
     await enough.wait()
 
 
-def _is_well_formed(evidence: RankEvidence) -> bool:
-    return all(0 <= entry.group < len(evidence.groups) for entry in evidence.entries)
-
-
 def _is_likely_culprit(process: RankProcess) -> bool:
-    return process.status.silent or not process.status.waiting
+    return process.basics.silent or not process.is_waiting
 
 
 def _no_answer(process: RankProcess) -> str:

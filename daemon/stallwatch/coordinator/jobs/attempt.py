@@ -2,17 +2,21 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Protocol
 
+from stallwatch.coordinator.jobs.folds import LatestFold
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.model.cluster import STILL_AFTER_S, Answer, Command, NodeState, RankIdentity, RankStatus
+from stallwatch.model.folding import FoldedStatuses
 from stallwatch.model.owner import Owner
 from stallwatch.model.vocabulary import OnIncident, Phase, Presence
 
 LOST_AFTER_S = 15.0
 OVERLAP_SLACK_S = 0.5  # a process's age is out of date by the time that its message took
 MAX_SUMMARY_AGE_S = 2.0
+_ORDINARY = RankStatus("")
 
 
 class AgentLink(Protocol):
@@ -35,6 +39,17 @@ class AgentConnection:
     has_refused_ranks: bool = False  # the registry had no room for them
     state: NodeState = field(default_factory=NodeState)
     processes: dict[str, "RankProcess"] = field(default_factory=dict)
+    folds: dict[tuple[str, ...], "Fold"] = field(default_factory=dict)  # by their processes
+
+
+@dataclass(eq=False, slots=True)
+class Fold:
+    """Ranks of one attempt that their agent reports as one."""
+
+    job: "JobAttempt"
+    agent: AgentConnection
+    members: tuple["RankProcess", ...]
+    latest: LatestFold
 
 
 @dataclass(eq=False, slots=True)
@@ -44,15 +59,36 @@ class RankProcess:
     job: "JobAttempt"
     agent: AgentConnection
     identity: RankIdentity
-    status: RankStatus
-    heard_at: float
+    # Its last status outside a fold. That is quick to read, and its key, phase and generation are up to date, as is
+    # whether it is silent, stopped, told to end, failed or ended. For all else, use `status`.
+    basics: RankStatus
+    basics_at: float
     started_at: float
     ended_at: float | None = None
+    fold: Fold | None = None
+
+    @property
+    def status(self) -> RankStatus:
+        """For a folded rank this reads the node's whole report, so avoid it in frequent loops over all ranks."""
+        fold = self.fold
+        return self.basics if fold is None else fold.latest.status_of(self.basics)
+
+    @property
+    def heard_at(self) -> float:
+        fold = self.fold
+        return self.basics_at if fold is None else fold.latest.heard_at
+
+    @property
+    def is_waiting(self) -> bool:
+        fold = self.fold
+        if fold and fold.latest.sums.waiting in (0, len(fold.members)):
+            return fold.latest.sums.waiting > 0
+        return self.status.waiting
 
     def presence(self, now: float) -> Presence:
         if self.agent.has_left:
             return Presence.UNWATCHED
-        is_heard = self.agent.connected and (self.status.ended or now - self.heard_at < LOST_AFTER_S)
+        is_heard = self.agent.connected and (self.basics.ended or now - self.heard_at < LOST_AFTER_S)
         return Presence.WATCHED if is_heard else Presence.LOST
 
 
@@ -66,6 +102,10 @@ class JobAttempt:
         self.owner_uid, self.owner = identity.owner_uid, identity.owner or Owner()
         self.hard_limit = identity.hard_limit
         self.ranks: dict[int, RankProcess] = {}
+        # Each rank is in one of these two.
+        self.singles: set[RankProcess] = set()
+        self.folds: set[Fold] = set()
+        self.inspections = 0  # that are under way
         self.known_since = self.last_rank_added_at = now
         # When its processes started and ended.
         self.first_start = self.last_start = now - identity.age_s
@@ -90,6 +130,7 @@ class JobAttempt:
 
     def add(self, process: RankProcess) -> None:
         self.ranks[process.identity.rank] = process
+        self.singles.add(process)
         if process.identity.owner_uid != self.owner_uid:
             self.owner_uid = None  # so that nobody gains a job by reporting one of its ranks
         if (owner := process.identity.owner) and owner != self.owner:  # some agents may be too old to send it
@@ -126,7 +167,7 @@ class JobAttempt:
 
     def recovers_itself(self) -> bool:
         """Whether the job gets over the loss of a rank: through a library, or by forming its process group again."""
-        statuses = [process.status for process in self.ranks.values()]
+        statuses = [process.basics for process in self.ranks.values()]
         lost_in = min(
             (status.generation for status in statuses if status.ended and status.generation), default=math.inf
         )
@@ -134,11 +175,15 @@ class JobAttempt:
 
     def has_crashed(self) -> bool:
         """Whether a rank has failed, and the first rank to end had not been told to."""
-        ended = [(x.ended_at, x.status.told_to_end) for x in self.ranks.values() if x.ended_at is not None]
-        return bool(ended) and not min(ended)[1] and any(process.status.failed for process in self.ranks.values())
+        ended = [(x.ended_at, x.basics.told_to_end) for x in self.ranks.values() if x.ended_at is not None]
+        return bool(ended) and not min(ended)[1] and any(process.basics.failed for process in self.singles)
 
     def has_live_ranks(self) -> bool:
-        return any(not process.status.ended for process in self.ranks.values())
+        return bool(self.folds) or any(not process.basics.ended for process in self.singles)
+
+    def least_collectives(self) -> int | None:
+        """How many collectives the rank with the fewest has called."""
+        return min((numbers.collectives for _, _, _, _, numbers, _, _ in self._rows()), default=None)
 
     def recent_summary(self, now: float) -> JobSummary:
         """For pages and metrics. Summing up a large job takes long, so the monitor's latest summary is used."""
@@ -149,38 +194,40 @@ class JobAttempt:
         live = reachable = failed = stopped = silent = progress = joined = told = 0
         moved_at = worked_at = lost_at = -math.inf
         waiting = ever_told = False
-        confirmed_still_s = longest_still_s = waited_s = timeout_s = share = 0.0
+        confirmed_still_s = longest_still_s = 0.0
+        nearest = (-1.0, 0.0, 0.0)  # the wait closest to its timeout: the share used, minus the timeout, and its length
         starting, heard_since = Phase.STARTING, now - LOST_AFTER_S
-        for process in self.ranks.values():
-            status, agent = process.status, process.agent
-            progress += status.progress
-            failed += status.failed
-            joined += status.phase is not starting
-            live += not status.ended
-            ever_told = ever_told or status.told_to_end
-            # RankProcess.presence, written out, because this loop runs over every rank twice a second.
+        for count, agent, heard_at, state, numbers, most_still_s, waiting_still_s in self._rows():
+            progress += numbers.progress
+            failed += state.failed
+            joined += count * (state.phase is not starting)
+            live += count * (not state.ended)
+            ever_told = ever_told or state.told_to_end
+            # RankProcess.presence, written out, because this loop runs over the whole job at every tick.
             if agent.has_left:
                 continue
-            if not agent.connected or (process.heard_at <= heard_since and not status.ended):
-                lost_at = max(lost_at, process.heard_at)
+            if not agent.connected or (heard_at <= heard_since and not state.ended):
+                lost_at = max(lost_at, heard_at)
                 continue
-            if status.ended:
+            if state.ended:
                 continue
-            reachable += 1
-            stopped += status.stopped
-            silent += status.silent
-            told += status.told_to_end
-            report_age_s = now - process.heard_at
-            moved_at = max(moved_at, process.heard_at - status.still_s)
-            worked_at = max(worked_at, process.heard_at - status.idle_s)
-            if status.still_s >= STILL_AFTER_S:
-                confirmed_still_s = max(confirmed_still_s, status.still_s + report_age_s)
-            if status.waiting:
+            reachable += count
+            stopped += state.stopped
+            silent += state.silent
+            told += state.told_to_end
+            if (at := heard_at - numbers.still_s) > moved_at:
+                moved_at = at
+            if (at := heard_at - numbers.idle_s) > worked_at:
+                worked_at = at
+            if most_still_s >= STILL_AFTER_S:
+                confirmed_still_s = max(confirmed_still_s, most_still_s + now - heard_at)
+            if numbers.waiting:
                 waiting = True
-                longest_still_s = max(longest_still_s, status.still_s)
-                if status.timeout_s > 0 and status.waited_s / status.timeout_s >= share:
-                    share, timeout_s = status.waited_s / status.timeout_s, status.timeout_s
-                    waited_s = status.waited_s + (report_age_s if status.waited_s >= STILL_AFTER_S else 0)
+                if waiting_still_s > longest_still_s:
+                    longest_still_s = waiting_still_s
+                if numbers.timeout_s > 0 and (share := numbers.waited_s / numbers.timeout_s) >= nearest[0]:
+                    age_s = now - heard_at if numbers.waited_s >= STILL_AFTER_S else 0.0
+                    nearest = max(nearest, (share, -numbers.timeout_s, numbers.waited_s + age_s))
         # The time between two reports does not show that the job has stopped. At least one rank must have said so.
         still_s = min(now - moved_at, confirmed_still_s)
         summary = JobSummary(
@@ -196,8 +243,8 @@ class JobAttempt:
             idle_s=min(now - worked_at, still_s),
             waiting=waiting,
             longest_still_s=longest_still_s,
-            waited_s=waited_s,
-            timeout_s=timeout_s,
+            waited_s=nearest[2],
+            timeout_s=abs(nearest[1]),
             lost_s=now - lost_at if math.isfinite(lost_at) else 0.0,
             joined=joined == len(self.ranks),
             distributed=len(self.ranks) == self.world_size or any(x.identity.confirmed for x in self.ranks.values()),
@@ -215,6 +262,18 @@ class JobAttempt:
         )
         self._last_summary = now, summary
         return summary
+
+    def _rows(
+        self,
+    ) -> Iterator[tuple[int, AgentConnection, float, RankStatus, RankStatus | FoldedStatuses, float, float]]:
+        """For each single rank and each fold: how many ranks it is, its agent, when it was heard, its state, its
+        numbers, and the longest that any of its ranks, and any of its waiting ranks, has been still."""
+        for process in self.singles:
+            status = process.basics
+            yield 1, process.agent, process.basics_at, status, status, status.still_s, status.still_s
+        for fold in self.folds:
+            sums, heard_at = fold.latest.sums, fold.latest.heard_at
+            yield len(fold.members), fold.agent, heard_at, _ORDINARY, sums, sums.longest_still_s, sums.waiting_still_s
 
     def _progress_of(self, rank: int) -> int | None:
         return self.ranks[rank].status.progress if rank in self.ranks else None

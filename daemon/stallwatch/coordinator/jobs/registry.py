@@ -6,14 +6,16 @@ Nothing here is stored. After a restart of the coordinator, the agents' reports 
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice, pairwise
 
-from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, RankProcess
-from stallwatch.model.cluster import RankIdentity, RankStatus
+from stallwatch.coordinator.jobs.attempt import AgentConnection, Fold, JobAttempt, RankProcess
+from stallwatch.coordinator.jobs.folds import LatestFold, with_groups
+from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
+from stallwatch.model.folding import FoldedStatuses
 from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import Presence
+from stallwatch.wire.folding import unfold_statuses
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,7 @@ class Registry:
                 return  # one node may not report the ranks of another
             if identity is None:
                 return  # a late message on a connection that has been replaced
+            self._unfold(process)
             process.agent.processes.pop(status.process, None)
             process.agent, agent.processes[status.process] = agent, process
         if process and (
@@ -79,27 +82,61 @@ class Registry:
             process = None if identity is None or status.withdrawn else self._add_process(agent, identity, status, now)
             if process is None:
                 return
-        groups = status.groups if status.groups_changed else process.status.groups
-        if len(status.counters) != len(groups):
-            # An answer can arrive before the report that names a new group.
-            status = replace(status, groups=process.status.groups, counters=process.status.counters)
-            if len(status.counters) != len(status.groups):
-                status = replace(status, groups=(), counters=())
-        elif groups is not status.groups:
-            # dataclasses.replace would double the cost of a report. Nobody else holds this status yet.
-            object.__setattr__(status, "groups", groups)
-        process.status, process.heard_at, process.identity = status, now, identity or process.identity
+        self._unfold(process)
+        process.basics, process.basics_at = with_groups(status, process.basics), now
+        process.identity = identity or process.identity
         job = process.job
         if status.ended and process.ended_at is None:
             process.ended_at = now - status.ended_s
             job.first_end = process.ended_at if job.first_end is None else min(job.first_end, process.ended_at)
         job.changed.set()
 
+    def update_folded(self, agent: AgentConnection, folded: FoldedStatuses) -> None:
+        """Does what `update` would do with each status. Raises BadMessage."""
+        fold, latest = agent.folds.get(folded.processes), LatestFold(folded, self._clock())
+        before = fold.latest.sums if fold else None
+        if (
+            fold
+            and before
+            and (before.generation, before.recovers_itself) == (folded.generation, folded.recovers_itself)
+        ):
+            fold.latest = latest
+            # That the job still moves can wait for the monitor's next regular tick.
+            if max(before.longest_still_s, folded.longest_still_s) >= STILL_AFTER_S:
+                fold.job.changed.set()
+            return
+        for status in unfold_statuses(folded):
+            self.update(agent, status)
+        members = tuple(dict.fromkeys(filter(None, map(agent.processes.get, folded.processes))))
+        if len(members) == len(folded.processes) and len({process.job for process in members}) == 1:
+            job = members[0].job
+            job.folds.add(fold := Fold(job, agent, members, latest))
+            agent.folds[folded.processes] = fold
+            job.singles.difference_update(members)
+            for process in members:
+                process.fold = fold
+
+    def _unfold(self, process: RankProcess) -> None:
+        """Makes single ranks of the process and of all that are folded with it."""
+        if fold := process.fold:
+            for member in fold.members:
+                member.basics, member.basics_at = member.status, member.heard_at
+            self._end_fold(fold)
+
+    def _end_fold(self, fold: Fold) -> None:
+        del fold.agent.folds[fold.latest.sums.processes]
+        fold.job.folds.remove(fold)
+        fold.job.singles.update(fold.members)
+        for member in fold.members:
+            member.fold = None
+
     def remove(self, job: JobAttempt) -> None:
+        for fold in list(job.folds):
+            self._end_fold(fold)
         for process in list(job.ranks.values()):
             self._remove_process(process)
-            if process.status.ended or job.superseded:
-                self._former[process.status.process] = None
+            if process.basics.ended or job.superseded:
+                self._former[process.basics.process] = None
         for key in list(islice(self._former, max(0, len(self._former) - MAX_REMEMBERED_PROCESSES))):
             del self._former[key]
         self.jobs.remove(job)
@@ -171,7 +208,9 @@ class Registry:
             log.warning("not watching rank %d of job %s on %s: %s", identity.rank, name, agent.name, why)
 
     def _remove_process(self, process: RankProcess) -> None:
-        key = process.status.process
+        self._unfold(process)
+        key = process.basics.process
+        process.job.singles.remove(process)
         del process.job.ranks[process.identity.rank], self.processes[key]
         process.agent.processes.pop(key, None)
         process.job.changed.set()

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from stallwatch.coordinator.detectors.core import Detectors, DetectorServices
 from stallwatch.coordinator.evidence import ras
@@ -24,6 +25,7 @@ from stallwatch.coordinator.recovery.executor import Executor
 from stallwatch.coordinator.warnings import WarningLog
 from stallwatch.incidents.logs import AttemptRecord
 from stallwatch.incidents.record import IncidentRecord, time_at
+from stallwatch.model.folding import LARGE_JOB
 from stallwatch.model.incident import JobWarning
 from stallwatch.model.text import printable
 from stallwatch.model.vocabulary import WarningKind
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 TASK_NAME = "job_monitor"
 AFTER_FAILURE_S = 10.0
 SAVING_S = 5.0  # the longest that a slow disk may delay a warning or an abort
-RANKS_SUMMED_PER_S = 40_000  # a large job is always reporting, so its monitor rests in proportion to its size
+RANKS_SUMMED_PER_S = 40_000  # a large job is always reporting, so its monitor rests in proportion; a fold counts as one
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class JobMonitor:
             world_size=job.world_size,
             started_at=time_at(max(0.0, offset_s + min(job.first_start, now))),
             ended_at=time_at(max(0.0, offset_s + min(job.last_heard or now, now))) if has_ended else None,
-            failed=any(process.status.failed for process in job.ranks.values()),
+            failed=any(process.basics.failed for process in job.ranks.values()),
             steps=self.detectors.speed.rate.steps or self._step_times.steps,
             step_times=tuple(self._step_times.points),
         )
@@ -143,7 +145,7 @@ class JobMonitor:
         self._step_times.observe(now - job.first_start, rate.steps, rate.step_s())
         # A coordinator that came later than the job cannot tell when it began to train.
         if not self._training.is_final and job.first_start >= self._services.started_at:
-            self._training.observe(now, (process.status for process in job.ranks.values()))
+            self._training.observe(now, (process.status for process in islice(job.ranks.values(), LARGE_JOB)))
         self._note_training_start(self._training.at)
         if (incident := self.incident) and job.recent_summary(now).reachable:
             self._incidents.note_still_hanging(incident.id)
@@ -154,7 +156,7 @@ class JobMonitor:
             self._noted_start = at
 
     async def _wait_for_next_tick(self) -> None:
-        await asyncio.sleep(self.job.world_size / RANKS_SUMMED_PER_S)
+        await asyncio.sleep((len(self.job.singles) + len(self.job.folds)) / RANKS_SUMMED_PER_S)
         # Not wait_for, which can swallow a cancellation before Python 3.12.
         timer = asyncio.get_running_loop().call_later(self.machine.next_tick_at - self._clock(), self.job.changed.set)
         await self.job.changed.wait()

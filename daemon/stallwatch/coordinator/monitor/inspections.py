@@ -84,7 +84,7 @@ class Inspections:
         in_doubt = [
             rank
             for rank, process in self._job.ranks.items()
-            if not (process.status.waiting and process.presence(now) is Presence.WATCHED)
+            if not (process.is_waiting and process.presence(now) is Presence.WATCHED)
             or not (rank in known.ranks and is_blocked(known.ranks[rank]))
         ]
         fresh = await self._collector.evidence(m.ENTRIES_AND_STACKS, in_doubt)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import islice
 
-from stallwatch.coordinator.evidence.collector import ask_one, keys_of, watched_by_agent
+from stallwatch.coordinator.evidence.collector import ask_each, ask_one, keys_of, watched_by_agent
 from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.notify.text import TextListener
@@ -39,7 +39,7 @@ class JobLog(TextListener):
 
     def greet(self, job: JobAttempt, text: str) -> None:
         """Says that the job is watched. Processes that form one job after another are told only the first time."""
-        if (first := job.ranks[min(job.ranks)].status.process) not in self._greeted:
+        if (first := job.ranks[min(job.ranks)].basics.process) not in self._greeted:
             self._greeted.append(first)
             self.tell(job.id, text)
 
@@ -83,7 +83,7 @@ class JobLog(TextListener):
             for agent, processes in watched_by_agent(job.ranks.values(), self._clock()).items():
                 named = keys_of(each for each in processes if each.identity.rank in blamed)
                 commands.append((agent, Command(short_verdict=ShortVerdict(keys_of(processes), text, named))))
-            self._queue(job.id, lambda: asyncio.gather(*(ask_one(*each, SHORT_VERDICT_S) for each in commands)))
+            self._queue(job.id, partial(ask_each, commands, SHORT_VERDICT_S))
 
     def _attempt_of(self, record: IncidentRecord) -> JobAttempt | None:
         """The latest attempt that had started when the fault happened. The launcher may have started another since."""
