@@ -143,16 +143,25 @@ def _differing_positions(group: Group, cohort: Mapping[int, History]) -> Iterato
                 if entry.position in by_position:
                     by_position[entry.position][rank] = entry
     for position, entries in by_position.items():
-        variants = _variants({rank: signature_of(entry.call, group.on_host) for rank, entry in entries.items()})
+        signatures = {key: signature_of(call, group.on_host) for key, call in _calls(entries).items()}
+        variants = _variants({rank: signatures[id(entry.call)] for rank, entry in entries.items()})
         if len(variants) > 1:
             yield _Conflict(group, position, entries, variants, {})
+
+
+def _calls(entries: Mapping[int, Entry]) -> dict[int, Call]:
+    """By id. Equal calls are usually one object, so there are few."""
+    return {id(entry.call): entry.call for entry in entries.values()}
 
 
 def _disputed_positions(group: Group, cohort: Mapping[int, History]) -> list[int]:
     # Equal calls are usually one object, so this set stays as small as one rank's history.
     distinct: dict[tuple[int, int], Call] = {}
-    for history in cohort.values():
-        for position, call in map(_position_and_call, history.collectives):
+    lists = {id(history.collectives): history.collectives for history in cohort.values()}
+    if len(lists) == 1:
+        return []
+    for collectives in lists.values():
+        for position, call in map(_position_and_call, collectives):
             distinct[position, id(call)] = call
     seen: dict[int, set[Signature]] = defaultdict(set)
     for (position, _), call in distinct.items():
@@ -335,11 +344,12 @@ def _summary(conflict: _Conflict, decided: bool) -> str:
 
 
 def _sides(conflict: _Conflict, origins: Mapping[int, Origin]) -> tuple[Side, ...]:
+    arguments = {key: call.arguments for key, call in _calls(conflict.entries).items()}
     sides = fold_sides(
         (
             rank,
             entry.call.operation,
-            f"{entry.call.arguments} {conflict.options.get(rank, '')}".strip(),
+            f"{arguments[id(entry.call)]} {conflict.options.get(rank, '')}".strip(),
             origins[rank].stack,
         )
         for rank, entry in conflict.entries.items()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence
-from stallwatch.model.frames import Stack, is_of_python_thread, user_frame
+from stallwatch.model.frames import Frame, Stack, is_of_python_thread, user_frame
 from stallwatch.model.verdict import Quote, Side, Verdict
 from stallwatch.model.vocabulary import Presence, Reason
 
@@ -82,13 +82,26 @@ class JobView:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.ranks = {rank: each for rank, each in sorted(evidence.ranks.items()) if each.presence is Presence.WATCHED}
-        self.histories: dict[Group, dict[int, History]] = defaultdict(dict)
-        self.histories_of: dict[int, dict[Group, History]] = {}
+        self.histories: dict[Group, dict[int, History]] = {}
+        self._own_histories: dict[int, list[History]] = {}
+        self._origins: dict[object, tuple[Origin, Entry]] = {}
+        # Ranks that are alike share their entries and states as objects, and so they can share their histories too.
+        sorted_entries: dict[tuple[int, int], list[History]] = {}
+        known: dict[tuple[int, int], tuple[History, dict[int, History]]] = {}
         for rank, each in self.ranks.items():
-            self.histories_of[rank] = histories = _histories(each)
-            for group, history in histories.items():
-                self.histories[group][rank] = history
-        self.histories = dict(self.histories)
+            if (by_group := sorted_entries.get(key := (id(each.entries), len(each.groups)))) is None:
+                by_group = sorted_entries[key] = _sorted_by_group(each)
+            own = self._own_histories[rank] = []
+            for state, entries in zip(each.groups, by_group, strict=True):
+                if (found := known.get(key := (id(state), id(entries)))) is None:
+                    found = known[key] = _in_state(entries, state), self.histories.setdefault(state.group, {})
+                history, of_group = found
+                of_group[rank] = history
+                own.append(history)
+
+    @cached_property
+    def histories_of(self) -> dict[int, dict[Group, History]]:
+        return {rank: {each.state.group: each for each in own} for rank, own in self._own_histories.items()}
 
     @cached_property
     def newest_generation(self) -> int:
@@ -104,6 +117,9 @@ class JobView:
         Positions start again at every init_process_group, so members that have called it a different number of times
         are in different cohorts.
         """
+        if len({each.generation for each in self.ranks.values()}) == 1:
+            yield from self.histories.items()
+            return
         for group, histories in self.histories.items():
             by_generation: dict[int, dict[int, History]] = defaultdict(dict)
             for rank, history in histories.items():
@@ -125,9 +141,15 @@ class JobView:
 
         An operation that autograd's thread called has no frame of the user's code, so the closest substitute is used.
         """
+        each = self.ranks[rank]
+        key = id(entry), id(each.entries), id(each.stack), not each.wait, each.groups[entry.group].group.backend
+        if (known := self._origins.get(key)) is None:
+            known = self._origins[key] = self._find_origin(each, entry), entry  # the entry keeps its id taken
+        return known[0]
+
+    def _find_origin(self, each: RankEvidence, entry: Entry) -> Origin:
         if user_frame(entry.frames) or is_of_python_thread(entry.frames):
             return Origin(entry.frames)
-        each = self.ranks[rank]
         if each.wait and not entry.done and each.groups[entry.group].group.on_host and entry is each.entries[-1]:
             return Origin(each.stack)  # a CPU backend blocks in the call itself
         if not entry.done and any(frame.function == "_engine_run_backward" for frame in each.stack):
@@ -142,8 +164,8 @@ class JobView:
         return Origin(entry.frames) if entry.frames else Origin(each.stack, approximate=bool(each.stack))
 
 
-def _histories(rank: RankEvidence) -> dict[Group, History]:
-    histories = [History(state, issued=state.issued) for state in rank.groups]
+def _sorted_by_group(rank: RankEvidence) -> list[History]:
+    histories = [History(state) for state in rank.groups]
     for entry in rank.entries:
         history = histories[entry.group]
         if entry.call.operation in (SEND, RECV):
@@ -153,17 +175,23 @@ def _histories(rank: RankEvidence) -> dict[Group, History]:
             history.collectives.append(entry)
             if not entry.done:
                 history.open_collectives.append(entry)
-    for history in histories:
-        if history.collectives and history.collectives[-1].position:
-            history.issued = max(history.issued, history.collectives[-1].position)
-    return {state.group: history for state, history in zip(rank.groups, histories, strict=True)}
+    return histories
+
+
+def _in_state(entries: History, state: GroupState) -> History:
+    last = entries.collectives[-1].position if entries.collectives else 0
+    issued = max(state.issued, last) if last else state.issued
+    return History(state, entries.collectives, entries.open_transfers, entries.open_collectives, issued)
 
 
 def fold_sides(rows: Iterable[tuple[int, str, str, Stack]]) -> tuple[Side, ...]:
     """Merges (rank, action, arguments, stack) rows that agree into sides, the smallest side first."""
-    ranks = defaultdict(list)
+    ranks: dict[tuple[str, str, Frame | None], list[int]] = defaultdict(list)
+    known: dict[tuple[str, str, int], tuple[list[int], Stack]] = {}  # most ranks of a large job have the same stack
     for rank, action, arguments, stack in rows:
-        ranks[action, arguments, user_frame(stack)].append(rank)
+        if (side := known.get(key := (action, arguments, id(stack)))) is None:
+            side = known[key] = ranks[action, arguments, user_frame(stack)], stack
+        side[0].append(rank)
     sides = [Side(tuple(sorted(members)), *key) for key, members in ranks.items()]
     return tuple(sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
 

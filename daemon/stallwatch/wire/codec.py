@@ -7,7 +7,7 @@ class that has another name in Python is listed in `_MESSAGE_NAMES`.
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -53,6 +53,15 @@ def encode(value: Any) -> bytes:
     kind: Any = type(value)
     fields = _encoder(kind)(value, table)
     return bytes(_message_class(kind)(**fields, table=list(table.indexes)).SerializeToString())
+
+
+def encode_merged(parts: Sequence[Any]) -> bytes:
+    """One message from several of one kind, whose lists are joined. That takes less memory than a single large one."""
+    table = _Table()
+    kind: Any = type(parts[0])
+    message = _message_class(kind)
+    data = [message(**_encoder(kind)(part, table)).SerializeToString() for part in parts]
+    return b"".join([*data, message(table=list(table.indexes)).SerializeToString()])
 
 
 def decode(kind: type[T], data: bytes, max_parts: int | None = None) -> T:

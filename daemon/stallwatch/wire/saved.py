@@ -6,14 +6,16 @@ from stallwatch.model.evidence import Evidence, SavedEvidence, Source
 from stallwatch.model.ranks import MAX_WORLD_SIZE
 from stallwatch.wire import codec
 
+_RANKS_PER_PART = 256
+
 
 def pack(evidence: Evidence) -> bytes:
     sources = tuple(Source(*item) for item in evidence.sources.items())
-    saved = SavedEvidence(
-        evidence.world_size, tuple(evidence.ranks.values()), evidence.settled, sources, tuple(evidence.reported)
-    )
+    saved = SavedEvidence(evidence.world_size, (), evidence.settled, sources, tuple(evidence.reported))
     saved = replace(saved, idle=evidence.idle, part_still_s=evidence.part_still_s, part_settled=evidence.part_settled)
-    return codec.encode(saved)
+    ranks = tuple(evidence.ranks.values())
+    parts = (SavedEvidence(0, ranks[at : at + _RANKS_PER_PART]) for at in range(0, len(ranks), _RANKS_PER_PART))
+    return codec.encode_merged([saved, *parts])
 
 
 def unpack(data: bytes) -> Evidence:

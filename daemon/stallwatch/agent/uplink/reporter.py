@@ -25,7 +25,7 @@ class Uplink(Protocol):
 
     @property
     def report_gap_s(self) -> float:
-        """The least time between two reports."""
+        """The least time from an urgent report to the next report."""
 
     @property
     def connected(self) -> bool: ...
@@ -53,15 +53,18 @@ class Reporter:
 
     async def run(self, uplink: Uplink) -> None:
         self.resend()  # if this task failed before, the report that it was building never arrived
+        loop, gap_s = asyncio.get_running_loop(), 0.0
         while True:
             # A timer, because wait_for can swallow a cancellation before Python 3.12.
-            timer = asyncio.get_running_loop().call_later(uplink.report_every_s, self._is_due.set)
+            timer = loop.call_later(uplink.report_every_s + uplink.report_gap_s - gap_s, self._is_due.set)
             await self._is_due.wait()
             timer.cancel()
             self._is_due.clear()
+            # The gap limits urgent reports. After a regular one, it would only delay the next news.
+            gap_s = uplink.report_gap_s if loop.time() < timer.when() else 0.0
             if uplink.connected:
                 await uplink.report(self.next_report())
-            await asyncio.sleep(uplink.report_gap_s)
+            await asyncio.sleep(gap_s)
 
     def report_soon(self) -> None:
         self._is_due.set()

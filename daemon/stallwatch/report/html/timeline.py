@@ -96,12 +96,15 @@ def chart(evidence: Evidence, culprits: Collection[int]) -> Chart | None:
     Ranks that stopped at the same operation share a row, which shows the times of the median rank.
     """
     timed = {rank.rank: rank for rank in evidence.ranks.values() if rank.entries and rank.entries[-1].created_ns > 0}
-    rows = fold(((number, _last_operation(rank)) for number, rank in timed.items()), culprits, MAX_CHART_ROWS)
+    # Most ranks of a large job send no times. They still belong in the row of those that do.
+    names = set(map(_last_operation, timed.values()))
+    lasts = ((rank.rank, _last_operation(rank)) for rank in evidence.ranks.values() if rank.entries)
+    rows = fold((each for each in lasts if each[1] in names), culprits, MAX_CHART_ROWS)
     if not rows:
         return None
     recent = []
     for ranks, _ in rows.shown:
-        _, middle = median_low((timed[rank].entries[-1].created_ns, rank) for rank in ranks.numbers)
+        _, middle = median_low((timed[rank].entries[-1].created_ns, rank) for rank in ranks.numbers if rank in timed)
         recent.append([entry for entry in timed[middle].entries[-MAX_TICKS:] if entry.created_ns > 0])
     end = max(entry.created_ns for entries in recent for entry in entries)
     span = max(1_000_000, end - min(entries[-LEAD_IN_TICKS:][0].created_ns for entries in recent))
