@@ -1,73 +1,73 @@
-"""CPU and memory of the hook and the agent on a healthy job, beside the same job without them."""
+"""CPU and memory of the hook and the agent on a healthy job, beside the last release. The two run at the same time."""
 
+import contextlib
+import json
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.usage import cpu_s
-from tests.scenarios.harness import Started, hooked, socket_path, start_agent, torchrun, wait_until
+from benchmarks.usage import STEADY_JOB, backends, cpu_s, parser_for, versions
+from tests.scenarios.backends import Backend
+from tests.scenarios.harness import Started, socket_path, start_agent, wait_until
 
 RANKS = 8
-WINDOW_S = 55  # holds one sample of entries
-JOB = """
-import os, sys, threading, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-for _ in range(2000):  # a full buffer
-    dist.all_reduce(torch.ones(4))
-hook = [thread.native_id for thread in threading.enumerate() if thread.name == "stallwatch"]
-with open(f"{sys.argv[1]}/{os.getpid()}.rank", "w") as file:
-    print(*hook, file=file)
-while True:
-    time.sleep(0.1)
-    dist.all_reduce(torch.ones(4))
-"""
 
 
-def measure(folder: Path, env: dict[str, str] | None, agent: psutil.Process | None) -> dict[str, float]:
-    folder.mkdir()
-    (folder / "job.py").write_text(JOB)
-    with Started(torchrun(folder / "job.py", folder, ranks=RANKS), folder, "job", env):
-        wait_until(lambda: len(list(folder.glob("*.rank"))) == RANKS, patience_s=600)
-        time.sleep(12)  # past the first sample of entries
-        ranks = {int(path.stem): path.read_text().split() for path in folder.glob("*.rank")}
+class Node:
+    """One job with an agent of its own, which has its coordinator inside."""
 
-        def ours() -> list[psutil.Process]:
-            return [agent, *agent.children(recursive=True)] if agent else []
+    def __init__(self, stack: contextlib.ExitStack, backend: Backend, variables: dict[str, str], step_s: float) -> None:
+        folder, path = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context(socket_path())
+        env = backend.environment(STALLWATCH=1, STALLWATCH_SOCKET=path, **variables)
+        self.agent = stack.enter_context(start_agent(folder, path, env=env))
+        stack.enter_context(Started(backend.command(STEADY_JOB, folder, step_s, ranks=RANKS), folder, "job", env))
+        wait_until(lambda: sum(bool(x.stat().st_size) for x in folder.glob("*.rank")) == RANKS, patience_s=900)
+        self.hooks = {int(file.stem): json.loads(file.read_text()) for file in folder.glob("*.rank")}
 
-        def totals() -> list[float]:
-            hooks = sum(cpu_s(pid, threads) for pid, threads in ranks.items())
-            return [hooks / RANKS, sum(map(cpu_s, ranks)) / RANKS, sum(cpu_s(each.pid) for each in ours())]
+    def watchers(self) -> list[psutil.Process]:
+        return [self.agent.process, *self.agent.process.children(recursive=True)]
 
-        before = totals()
-        time.sleep(WINDOW_S)
-        hook, rank, node = (100 * (late - early) / WINDOW_S for early, late in zip(before, totals(), strict=True))
-        return {
-            "hook": hook,
-            "rank": rank,
-            "agent": node,
-            "rank_mb": statistics.median(psutil.Process(pid).memory_info().rss for pid in ranks) / 1e6,
-            "agent_mb": sum(each.memory_info().rss for each in ours()) / 1e6,
-        }
+    def used_s(self) -> tuple[float, float, float]:
+        """By a rank's hook, by the whole rank, and by the agent."""
+        hooks = sum(cpu_s(pid, threads) for pid, threads in self.hooks.items())
+        ended = self.agent.process.cpu_times()
+        agent = sum(cpu_s(each.pid) for each in self.watchers()) + ended.children_user + ended.children_system
+        return hooks / RANKS, sum(map(cpu_s, self.hooks)) / RANKS, agent
+
+    def describe(self, before: tuple[float, ...], seconds: float) -> str:
+        assert not self.agent.incidents()
+        hook, rank, agent = ((late - early) / seconds for early, late in zip(before, self.used_s(), strict=True))
+        rank_mb = statistics.median(psutil.Process(pid).memory_info().rss for pid in self.hooks) / 1e6
+        agent_mb = sum(each.memory_info().rss for each in self.watchers()) / 1e6
+        return f"hook {hook:.3%}, rank {rank:.2%} and {rank_mb:.0f} MB; agent {agent:.2%} and {agent_mb:.0f} MB"
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name, socket_path() as path:
-        folder = Path(name)
-        plain = measure(folder / "plain", None, None)
-        print(f"{RANKS} ranks, 10 steps a second, {WINDOW_S} s; CPU in % of one core")
-        print(f"  no hook:          a rank takes {plain['rank']:.2f}% and {plain['rank_mb']:.0f} MB")
-        for label, every in (("heartbeats only", {"STALLWATCH_SAMPLE_EVERY": 0}), ("with samples", {})):
-            with start_agent(folder, path, env=hooked(path, **every), name=label) as agent:
-                found = measure(folder / label, hooked(path), agent.process)
-                assert not agent.incidents()
-            print(
-                f"  {label + ':':17} hook thread {found['hook']:.3f}%, {found['rank_mb'] - plain['rank_mb']:+.1f} MB "
-                f"({found['rank_mb'] / plain['rank_mb']:.3f} times); agent {found['agent']:.2f}%, "
-                f"{found['agent_mb']:.0f} MB"
-            )
+    parser = parser_for(__doc__)
+    parser.add_argument("--step", type=float, default=0.2, help="seconds of a step")
+    parser.add_argument("--after", type=float, default=75.0, help="seconds of training before the measurement")
+    parser.add_argument("--seconds", type=float, default=330.0, help="it should hold two routine profiles")
+    parser.add_argument("--processes", type=int, default=2000, help="idle processes beside the job")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for _ in range(arguments.processes):
+            stack.callback(stack.enter_context(subprocess.Popen(["sleep", "infinity"])).kill)
+        compared = versions(arguments, Path(folder))
+        nodes = {
+            f"{backend}, {version}": Node(stack, backend, variables, arguments.step)
+            for backend in backends(arguments)
+            for version, variables in compared.items()
+        }
+        time.sleep(arguments.after)
+        before = {name: node.used_s() for name, node in nodes.items()}
+        time.sleep(arguments.seconds)
+        print(f"{RANKS} ranks, steps of {arguments.step} s, {len(psutil.pids()):,} processes; CPU in % of one core")
+        for name, node in nodes.items():
+            print(f"{name}: {node.describe(before[name], arguments.seconds)}")
 
 
 if __name__ == "__main__":

@@ -1,43 +1,45 @@
-"""Time from a mismatch to incident.json, dumps included, beside the timeout that PyTorch alone would wait for."""
+"""Time from a mismatch to incident.json with all dumps, beside the last release. The two take turns."""
 
+import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from tests.scenarios.harness import start_run, torchrun
+from benchmarks.usage import STEADY_JOB, backends, parser_for, versions
+from tests.scenarios.backends import Backend
+from tests.scenarios.harness import start_run, wait_until
 
-RUNS = 7
-RANKS = 4
-JOB = """
-import random, sys, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-for _ in range(2000):  # a full buffer
-    dist.all_reduce(torch.ones(4))
-for _ in range(random.Random(sys.argv[1]).randint(40, 50)):
-    time.sleep(0.05)
-    dist.all_reduce(torch.ones(4))
-if dist.get_rank() == 0:
-    open(sys.argv[1] + "/fault", "w").write(repr(time.time()))
-    dist.barrier()
-dist.all_reduce(torch.ones(4))
-"""
+RANKS, STEP_S = 4, 0.05
 
 
-def one_run() -> tuple[float, float]:
+def one_run(backend: Backend, variables: dict[str, str], after_s: float) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job.py").write_text(JOB)
-        with start_run(folder, torchrun(folder / "job.py", folder, ranks=RANKS)) as watcher:
+        command = backend.command(STEADY_JOB, folder, STEP_S, ranks=RANKS)
+        with start_run(folder, command, env=backend.environment(**variables)) as watcher:
+            wait_until(lambda: len(list(folder.glob("*.rank"))) == RANKS)
+            time.sleep(after_s + random.uniform(0, 2))
+            (folder / "strike").touch()
             [incident] = watcher.until(watcher.incidents)
-            seconds = time.time() - float((folder / "fault").read_text())
-        assert (incident["dumps"], [x["rank"] for x in incident["culprits"]]) == (RANKS, [0])
-        return seconds, incident["timeout_left_s"] + seconds
+            saved_at = (watcher.folder_of(incident) / "incident.json").stat().st_mtime
+        assert (incident["dumps"], [x["rank"] for x in incident["culprits"]]) == (RANKS, [0]), incident
+        return saved_at - float((folder / "fault").read_text())
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--after", type=float, default=4.0, help="seconds of training before the mismatch")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        compared = versions(arguments, Path(folder))
+        for backend in backends(arguments):
+            rounds = [[one_run(backend, x, arguments.after) for x in compared.values()] for _ in range(arguments.runs)]
+            for version, times in zip(compared, zip(*rounds, strict=True), strict=True):
+                median = statistics.median(times)
+                print(f"{backend}, {version}: median {median:.2f} s, {min(times):.2f} to {max(times):.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    times, timeouts = zip(*(one_run() for _ in range(RUNS)), strict=True)
-    median = statistics.median(times)
-    print(f"fault to incident.json, {RANKS} ranks of 2,000 entries, {RUNS} runs:")
-    print(f"  median {median:.2f} s, best {min(times):.2f} s, worst {max(times):.2f} s")
-    print(f"  the group's timeout was {min(timeouts):.0f} s, {min(timeouts) / median:,.0f} times the median")
+    main()

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stallwatch.agent.ranks.state import Rank, Reading
+from stallwatch.agent.ranks.reading import Reading
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import RankIdentity
 from stallwatch.model.evidence import Wait
 from stallwatch.model.heartbeat import Heartbeat, RawDump, RecorderStatus, SequenceCounter

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from stallwatch.hook.backends import KNOWN, name_of
-from stallwatch.hook.backends.base import CounterContext, GroupReading
+from stallwatch.hook.backends.base import STUCK_AFTER_S, CounterContext, GroupReading
 from stallwatch.hook.backends.gloo import Gloo
 from stallwatch.hook.read_safety import ReadSafety
 from stallwatch.model.backends import CAUTIOUS, TRAITS, traits_of
@@ -100,5 +100,7 @@ def test_when_legacy_nccl_may_be_read(status, counter, thread_moves, is_read_aft
         )
         stillness.note("counters", beat.lanes)
         stillness.note_heartbeat(beat, position=clock.now * thread_moves)
-        allowed += [clock.now] * stillness.allows_reading("nccl", beat)
+        allowed += [clock.now] * stillness.allows_reading(
+            SimpleNamespace(name="nccl", stuck_after_s=STUCK_AFTER_S), beat
+        )
     assert min(allowed, default=None) == is_read_after_s

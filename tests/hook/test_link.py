@@ -30,7 +30,15 @@ async def questioned(monkeypatch, inspect):
 
     service = SimpleNamespace(__mapping__=lambda: {ATTACH: Handler(attach, Cardinality.STREAM_STREAM, bytes, bytes)})
     agent = Server([service], codec=RawCodec())
-    link = Link(SimpleNamespace(heartbeat=Heartbeat, inspect=inspect), Hello(os.getpid(), 0, 2, "job", "here", "1"))
+    observer = SimpleNamespace(
+        heartbeat=lambda timing: Heartbeat(),
+        inspect=lambda request, timing: inspect(request),
+        has_moved=bool,
+        news=tuple,
+        has_stuck_work=False,
+        measurements=SimpleNamespace(take_checks=tuple),
+    )
+    link = Link(observer, Hello(os.getpid(), 0, 2, "job", "here", "1"))
     with socket_path() as path:
         monkeypatch.setenv(SOCKET_VARIABLE, str(path))
         monkeypatch.setattr(mailbox, "outbox", deque())

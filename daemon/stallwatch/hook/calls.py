@@ -60,6 +60,7 @@ class CallLog:
         self.names: set[str] | None = None  # those that torch gave out; None where that cannot be followed
         self.creation: Creation | None = None
         self.batch: Batch | None = None
+        self.transfers = 0  # in all groups
 
     def forget(self) -> None:
         self._seen, self.creation, self.batch = {}, None, None
@@ -101,6 +102,7 @@ class CallLog:
         except (AttributeError, RuntimeError):
             return  # not a group or a tensor, which torch is about to say, or a backend without a counter
         seen.transfers += 1
+        self.transfers += 1
         key = operation, peer, known["tag"]
         if key in seen.by_peer or len(seen.by_peer) < MAX_PEERS:
             seen.by_peer[key] = seen.by_peer.get(key, 0) + 1

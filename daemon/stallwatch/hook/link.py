@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import operator
-import random
 import signal
 import socket
 import threading
@@ -18,9 +17,10 @@ from grpclib.const import Cardinality
 from grpclib.exceptions import GRPCError
 
 from stallwatch.hook import mailbox, problems, ras, stderr
+from stallwatch.hook.cadence import Cadence, Timing
 from stallwatch.hook.descriptors import OwnEventLoop
 from stallwatch.hook.observer import Observer
-from stallwatch.model.heartbeat import HEARTBEAT_S, FromHook, Heartbeat, Hello, Inspection, InspectRank, Say, ToHook
+from stallwatch.model.heartbeat import FromHook, Heartbeat, Hello, Inspection, InspectRank, Say, ToHook
 from stallwatch.model.ras import RasStatus
 from stallwatch.model.text import printable
 from stallwatch.wire import codec, versions
@@ -33,7 +33,7 @@ AGENT_GRACE_S = 10.0  # an agent may start a little after the job, or be restart
 EXIT_REPORT_S = 1.5  # the most that a frozen agent can delay each step of an exit
 MAX_MEASURING = 8  # profiles and traces at one time
 _TRIES = 3  # torch may change its tables while the hook reads them
-_JITTER = 0.5  # so that heartbeats do not lock onto the training step
+MAX_ANSWER_DELAY_S = 0.5  # an answer waits this long for its entries to become safe to read
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 _NOISY_LOGGERS = ("asyncio", "hpack.hpack", "hpack.table", "grpclib.client", "grpclib.protocol")
 
@@ -44,7 +44,9 @@ class Link:
     def __init__(self, observer: Observer, hello: Hello) -> None:
         self._observer = observer
         self.hello = hello
-        self._random = random.Random()  # the global one belongs to the job
+        self._cadence = Cadence(time.monotonic())
+        self._news: object = None
+        self._timer: asyncio.TimerHandle | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
@@ -147,8 +149,9 @@ class Link:
         await stream.send_message(codec.encode(FromHook(hello=replace(hello, protocol=versions.PROTOCOL))))
         self._connected, self._protocol = True, versions.FIRST
         listener = asyncio.ensure_future(self._listen(stream))
+        listener.add_done_callback(lambda _: self._wake_up())
         sent: Heartbeat | None = None
-        now, beat_at = asyncio.get_running_loop().time, 0.0
+        cadence = self._cadence = Cadence(time.monotonic())
         try:
             while hello == self.hello and not listener.done():
                 while self._printed:
@@ -158,14 +161,18 @@ class Link:
                     await stream.send_message(self._encode(FromHook(ras=query.result())))
                 while self._measured:
                     await stream.send_message(self._encode(self._measured.pop(0)))
+                now = self._look()
                 # Only heartbeats look for signs of work, so requests must not delay them.
-                request = self._requests.pop(0) if self._requests and now() < beat_at else None
-                message, sent = self._build_message_or_report_failure(request, sent)
+                if now >= cadence.send_at:
+                    message, sent = self._build_message_or_report_failure(None, cadence.note_heartbeat(now), sent)
+                elif self._requests and not (delay_s := self._answer_delay_s(self._requests[0])):
+                    message, sent = self._build_message_or_report_failure(
+                        self._requests.pop(0), cadence.timing(now), sent
+                    )
+                else:
+                    await self._sleep(min(delay_s, cadence.send_at - now) if self._requests else None)
+                    continue
                 await stream.send_message(message)
-                if request is None:
-                    beat_at = now() + HEARTBEAT_S * (1 + self._random.uniform(-_JITTER, _JITTER))
-                if not (self._requests or self._printed or self._measured):
-                    await self._sleep(beat_at - now())
         finally:
             for task in self._measuring:
                 task.cancel()
@@ -175,28 +182,57 @@ class Link:
             listener.cancel()
         raise ConnectionResetError  # leaves the stream without waiting for the agent's status
 
+    def _look(self) -> float:
+        """Tells the cadence whether the rank has moved or has news. Returns the time."""
+        now, cadence, observer = time.monotonic(), self._cadence, self._observer
+        try:
+            has_moved, news = observer.has_moved(), observer.news()
+        except Exception:
+            has_moved, news = False, None  # a heartbeat follows, and reports the failure if it lasts
+        cadence.note_look(now, has_moved)
+        if news != self._news:
+            self._news = news
+            cadence.note_news(now)
+        if mailbox.outbox or self._measuring or observer.has_stuck_work:
+            cadence.send_soon(now)
+        return now
+
+    def _look_while_asleep(self) -> None:
+        """It is a callback, because waking a task would double the cost of a look."""
+        if self._look() >= self._cadence.send_at:
+            self._wake_up()
+        elif self._loop:
+            self._timer = self._loop.call_at(self._cadence.look_at(), self._look_while_asleep)
+
+    def _answer_delay_s(self, request: InspectRank) -> float:
+        """An answer without entries would only be asked for again, and later."""
+        delay_s = self._observer.seconds_until_readable() if request.id and request.entries and not request.force else 0
+        return delay_s if delay_s <= MAX_ANSWER_DELAY_S and self._cadence.is_stopped else 0.0
+
     def _build_message_or_report_failure(
-        self, request: InspectRank | None, sent: Heartbeat | None
+        self, request: InspectRank | None, timing: Timing, sent: Heartbeat | None
     ) -> tuple[bytes, Heartbeat | None]:
         """If the rank's state cannot be read, the message says so. Silence would look like a frozen rank."""
         for tries_left in reversed(range(_TRIES)):
             try:
-                return self._build_message(request, sent)
+                return self._build_message(request, timing, sent)
             except Exception as error:
                 if not tries_left:
                     problems.report_failure("reading the rank's state", error)
-        beat = replace(sent or Heartbeat(), problems=problems.current(), blind=True)
+        beat = replace(sent or Heartbeat(), problems=problems.current(), blind=True, next_in_s=timing.next_in_s)
         message = FromHook(inspection=Inspection(request.id, beat)) if request else FromHook(heartbeat=beat)
         return self._encode(message), sent
 
     def _encode(self, message: FromHook) -> bytes:
         return codec.encode(versions.for_peer(message, self._protocol))
 
-    def _build_message(self, request: InspectRank | None, sent: Heartbeat | None) -> tuple[bytes, Heartbeat]:
+    def _build_message(
+        self, request: InspectRank | None, timing: Timing, sent: Heartbeat | None
+    ) -> tuple[bytes, Heartbeat]:
         if request is not None:
-            inspection = self._observer.inspect(request)
+            inspection = self._observer.inspect(request, timing)
             return self._encode(FromHook(inspection=inspection, notes=mailbox.take())), inspection.heartbeat
-        beat = to_send = self._observer.heartbeat()
+        beat = to_send = self._observer.heartbeat(timing)
         # The first heartbeat on a stream always has the groups, as the agent may remember those of an earlier one.
         if sent and len(beat.groups) == len(sent.groups) and all(map(operator.is_, beat.groups, sent.groups)):
             to_send = replace(beat, groups_changed=False, groups=())
@@ -217,6 +253,7 @@ class Link:
 
     def _on_message(self, message: ToHook) -> None:
         self._protocol = message.protocol or self._protocol
+        self._cadence.may_be_rare |= message.allows_long_gaps
         if message.inspect:
             self._ask(message.inspect)
         if message.note:
@@ -248,14 +285,18 @@ class Link:
             self._printed.append(say.id)
             self._wake_up()
 
-    async def _sleep(self, seconds: float) -> None:
+    async def _sleep(self, seconds: float | None) -> None:
+        """Without `seconds`, it looks at the rank meanwhile, and ends when a heartbeat is due."""
         loop = asyncio.get_running_loop()
         self._wake = loop.create_future()
-        timer = loop.call_later(seconds, self._wake_up)
+        if seconds is None:
+            self._timer = loop.call_at(self._cadence.look_at(), self._look_while_asleep)
+        else:
+            self._timer = loop.call_later(seconds, self._wake_up)
         try:
             await self._wake
         finally:
-            timer.cancel()
+            self._timer.cancel()
 
 
 def _explain(error: Exception, path: str) -> str:

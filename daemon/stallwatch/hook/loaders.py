@@ -77,6 +77,11 @@ def latest_sized() -> LoaderPass | None:
     return LoaderPass(sized[-1].site, sized[-1].number, 0, length=sized[-1].length) if sized else None
 
 
+def latest_pass() -> object:
+    """A value that changes with each new pass over a loader."""
+    return _passes[-1].site if _passes else None, _passes[-1].number if _passes else 0
+
+
 def fetch_is_overdue() -> bool:
     """Whether a batch is being fetched, and that is taking far longer than it ever has for this loader."""
     now = time.monotonic()

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch.hook import loaders, problems, sampler
+from stallwatch.hook.cadence import Timing
 from stallwatch.hook.cpu_waits import CpuWaits
 from stallwatch.hook.steps import StepCounter, before_each_step
 from stallwatch.hook.taps import tap
@@ -57,13 +58,14 @@ class Measurements:
         """For a forked child, which is no rank and may not call CUDA."""
         self._listeners.clear()
 
-    def totals(self, thread: int, frames: Sequence[FrameType]) -> StepTotals:
+    def totals(self, thread: int, frames: Sequence[FrameType], timing: Timing) -> StepTotals:
         """For a heartbeat, which has found the training thread in these frames."""
         now, last = time.monotonic(), self._steps.last
         loaders.fetched.thread = thread
-        if sampler.host_use(frames) is TimeUse.CHECKPOINT:
-            self._checkpoint_s += min(now - self._read_at, MAX_HEARTBEAT_WEIGHT_S)
-        self._read_at = now
+        if not timing.is_extra:
+            if sampler.host_use(frames) is TimeUse.CHECKPOINT:
+                self._checkpoint_s += min(now - self._read_at, MAX_HEARTBEAT_WEIGHT_S)
+            self._read_at = now
         if now - self._quotas_found_at >= FIND_QUOTAS_EVERY_S:
             self._quotas_found_at = now
             self._cpu.find_quotas()
@@ -81,6 +83,7 @@ class Measurements:
             throttled_s=self._cpu.throttled_s,
             setup=self._arguments ^ self._steps.parameters,
             compares_replicas=self._compares,
+            moved_at=timing.moved_at,
         )
 
     def take_checks(self) -> tuple[WeightCheck, ...]:

@@ -16,10 +16,12 @@ from stallwatch.hook import failures, job_settings, loaders, loop_counters, paus
 from stallwatch.hook.activity import ActivityTracker, position_of
 from stallwatch.hook.backends.base import CounterContext, GroupReading
 from stallwatch.hook.blockers import blocker_of
+from stallwatch.hook.cadence import Timing
 from stallwatch.hook.calls import CallLog
 from stallwatch.hook.gpu import current_gpu
 from stallwatch.hook.groups import GroupTable
 from stallwatch.hook.last_call import LastCallWriter
+from stallwatch.hook.looks import Counters
 from stallwatch.hook.measurements import Measurements
 from stallwatch.hook.read_safety import ReadSafety
 from stallwatch.hook.sampler import Sample, host_use
@@ -61,6 +63,8 @@ class Observer:
     ) -> None:
         self._clock, self._calls, self._is_blind = clock, calls, is_blind
         self._table = GroupTable(torch, calls)
+        self._moves = Counters(torch.distributed.distributed_c10d, calls)
+        self._lanes_at_rest: tuple[RecorderStatus, ...] | None = None
         self._activity = ActivityTracker()
         self._read_safety = ReadSafety(clock)
         self._threads = ThreadFinder()
@@ -136,8 +140,31 @@ class Observer:
         if self.phase is not Phase.EXITING:
             self.phase = phase
 
-    def heartbeat(self) -> Heartbeat:
-        return self._heartbeat(self._threads.find(), detail=False)
+    def has_moved(self) -> bool:
+        """Whether the rank has called or finished an operation since the last look."""
+        if self._is_in_world and self._moves.have_changed():
+            self._lanes_at_rest = None
+            return True
+        before, self._lanes_at_rest = self._lanes_at_rest, self._lanes(self._readings)
+        self._read_safety.note_lanes(self._lanes_at_rest)
+        return before is not None and before != self._lanes_at_rest
+
+    def news(self) -> object:
+        """A value that changes with whatever must not wait for the next regular heartbeat."""
+        return self.phase, self._generation, self._table.created, id(self._failure), loaders.latest_pass()
+
+    @property
+    def has_stuck_work(self) -> bool:
+        """Whether an operation has stayed unfinished between two heartbeats, though the rank may queue more."""
+        return self._read_safety.has_stuck_work
+
+    def seconds_until_readable(self) -> float:
+        """How soon reading the entries becomes safe, if unfinished work stays so. 0 if there is nothing to wait for."""
+        careful = {x.group.backend for x in self._readings if not x.group.traits.safe_to_read_moving}
+        return max((self._read_safety.seconds_left(self._table.backend(x)) for x in careful), default=0.0)
+
+    def heartbeat(self, timing: Timing) -> Heartbeat:
+        return self._heartbeat(self._threads.find(), timing, detail=False)
 
     def sample(self) -> Sample:
         """What the training thread is doing now, for a profile. It is much cheaper than a heartbeat."""
@@ -156,13 +183,13 @@ class Observer:
             use = TimeUse.GPU
         return Sample(use, stacks.user_place(frames))
 
-    def inspect(self, request: InspectRank) -> Inspection:
+    def inspect(self, request: InspectRank, timing: Timing) -> Inspection:
         if not request.id:
             self._wait_for_watchdog()
         training = self._threads.find()
         if request.frames and not self._failure:
             self._read_loop_counters(training.frames)
-        heartbeat, stack = self._heartbeat(training, detail=True), stacks.stack_of(training.frames)
+        heartbeat, stack = self._heartbeat(training, timing, detail=True), stacks.stack_of(training.frames)
         thread, backward_thread = training.thread, training.backward_thread
         blocker, awaited = self._blocker(training, heartbeat)
         del training  # a dump takes time, in which the frames would keep their tensors alive
@@ -196,12 +223,13 @@ class Observer:
                 return blocker_of(training.frames)
         return None, 0
 
-    def _heartbeat(self, training: Training, detail: bool) -> Heartbeat:
+    def _heartbeat(self, training: Training, timing: Timing, detail: bool) -> Heartbeat:
         generation, frames = self._generation, training.frames
         readings = self._read_groups(with_errors=detail or self._may_be_blocked)
         lanes = self._lanes(readings)
         counters = self._counters(readings, lanes, frames)
         is_still = self._read_safety.note("counters", (tuple((x.issued, x.transfers) for x in counters), lanes))
+        is_still = is_still or timing.still_s > 0
         self._may_be_blocked = is_still or any(lane.outstanding for lane in lanes)
         if (now := self._clock()) - self._gpu_read_at >= GPU_EVERY_S:
             self._gpu, self._gpu_read_at = current_gpu(), now
@@ -236,9 +264,12 @@ class Observer:
             at_device_sync=not all(each.group.on_host for each in readings) and is_at_device_sync(frames),
             problems=problems.current(),
             blind=self._is_blind,
-            totals=self.measurements.totals(training.thread, frames),
+            totals=self.measurements.totals(training.thread, frames, timing),
             activity=self._activity.activity,
             last_call_fd=self._last_call.descriptor,
+            still_s=timing.still_s,
+            next_in_s=timing.next_in_s,
+            is_extra=timing.is_extra,
         )
         self._read_safety.note_heartbeat(beat, position_of(frames) if is_still else 0)
         return beat
@@ -320,7 +351,7 @@ class Observer:
         has_crashed = bool(beat.failure and beat.failure.uncaught)  # there is no job left to harm
         for name, traits in {group.backend: group.traits for group in beat.groups}.items():
             backend = self._table.backend(name)
-            is_safe = traits.safe_to_read_moving or has_crashed or self._read_safety.allows_reading(name, beat)
+            is_safe = traits.safe_to_read_moving or has_crashed or self._read_safety.allows_reading(backend, beat)
             if not (backend.recorder and backend.is_recorded):
                 gaps.append(f"{name}: the Flight Recorder is off, or this torch has none for the backend")
             elif backend.danger_of_reading or not (request.force or is_safe):

@@ -12,8 +12,14 @@ from stallwatch.model.replicas import TraceWeights, WeightCheck, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Awaits, BackendError, Phase
 
-HEARTBEAT_S = 0.5
+HEARTBEAT_S = 0.5  # between the heartbeats of a rank that has stopped, or that has just started
+LONGEST_GAP_S = 4.0  # between those of a rank that moves, on average
 MAX_PROBLEMS = 8
+
+
+def regular_gap_s(age_s: float) -> float:
+    """The average time between regular heartbeats. It is short in a job's first minute, when its pace is learned."""
+    return min(max(age_s / 16, HEARTBEAT_S), LONGEST_GAP_S)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +78,7 @@ class RecorderStatus:
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
-    """The state of a rank, which its hook sends about twice a second. It is cheap to collect."""
+    """The state of a rank, which its hook sends regularly, and when it changes. See hook/cadence.py."""
 
     phase: Phase = Phase.STARTING
     generation: int = 0
@@ -99,6 +105,9 @@ class Heartbeat:
     totals: StepTotals | None = None
     activity: Activity | None = None  # set while it calls no collectives
     last_call_fd: int = 0  # a descriptor of the rank that leads to its latest call on gloo
+    still_s: float = 0.0  # for how long it has not moved; 0 unless that is unusually long
+    next_in_s: float = 0.0  # the most time until the next heartbeat. An older hook gives 0, and sends two a second.
+    is_extra: bool = False  # it was sent because of what the rank did, so it is no fair sample of the rank's time
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,3 +210,4 @@ class ToHook:
     ask_ras: bool = False
     profile: TakeProfile | None = None
     trace_weights: TraceWeights | None = None
+    allows_long_gaps: bool = False  # the agent reads a heartbeat's `next_in_s`

@@ -33,6 +33,7 @@ class StepTotals:
     throttled_s: float = 0.0  # for which a CPU quota has held back its training thread
     setup: int = 0  # a checksum of its arguments and its model's size, to tell which runs can be compared
     compares_replicas: bool = False  # false if that is turned off, or if the job uses Join
+    moved_at: float = 0.0  # when the rank was last seen to move; 0 from an older hook
 
     @property
     def is_well_formed(self) -> bool:

@@ -12,6 +12,7 @@ sys.path.append(str(Path(__file__).parents[2] / "scenarios/jobs"))
 from common import init, ones, rank, steps, wait_for_device
 
 from stallwatch.hook import lifecycle
+from stallwatch.hook.cadence import Timing
 from stallwatch.model.heartbeat import FromHook, InspectRank
 from stallwatch.wire import codec
 
@@ -19,7 +20,7 @@ folder, thread = Path(sys.argv[1]), ThreadPoolExecutor(1)
 
 
 def ask(**request):
-    return thread.submit(lifecycle._installed[0]._observer.inspect, InspectRank(1, **request)).result()
+    return thread.submit(lifecycle._installed[0]._observer.inspect, InspectRank(1, **request), Timing()).result()
 
 
 def save(name, is_finished=True, force=True):

@@ -12,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stallwatch.hook import loaders, problems
+from stallwatch.hook.cadence import Timing
 from stallwatch.hook.measurements import Measurements
 from stallwatch.model.vocabulary import ReplicaChecks
 
@@ -70,6 +71,6 @@ seen["interrupted"] = is_interrupted_by_a_signal_in_a_collection()
 fetch_slowly()
 (prefetcher := threading.Thread(target=fetch_slowly)).start()
 prefetcher.join()
-totals = measurements.totals(threading.get_ident(), [])
+totals = measurements.totals(threading.get_ident(), [], Timing())
 seen |= {"steps": totals.steps, "gc_s": totals.gc_s, "loader_s": totals.loader_s, "batches": loaders.fetched.batches}
 print(json.dumps({**seen, "checks": len(measurements.take_checks()), "problems": problems.current()}))

@@ -6,7 +6,8 @@ import weakref
 from typing import NamedTuple
 
 from stallwatch.agent.inspection.pyspy import PySpyStack
-from stallwatch.agent.ranks.state import Rank, Reading
+from stallwatch.agent.ranks.reading import Reading
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.collectives import Group
 from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.recording import Recording

@@ -17,7 +17,8 @@ from stallwatch.agent.inspection.pyspy import PySpyStack
 from stallwatch.agent.inspection.stack_reader import StackReader
 from stallwatch.agent.kernel.reader import KernelReader
 from stallwatch.agent.ranks.process_tree import ProcessScanner
-from stallwatch.agent.ranks.state import Rank, Reading
+from stallwatch.agent.ranks.reading import Reading
+from stallwatch.agent.ranks.state import Rank
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.model.blockers import Blocker, BlockerKind
 from stallwatch.model.cluster import CollectEvidence, Dump, RankStack

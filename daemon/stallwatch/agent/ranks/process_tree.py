@@ -1,10 +1,11 @@
 """Finds the child processes of ranks, such as DataLoader workers, and measures how much they work.
 
 The only portable way to find a process's children is to read the parent of every process in /proc. On a large node
-that takes too long for the event loop, so it runs on a thread, and all ranks share one scan.
+that is slow, so it runs on a thread, all ranks share one scan, and each process is read only once.
 """
 
 import logging
+import math
 import os
 import time
 from collections import defaultdict
@@ -31,30 +32,45 @@ UsageByPid = Mapping[int, ThreadUsage]
 
 
 class ProcessTree:
-    """The parent and the name of every process, from one scan of /proc. Creating one blocks."""
+    """The parent of every process. Its methods block."""
 
     def __init__(self) -> None:
+        self._parents: dict[tuple[str, int], int] = {}  # by name and inode in /proc, as pids are used again
         self._children: defaultdict[int, list[int]] = defaultdict(list)
-        self._loader_workers: set[int] = set()
-        for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):
-            if found := name_and_parent(pid):
-                self._children[found[1]].append(pid)
-                if found[0] == LOADER_WORKER_NAME:
-                    self._loader_workers.add(pid)
+        self.scanned_at = -math.inf
+
+    def scan(self) -> None:
+        """Reads only the processes that are new since the last scan."""
+        with os.scandir("/proc") as entries:
+            listed = {(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()}
+        for key in self._parents.keys() - listed:
+            parent = self._parents.pop(key)
+            self._children[parent].remove(int(key[0]))
+            if not self._children[parent]:
+                del self._children[parent]
+        for key in listed - self._parents.keys():
+            if found := name_and_parent(int(key[0])):
+                self._parents[key] = found[1]
+                self._children[found[1]].append(int(key[0]))
         self.scanned_at = time.monotonic()
 
     def descendants(self, pid: int, prefer_loaders: bool) -> list[int]:
         """With `prefer_loaders`, only the DataLoader workers and their descendants, if the process has any."""
-        children = self._children[pid]
-        loaders = [child for child in children if prefer_loaders and child in self._loader_workers]
+        children = self._named_children(pid)
+        loaders = [child for child, name in children.items() if prefer_loaders and name == LOADER_WORKER_NAME]
         found: dict[int, None] = {}
-        pending = (loaders or children)[::-1]
+        pending = (loaders or list(children))[::-1]
         while pending:
             child = pending.pop()
             if child != pid and child not in found:  # a pid that is reused during the scan can make a cycle
                 found[child] = None
-                pending += reversed(self._children[child])
+                pending += reversed(self._named_children(child))
         return list(found)
+
+    def _named_children(self, pid: int) -> dict[int, str]:
+        """They are read again, as a process can change its name, and gets another parent if its own ends."""
+        read = ((child, name_and_parent(child)) for child in sorted(self._children.get(pid, ())))
+        return {child: found[0] for child, found in read if found and found[1] == pid}
 
 
 class ProcessScanner:
@@ -62,7 +78,7 @@ class ProcessScanner:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._worker = supervisor.add_worker(Worker("process_scan"))
-        self._tree: ProcessTree | None = None  # used only on the worker's thread
+        self._tree = ProcessTree()  # used only on the worker's thread
 
     async def loader_workers(self, pid: int) -> list[int]:
         """The DataLoader workers of a process, or all its descendants if none has a worker's name."""
@@ -73,6 +89,7 @@ class ProcessScanner:
 
         def scan() -> list[int]:
             tree = ProcessTree()
+            tree.scan()
             return [child for pid in pids for child in tree.descendants(pid, prefer_loaders=False)]
 
         return await self._run(scan) or []
@@ -87,8 +104,8 @@ class ProcessScanner:
 
     async def _with_tree(self, use: Callable[[ProcessTree], T]) -> T | None:
         def call() -> T:
-            if self._tree is None or time.monotonic() - self._tree.scanned_at > REUSE_SCAN_S:
-                self._tree = ProcessTree()
+            if time.monotonic() - self._tree.scanned_at > REUSE_SCAN_S:
+                self._tree.scan()
             return use(self._tree)
 
         return await self._run(call)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from stallwatch.agent.extension import RankInfo
 from stallwatch.agent.kernel.remains import MemoryEvents
@@ -11,13 +11,14 @@ from stallwatch.agent.ranks.measurements import RankMeasurements
 from stallwatch.agent.ranks.origin import Launcher
 from stallwatch.agent.ranks.outstanding import OutstandingWork
 from stallwatch.agent.ranks.process import Process
+from stallwatch.agent.ranks.reading import Reading, progress_in
 from stallwatch.agent.ranks.wait_share import WaitShareMeter
 from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
 from stallwatch.model.frames import Frame, Stack, user_frame
-from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, Inspection, InspectRank, RawDump, ToHook
+from stallwatch.model.heartbeat import HEARTBEAT_S, LONGEST_GAP_S, Heartbeat, Inspection, InspectRank, ToHook
 from stallwatch.model.last_call import LastCall
 from stallwatch.model.ranks import Members
 from stallwatch.model.thread_usage import ThreadUsage
@@ -25,30 +26,11 @@ from stallwatch.model.vocabulary import ENDING_SIGNALS, BackendError, WaitKind
 from stallwatch.recorder.recording import Recording
 from stallwatch.wire.codec import BadMessage
 
-SILENT_AFTER_S = 2.5
+SILENT_AFTER_S = 2.5  # if the hook sends two heartbeats a second
 MAX_GROUPS = 4096
 _STALLED_BEFORE_DUMP_S = 1.0
 _JUST_WORKED_S = 5.0
 _MISSED_POLLS = 2.5  # a watchdog thread that misses this many of its polls has stopped
-
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """A rank's unparsed Flight Recorder dumps from one moment. They stay valid until the rank makes progress."""
-
-    heartbeat: Heartbeat  # from the same moment
-    dumps: tuple[RawDump, ...]
-    has_frames: bool
-    gaps: tuple[str, ...]  # why some backends have no dump
-    taken_at: float
-    reading_s: float = 0.0  # how long the dumps held the GIL
-    from_worker_server: bool = False  # otherwise the hook sent them
-
-
-def _progress(heartbeat: Heartbeat) -> object:
-    """The parts of a heartbeat that change when the rank makes progress."""
-    counts = [(counter.issued, counter.transfers) for counter in heartbeat.counters]
-    return heartbeat.generation, heartbeat.groups_created, counts, heartbeat.lanes
 
 
 class Rank:
@@ -103,7 +85,18 @@ class Rank:
     @property
     def is_silent(self) -> bool:
         """Whether its process runs, but its hook has stopped sending heartbeats."""
-        return self.exit is None and self._clock() - self._heard_at > SILENT_AFTER_S
+        return self.exit is None and self._clock() - self._heard_at > SILENT_AFTER_S + self._longer_gap_s
+
+    @property
+    def _longer_gap_s(self) -> float:
+        """How much later than usual the hook has said that its next heartbeat comes."""
+        heartbeat = self.heartbeat
+        return 0.0 if heartbeat.still_s else min(max(heartbeat.next_in_s - HEARTBEAT_S, 0.0), 2 * LONGEST_GAP_S)
+
+    @property
+    def _known_until(self) -> float:
+        """Between rare heartbeats the rank moves on, so work that was unfinished in the last one does not age."""
+        return self._heard_at if self._longer_gap_s and not self.is_silent else self._clock()
 
     @property
     def still_s(self) -> float:
@@ -132,7 +125,7 @@ class Rank:
         return (
             heartbeat.wait is not None
             and heartbeat.wait.kind is WaitKind.WORK
-            and self._all_finished_at == _progress(heartbeat)
+            and self._all_finished_at == progress_in(heartbeat)
             and not any(
                 counter.untracked or (group.on_host and (counter.mixed or group in self._mixed_groups))
                 for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
@@ -165,7 +158,7 @@ class Rank:
         return bool(wakeups) and now - self._watchdog_wakeups[1] >= _MISSED_POLLS * period_s
 
     def has_not_moved_since(self, heartbeat: Heartbeat) -> bool:
-        return _progress(heartbeat) == _progress(self.heartbeat)
+        return progress_in(heartbeat) == progress_in(self.heartbeat)
 
     def has_outstanding(self, backend: str) -> bool:
         return any(status.outstanding for status in self.heartbeat.lanes if status.backend == backend)
@@ -189,17 +182,19 @@ class Rank:
             heartbeat = replace(heartbeat, wait=replace(heartbeat.wait, group=group, transfers=()))
         if len(heartbeat.counters) != len(heartbeat.groups) or len(heartbeat.lanes) > 4 * MAX_GROUPS:
             raise BadMessage("the counters do not match the groups")
-        now = self._heard_at = self._clock()
+        now = self._clock()
+        since, self._heard_at = max(self._heard_at, now - max(heartbeat.still_s, 0.0)), now
         # The other ranks may have been waiting for this one's work, such as a build, and need time to follow it.
         has_arrived = heartbeat.wait and heartbeat.wait.kind.creates_group and not self.heartbeat.wait
         if not self.has_not_moved_since(heartbeat) or (has_arrived and now - self._worked_at < _JUST_WORKED_S):
             self.work.end_wait(self.idle_s)
-            self._moved_at = now
+            self._moved_at = now if has_arrived else since
             self.work.reset()
             self.times_moved += 1
-        if heartbeat.paused or heartbeat.blind:
+        # After a long gap, nobody has looked for signs of work.
+        if heartbeat.paused or heartbeat.blind or self._longer_gap_s:
             self._worked_at = now
-        self._outstanding.on_heartbeat(heartbeat, now)
+        self._outstanding.on_heartbeat(heartbeat, since)
         if heartbeat.generation != self.heartbeat.generation:
             self.errors = {}
         if any(counter.error for counter in heartbeat.counters):
@@ -209,7 +204,7 @@ class Rank:
             self._worked_at = now
         self.last_place, self._pyspy_place = heartbeat.place or self.last_place, None
         self.heartbeat, self.stopped = heartbeat, False
-        if periodic:
+        if periodic and not heartbeat.is_extra:
             self._wait_share.observe(heartbeat)
         return heartbeat
 
@@ -248,7 +243,7 @@ class Rank:
             for group, counter in zip(heartbeat.groups, heartbeat.counters, strict=True)
         )
         if is_all_read and all(x.done or groups[x.group].backend in untracked for x in recording.entries):
-            self._all_finished_at = _progress(heartbeat)
+            self._all_finished_at = progress_in(heartbeat)
 
     async def ask(self, request: InspectRank, deadline_s: float) -> Inspection | None:
         """Sends a request to the hook. Returns None if the hook cannot answer, or does not in time."""
@@ -282,7 +277,9 @@ class Rank:
         heartbeat, traffic, self.traffic = self.heartbeat, self.traffic, None
         if self.is_silent and heartbeat.activity:  # it has moved on since, into a call that holds the GIL
             heartbeat = replace(heartbeat, activity=replace(heartbeat.activity, in_native_call=False, thread=0))
-        if self.work.has_worked(now, heartbeat, children, pyspy_frames if self.is_silent else None, traffic):
+        if self._longer_gap_s and not self.is_silent:
+            self.work.reset()  # its hook takes this pause for a usual one, and sends no signs of work
+        elif self.work.has_worked(now, heartbeat, children, pyspy_frames if self.is_silent else None, traffic):
             self.work.end_wait(self.idle_s)
             self._worked_at = now
         elif not self.stopped and (was_stopped or (self.is_silent and heartbeat.paused)):
@@ -355,13 +352,13 @@ class Rank:
         if heartbeat.blind:
             return False
         if (heartbeat.wait and not self.guessed_wait_is_wrong) or self._outstanding.has_any(
-            self._clock(), heartbeat.at_device_sync
+            self._known_until, heartbeat.at_device_sync
         ):
             return True
         is_unread = (
             self.still_s >= STILL_AFTER_S
             and heartbeat.phase.is_active
-            and self._all_finished_at != _progress(heartbeat)
+            and self._all_finished_at != progress_in(heartbeat)
         )
         return any(
             counter.connecting
@@ -376,7 +373,7 @@ class Rank:
 
     def _longest_wait(self, still_s: float) -> tuple[float, float]:
         """The time waited and the timeout, for the wait that is closest to its timeout."""
-        heartbeat, now = self.heartbeat, self._clock()
+        heartbeat, now = self.heartbeat, self._known_until
         if self.exit or heartbeat.blind:
             return 0.0, 0.0
         waits = list(self._outstanding.waits(heartbeat.groups, now))

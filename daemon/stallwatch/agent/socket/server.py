@@ -108,7 +108,7 @@ class _AgentService:
                     return  # the hook has gone, which grpclib and h2 report with many kinds of error
 
         rank.send = send
-        send(ToHook(protocol=versions.PROTOCOL))
+        send(ToHook(protocol=versions.PROTOCOL, allows_long_gaps=True))
         writer = self._agent.tasks.start("hook_replies", write())
         try:
             await stream.send_initial_metadata()

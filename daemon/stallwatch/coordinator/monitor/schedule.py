@@ -12,8 +12,10 @@ MIN_GAP_S, MAX_GAP_S = 0.3, 10.0  # between two inspections; the gap doubles whi
 AFTER_EXIT_S = 0.5  # time for the peers of a rank that has ended to fail and to report it
 RUN_AHEAD_S = 2.0
 FIRST_SAMPLE_S = 10.0
-CHEAP_SAMPLE_S = 0.05  # samples that hold a rank's GIL for longer are taken less often, in proportion
-MAX_SAMPLE_SLOWDOWN = 20
+# Samples that hold a rank's GIL for longer than this are taken less often, in proportion. With the default
+# sample_every, they then take 0.03% of the time.
+CHEAP_SAMPLE_S = 0.0165
+MAX_SAMPLE_SLOWDOWN = 60
 _USUAL_WAITS = 3
 _USUAL_WINDOW_S = 600.0
 

@@ -81,7 +81,8 @@ class StepRate:
             point = _Point(totals.steps, totals.stepped_at, totals.step_squares, totals.batches)
         else:
             operations = sum(max(x.issued, 0) + (0 if x.mixed else x.transfers) for x in status.counters)
-            point = _Point(operations, totals.clock_s - min(max(status.still_s, 0.0), totals.clock_s))
+            moved_at = totals.moved_at or totals.clock_s - status.still_s
+            point = _Point(operations, min(max(moved_at, 0.0), totals.clock_s))
         source = status.process, status.generation, self.has_optimizer
         if source != self._source or (self._points and point.done < self._points[-1].done):
             self._source, self._start, self.restarts = source, None, self.restarts + 1

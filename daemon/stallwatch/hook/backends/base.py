@@ -9,6 +9,7 @@ from stallwatch.model.collectives import UNKNOWN, Group
 from stallwatch.model.heartbeat import RecorderStatus, SequenceCounter
 from stallwatch.model.vocabulary import BackendError
 
+STUCK_AFTER_S = 1.4
 _ERRORS = {
     "SUCCESS": BackendError.NONE,
     "TIMEOUT": BackendError.TIMEOUT,
@@ -38,6 +39,9 @@ class CounterContext(NamedTuple):
 
 class Backend:
     """One kind of backend in this process."""
+
+    # Unless it is safe to read while it moves: how long an operation must have been unfinished before it is read.
+    stuck_after_s = STUCK_AFTER_S
 
     def __init__(self, torch: Any, name: str) -> None:
         self.name = name

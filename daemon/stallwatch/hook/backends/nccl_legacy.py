@@ -22,6 +22,9 @@ class LegacyNccl(Backend):
         # With blocking waits there is no watchdog, so nothing is ever marked as finished.
         self._blocks = _is_on(("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"), default=False)
         self._keeps_events = _is_on(("TORCH_NCCL_CUDA_EVENT_CACHE",), default=torch.__version__ >= (2, 6))
+        if torch.__version__ >= (2, 14):
+            # A dump no longer races with work that finishes, so it is enough that the watchdog has polled a few times.
+            self.stuck_after_s = 0.5
 
     @property
     def danger_of_reading(self) -> str:
