@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 from replayed.link import Link
 from replayed.messages import CULPRIT, PER_NODE, Messages, Template, node_name
 
+from stallwatch.hook.cadence import LOOK_EVERY_S
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.folding import reports_waits_at_once
-from stallwatch.model.heartbeat import HEARTBEAT_S
 from stallwatch.wire import remote, versions
 from stallwatch.wire.v1 import stallwatch_pb2 as proto
 
 DUMP_BYTES = 1 << 20
-LOOK_EVERY_S = HEARTBEAT_S  # a hook sees the last move within this time, and the stop STILL_AFTER_S later
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Node:
         self.first_rank, self.link = index * PER_NODE, Link(self._on_message)
         ranks = range(self.first_rank, self.first_rank + PER_NODE)
         self.is_prompt = not job.folds or any(reports_waits_at_once(rank, job.size) for rank in ranks)
-        self.lag_s = random.uniform(0, LOOK_EVERY_S)
+        self.lag_s = random.uniform(0, LOOK_EVERY_S)  # until its hooks see the last move
         self.is_accepted = asyncio.Event()
         self._job, self._name, self._tensor_group = job, node_name(index).encode(), job.messages.tensor_group(index)
         self._gap_s, self._moment = 0.0, job.moment

@@ -36,7 +36,7 @@ def run_agent(folder: Path) -> None:
     def note(command, message) -> None:
         phase = next((mark for mark in ("mismatch", "stalled") if (folder / mark).exists()), "training")
         asked = codec.encode(ToAgent(command)).hex() if command else ""
-        row = round(time.monotonic() - started, 3), phase, asked, codec.encode(scrubbed(message)).hex()
+        row = round(time.monotonic() - started, 3), phase, asked, codec.encode(message).hex()
         with (folder / "rows").open("a") as file:
             print(json.dumps(row), file=file)
 
@@ -75,8 +75,10 @@ def record(folder: Path, path: str) -> None:
                     patience_s=300,
                 )
                 (folder / "go_on").touch()
-            rows = (folder / "rows").read_text().splitlines()
-    RECORDING.write_bytes(lzma.compress(f"[{','.join(rows)}]".encode()))
+            rows = [json.loads(line) for line in (folder / "rows").read_text().split("\n")[:-1]]
+    for row in rows:
+        row[-1] = codec.encode(scrubbed(codec.decode(FromAgent, bytes.fromhex(row[-1])))).hex()
+    RECORDING.write_bytes(lzma.compress(json.dumps(rows).encode()))
 
 
 if __name__ == "__main__":

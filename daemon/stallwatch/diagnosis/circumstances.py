@@ -29,7 +29,8 @@ def _gpu_clues(verdict: Verdict, evidence: Evidence) -> list[str]:
     """A note for each kind of error, those of the culprits first. Another process on the GPU may have caused it."""
     culprits = set(verdict.culprit_ranks)
     clues: dict[str, list[int]] = {}
-    for rank in sorted(evidence.ranks.values(), key=lambda x: (x.rank not in culprits, x.rank)):
+    with_clues = [rank for rank in evidence.ranks.values() if rank.hardware and rank.hardware.clues]
+    for rank in sorted(with_clues, key=lambda x: (x.rank not in culprits, x.rank)):
         for clue in rank.hardware.clues if rank.hardware else ():
             clues.setdefault(printable(clue.what, 200), []).append(rank.rank)
     return [f"The GPU of {name_ranks(ranks)} {what}." for what, ranks in islice(clues.items(), MAX_CLUES)]

@@ -41,11 +41,11 @@ def digest(evidence: Evidence) -> tuple[Digest, ...]:
 
 def disputed_blocks(digests: Iterable[Digest]) -> dict[Group, list[int]]:
     """For each group, the first position of every block whose checksums differ."""
-    seen: dict[Group, dict[int, int]] = defaultdict(dict)
-    disputed: dict[Group, set[int]] = defaultdict(set)
+    seen: dict[Group, set[tuple[int, int]]] = defaultdict(set)
     for each in digests:
-        known = seen[each.group]
-        for position, checksum in zip(each.last_positions, each.checksums, strict=False):
-            if known.setdefault(position, checksum) != checksum:
-                disputed[each.group].add(position - (position - 1) % BLOCK)
+        seen[each.group].update(zip(each.last_positions, each.checksums, strict=False))
+    disputed: dict[Group, set[int]] = {}
+    for group, pairs in seen.items():
+        if len(one_each := dict(pairs)) < len(pairs):
+            disputed[group] = {position - (position - 1) % BLOCK for position, _ in pairs - one_each.items()}
     return {group: sorted(positions) for group, positions in disputed.items()}

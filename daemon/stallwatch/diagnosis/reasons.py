@@ -91,7 +91,7 @@ def _own_line(job: JobView, verdict: Verdict, culprit: Culprit) -> tuple[Quote, 
 
 def _notes(job: JobView, finding: Finding, suspects: list[RankEvidence], why: Why) -> Iterator[str]:
     cause = finding.verdict.cause
-    if cause in (Cause.MISMATCH, Cause.DEADLOCK) and (note := framework_note(*_two_sides(finding))):
+    if cause in (Cause.MISMATCH, Cause.DEADLOCK) and (note := framework_note(*finding.two_sides)):
         yield note
     for rank in suspects[:_MAX_NOTED]:
         yield from earlier.notes(rank, why)
@@ -302,18 +302,9 @@ def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quo
     return tuple(quotes or ())
 
 
-def _two_sides(finding: Finding) -> tuple[Stack, Stack, str, str]:
-    """The stacks of the first culprit and of the first rank that differs from it, and the ranks that have each."""
-    origins = {rank: x for rank, x in {**finding.culprits, **finding.others}.items() if not x.borrowed}
-    mine = next((origins[rank].stack for rank in finding.culprits if rank in origins), ())
-    theirs = next((x.stack for x in origins.values() if x.stack != mine), ())
-    us, them = (name_ranks(rank for rank, x in origins.items() if x.stack == stack) for stack in (mine, theirs))
-    return mine, theirs, us, them
-
-
 def _shared_group(job: JobView, finding: Finding, rank: RankEvidence) -> Why | None:
     """Two threads of each rank call collectives on one group, and they got there in a different order."""
-    mine, theirs, us, them = _two_sides(finding)
+    mine, theirs, us, them = finding.two_sides
     if finding.verdict.cause is not Cause.MISMATCH or (helper := second_thread(mine, theirs)) is None:
         return None
     first, second = (us, them) if helper is mine else (them, us)
@@ -329,7 +320,7 @@ def _shared_group(job: JobView, finding: Finding, rank: RankEvidence) -> Why | N
 
 def _left_early(job: JobView, finding: Finding, rank: RankEvidence) -> Why | None:
     """A rank has left a loop that the others are still in, through a jump that only some ranks take."""
-    mine, theirs, us, _ = _two_sides(finding)
+    mine, theirs, us, _ = finding.two_sides
     sources, cause = job.evidence.sources, finding.verdict.cause
     has_ended = cause is Cause.EXITED and not rank.failure and not was_killed(rank)
     if not (has_ended or (cause is Cause.STALLED and branches.has_left_loop(sources, mine, theirs))):

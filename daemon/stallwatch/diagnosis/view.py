@@ -8,6 +8,7 @@ from functools import cached_property
 from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence
 from stallwatch.model.frames import Frame, Stack, is_of_python_thread, user_frame
+from stallwatch.model.ranks import name_ranks
 from stallwatch.model.verdict import Quote, Side, Verdict
 from stallwatch.model.vocabulary import Presence, Reason
 
@@ -63,6 +64,15 @@ class Finding:
     culprits: Mapping[int, Origin]
     others: Mapping[int, Origin] = field(default_factory=dict)  # the ranks to compare them with
 
+    @cached_property
+    def two_sides(self) -> tuple[Stack, Stack, str, str]:
+        """The stacks of the first culprit and of the first rank that differs from it, and the ranks that have each."""
+        origins = {rank: x for rank, x in {**self.culprits, **self.others}.items() if not x.borrowed}
+        mine = next((origins[rank].stack for rank in self.culprits if rank in origins), ())
+        theirs = next((x.stack for x in origins.values() if x.stack != mine), ())
+        us, them = (name_ranks([rank for rank, x in origins.items() if x.stack == stack]) for stack in (mine, theirs))
+        return mine, theirs, us, them
+
 
 @dataclass(frozen=True)
 class Why:
@@ -80,28 +90,26 @@ class JobView:
     """The evidence of the watched ranks, with each rank's history in each group."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.ranks = {rank: each for rank, each in sorted(evidence.ranks.items()) if each.presence is Presence.WATCHED}
+        self.evidence, watched = evidence, Presence.WATCHED
+        self.ranks = {rank: x for rank in sorted(evidence.ranks) if (x := evidence.ranks[rank]).presence is watched}
         self.histories: dict[Group, dict[int, History]] = {}
-        self._own_histories: dict[int, list[History]] = {}
         self._origins: dict[object, tuple[Origin, Entry]] = {}
         # Ranks that are alike share their entries and states as objects, and so they can share their histories too.
-        sorted_entries: dict[tuple[int, int], list[History]] = {}
-        known: dict[tuple[int, int], tuple[History, dict[int, History]]] = {}
+        alike: dict[int, list[tuple[History, dict[int, tuple[History, dict[int, History]]]]]] = {}
         for rank, each in self.ranks.items():
-            if (by_group := sorted_entries.get(key := (id(each.entries), len(each.groups)))) is None:
-                by_group = sorted_entries[key] = _sorted_by_group(each)
-            own = self._own_histories[rank] = []
-            for state, entries in zip(each.groups, by_group, strict=True):
-                if (found := known.get(key := (id(state), id(entries)))) is None:
-                    found = known[key] = _in_state(entries, state), self.histories.setdefault(state.group, {})
-                history, of_group = found
-                of_group[rank] = history
-                own.append(history)
+            by_group = alike.get(id(each.entries))
+            if by_group is None or len(by_group) != len(each.groups):
+                by_group = alike[id(each.entries)] = [(entries, {}) for entries in _sorted_by_group(each)]
+            for state, (entries, by_state) in zip(each.groups, by_group, strict=True):
+                if (found := by_state.get(id(state))) is None:
+                    found = _in_state(entries, state), self.histories.setdefault(state.group, {})
+                    by_state[id(state)] = found
+                found[1][rank] = found[0]
 
     @cached_property
     def histories_of(self) -> dict[int, dict[Group, History]]:
-        return {rank: {each.state.group: each for each in own} for rank, own in self._own_histories.items()}
+        histories = self.histories
+        return {rank: {x.group: histories[x.group][rank] for x in each.groups} for rank, each in self.ranks.items()}
 
     @cached_property
     def newest_generation(self) -> int:

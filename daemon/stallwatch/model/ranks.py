@@ -1,5 +1,6 @@
 """Lists of ranks, kept and printed as ranges."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -50,14 +51,13 @@ class Members:
 
 def rank_ranges(ranks: Iterable[int], limit: int = MAX_PRINTED_RANGES) -> str:
     """Ranks as text, such as '0, 2-5'."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans[:limit])
-    hidden = sum(last - first + 1 for first, last in spans[limit:])
+    ordered, spans, start = sorted(set(ranks)), [], 0
+    while start < len(ordered) and len(spans) < limit:
+        # Within a range, a rank less its index stays the same. A search finds its end without visiting each rank.
+        end = bisect_right(range(len(ordered)), ordered[start] - start, start, key=lambda at: ordered[at] - at)
+        spans.append(str(ordered[start]) if end == start + 1 else f"{ordered[start]}-{ordered[end - 1]}")
+        start = end
+    text, hidden = ", ".join(spans), len(ordered) - start
     return f"{text} and {hidden:,} more" if hidden else text
 
 

@@ -39,6 +39,7 @@ _READ_PLAINLY = {
     str: "{}[:MAX_TEXT]",
     Members: "_read_members({})",
 }
+_READ_MANY = {float: "_read_numbers({}[:])", Group: "items.get_many(Group, {}[:])"}
 
 T = TypeVar("T")
 _Convert = Callable[[Any, Any], Any]  # (value, table) -> value
@@ -107,6 +108,10 @@ class _Items:
             data = self._table[index - 1]
             self._decoded[key] = (_cached_item if len(data) <= _MAX_CACHED_BYTES else _item)(kind, data)
         return self._decoded[key]
+
+    def get_many(self, kind: Any, indexes: list[int]) -> tuple[Any, ...]:
+        found = {index: self.get(kind, index) for index in set(indexes)}
+        return tuple(map(found.__getitem__, indexes))
 
 
 def _item(kind: Any, data: bytes) -> Any:
@@ -197,7 +202,7 @@ def _decoder(kind: Any) -> _Convert:
         if _is_many(hint):
             # A slice is the quick way through a repeated field.
             each = f"{field}[:]" if read == "{}" else f"[{read.format('item')} for item in {field}[:]]"
-            values[name] = f"tuple({each})"
+            values[name] = _READ_MANY[bare].format(field) if bare in _READ_MANY else f"tuple({each})"
         elif hint == Stack or isinstance(hint, types.UnionType):
             is_set = field if bare in _SHARED else f"message.HasField({name!r})"
             values[name] = f"{read.format(field)} if {is_set} else {() if hint == Stack else None}"
@@ -233,6 +238,12 @@ def _read_number(number: float) -> float:
     if not math.isfinite(number):
         raise ValueError("a number is not finite")
     return number
+
+
+def _read_numbers(numbers: list[float]) -> tuple[float, ...]:
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError("a number is not finite")
+    return tuple(numbers)
 
 
 def _read_members(numbers: Any) -> Members:

@@ -17,6 +17,7 @@ from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.evidence import Exit, Failure
+from stallwatch.model.folding import reports_waits_at_once
 from stallwatch.model.frames import Frame, Stack, user_frame
 from stallwatch.model.heartbeat import HEARTBEAT_S, LONGEST_GAP_S, Heartbeat, Inspection, InspectRank, ToHook
 from stallwatch.model.last_call import LastCall
@@ -336,7 +337,7 @@ class Rank:
         heartbeat = self.heartbeat
         is_stuck_waiting = self.still_s >= STILL_AFTER_S and self._may_be_waiting()
         return (
-            is_stuck_waiting,
+            is_stuck_waiting and reports_waits_at_once(self.identity.rank, self.identity.world_size),
             heartbeat.phase,
             heartbeat.generation,
             heartbeat.failure is None,
