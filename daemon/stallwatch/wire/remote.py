@@ -7,7 +7,7 @@ MAX_OPEN_QUERIES = 16  # that one agent has passed on
 KEEPALIVE_S = 10  # between pings, and again for the reply
 GREETING_S = 30.0  # generous, because dropping many slow agents only makes them all reconnect
 # gRPC's own threads answer pings even when Python is stuck, so an idle coordinator also sends an empty message.
-IDLE_MESSAGE_S = 20.0
+IDLE_MESSAGE_S = 30.0
 LEAVING_S = 10.0  # the longest that an agent waits for its ended ranks to be diagnosed
 
 _REPORTS_PER_S = 1000  # from all nodes together, however often their ranks change state
@@ -39,12 +39,16 @@ COORDINATOR_OPTIONS: Options = [
     # After a restart every agent calls at once, and gRPC would cancel all but the first thousand.
     ("grpc.server.max_pending_requests", 1 << 15),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+    # Measuring the link after each report would cost half as much again as the report. A fixed window does for dumps.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+    ("grpc.enable_channelz", 0),
     ("grpc.so_reuseport", 0),  # or a second coordinator would silently take half of the agents
 ]
 
 
 def report_gap_s(nodes: int) -> float:
-    """The least time between two reports of one node."""
+    """The least time from an urgent report of one node to its next report."""
     return min(max(nodes / _REPORTS_PER_S, _MIN_GAP_S), _MAX_GAP_S)
 
 

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 # The longest pause stays below the time for which a restarted coordinator waits for a job's other nodes.
 FIRST_RETRY_S, LAST_RETRY_S = 0.2, 3.0
-SILENCE_S = 3 * remote.IDLE_MESSAGE_S
+SILENCE_S = 2 * remote.IDLE_MESSAGE_S
 MAX_RUNNING_COMMANDS = 2048
 READ_SECRETS_S = 5.0
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)

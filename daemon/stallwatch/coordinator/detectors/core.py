@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
 from stallwatch.coordinator.detectors.measuring import Measurer
-from stallwatch.coordinator.detectors.stragglers import StragglerFinder
+from stallwatch.coordinator.detectors.stragglers import MAX_GROUPS, MAX_SUSPECTS, StragglerFinder, spread
 from stallwatch.coordinator.detectors.uneven_loaders import UnevenLoaderFinder
 from stallwatch.coordinator.jobs.attempt import JobAttempt
 from stallwatch.coordinator.replicas.detector import Divergence, ReplicaDetector
@@ -30,12 +30,12 @@ log = logging.getLogger(__name__)
 
 TASK_NAME = "detectors"
 CHECK_EVERY_S = 2.0
-RANKS_CHECKED_PER_S, LONGEST_CHECK_GAP_S = 500, 60.0  # a larger job is checked less often, in proportion
+RANKS_CHECKED_PER_S, LONGEST_CHECK_GAP_S = 250, 60.0  # a larger job is checked less often, in proportion
 RANKS_PER_TURN, TURN_S, INSPECTION_POLL_S = 1024, 0.005, 1.0
 SMALL_JOB = 64  # ranks
 # Reading entries with their frames holds each rank's GIL, so the gap doubles, and is longer where reading is slow.
 FIRST_READ_S, MIN_READ_GAP_S, MAX_READ_GAP_S, MAX_READING_SHARE = 6.0, 22.0, 1800.0, 0.0001
-MAX_READ_RANKS = 128
+MAX_READ_RANKS, MAX_PROFILED_RANKS = 128, 4096
 SAVE_EVERY_S, LAST_SAVE_S = 600.0, 1.0
 
 
@@ -87,17 +87,18 @@ class Detectors:
     def _statuses(self) -> dict[int, RankStatus]:
         return {rank: process.status for rank, process in self._job.ranks.items()}
 
-    async def _statuses_in_turns(self) -> dict[int, RankStatus]:
+    async def _statuses_in_turns(self, ranks: Iterable[int]) -> dict[int, RankStatus]:
         statuses = {}
-        for count, (rank, process) in enumerate(list(self._job.ranks.items()), 1):
-            statuses[rank] = process.status
+        for count, rank in enumerate(list(ranks), 1):
+            if process := self._job.ranks.get(rank):
+                statuses[rank] = process.status
             if count % RANKS_PER_TURN == 0:
                 await self._give_way()
         return statuses
 
     async def _check_in_turns(self) -> None:
         """Checking a large job takes seconds, in which reports must be read, and a hang must not be kept waiting."""
-        statuses = await self._statuses_in_turns()
+        statuses = await self._statuses_in_turns(self._job.ranks)
         for _ in self._checks(self._clock(), statuses):
             await self._give_way()
 
@@ -154,15 +155,25 @@ class Detectors:
         while self._clock() - self._checked_at < 3 * self._check_every_s and (
             seconds := self.speed.wanted_s(self._clock())
         ):
-            before = _live(await self._statuses_in_turns())
-            ranks = await self.measurer.profile(seconds)
-            after, now = _live(await self._statuses_in_turns()), self._clock()
+            before = _live(await self._statuses_in_turns(chosen := self._ranks_to_profile()))
+            ranks = await self.measurer.profile(seconds, chosen)
+            after, now = _live(await self._statuses_in_turns(chosen)), self._clock()
             moved = sum(x.progress != before[rank].progress for rank, x in after.items() if rank in before)
             for each in self.speed.add_profile(now, ranks, after, has_moved=2 * moved > len(after)):
                 if self.stragglers.should_warn(now, each.rank, each.cost):
                     self._warn(WarningKind.STRAGGLER, [(each.rank, each.message)])
             if not ranks:
                 return
+
+    def _ranks_to_profile(self) -> Collection[int]:
+        """Of a very large job: its first ranks, and the ranks under suspicion with some peers in each of their groups."""
+        known = self._job.ranks
+        if len(known) <= MAX_PROFILED_RANKS:
+            return known
+        suspects = [x for x in (*self.speed.suspects.ranks[:MAX_SUSPECTS], *self.stragglers.suspects) if x in known]
+        groups = (group for rank in suspects for group in known[rank].basics.groups[:MAX_GROUPS])
+        peers = (peer for members in {group.members for group in groups} for peer in spread(members))
+        return {*range(LARGE_JOB), self.speed.rate.rank, *suspects, *peers}
 
     async def _trace(self) -> None:
         if wanted := self.replicas.wanted_trace:

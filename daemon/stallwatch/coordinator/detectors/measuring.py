@@ -21,10 +21,12 @@ class Measurer:
     def __init__(self, job: JobAttempt, clock: Callable[[], float]) -> None:
         self._job, self._clock = job, clock
 
-    async def profile(self, seconds: float) -> dict[int, RankProfile]:
+    async def profile(self, seconds: float, ranks: Collection[int] | None = None) -> dict[int, RankProfile]:
+        """Of these ranks, or of all."""
+        ranks = self._job.ranks if ranks is None else ranks
         items = max(MIN_ITEMS, min(MAX_PROFILE_ITEMS, ITEM_BUDGET // self._job.world_size))
         answers = await self._ask(
-            self._job.ranks, lambda own: Command(profile=TakeProfile(seconds, items, own)), seconds + PROFILE_GRACE_S
+            ranks, lambda own: Command(profile=TakeProfile(seconds, items, own)), seconds + PROFILE_GRACE_S
         )
         return {each.rank: each for own, answer in answers for each in answer.profiles if each.rank in own}
 

@@ -123,6 +123,11 @@ class StragglerFinder:
         """For each rank that is a straggler now, the share of the job's time that it costs."""
         return self._current
 
+    @property
+    def suspects(self) -> Sequence[int]:
+        """The ranks that have lately waited least."""
+        return self._suspects
+
     def observe(self, now: float, statuses: Mapping[int, RankStatus]) -> list[tuple[int, str]]:
         """Takes the latest status of each live rank, and returns the new warnings as (rank, message)."""
         self._current = {rank: cost for rank, cost in self._current.items() if rank in statuses}
@@ -181,7 +186,7 @@ class StragglerFinder:
         groups = sorted({group.members for group in statuses[rank].groups if len(group.members) > 1}, key=len)
         peer_groups = []
         for members in groups[:MAX_GROUPS]:
-            peers = [peer for peer in _spread(members) if peer != rank and peer in statuses]
+            peers = [peer for peer in spread(members) if peer != rank and peer in statuses]
             measured_ranks = [samples for peer in peers if (samples := self._samples_of.get(peer))]
             if not measured_ranks or len(measured_ranks) < MIN_MEASURED * len(peers):
                 return []
@@ -212,7 +217,7 @@ class StragglerFinder:
         return " ".join(filter(None, parts))
 
 
-def _spread(members: Members) -> Iterable[int]:
+def spread(members: Members) -> Iterable[int]:
     """Every member of a small group, or a sample of a large one.
 
     The stride is the golden ratio, so that the sample does not line up with the rows of a device mesh.

@@ -1,6 +1,7 @@
 """Sends one command to all the nodes of a job, and goes on with the answers that arrive by the deadline."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ _MANY_NODES = 16
 ENTRY_BUDGET = 32_768  # for one inspection of a whole job
 MIN_ENTRIES, MAX_ENTRIES = 4, 2000  # for one rank
 MAX_SOURCE_BYTES = 8 << 20
+MAX_SAMPLED_RANKS = 16_384  # a larger job is sampled one part at a time, as a hang is not noticed during a sample
 _NODES_PER_TURN = 64
 _for_node = copier(CollectEvidence, "processes", "max_entries")
 
@@ -45,6 +47,7 @@ class EvidenceCollector:
 
     def __init__(self, job: JobAttempt, registry: Registry, clock: Callable[[], float]) -> None:
         self._job, self._registry, self._clock = job, registry, clock
+        self._samples = 0
 
     async def evidence(self, request: CollectEvidence, ranks: Collection[int] | None = None) -> Evidence:
         """Evidence on these ranks, or on all. A rank whose agent does not answer is described from its last report."""
@@ -84,7 +87,11 @@ class EvidenceCollector:
 
     async def sample(self) -> tuple[list[Digest], float]:
         """The nodes' checksums, and the longest time for which taking them held a rank's GIL."""
-        answers = await self._ask(self._processes(None), lambda own: Command(sample=Sample(keys_of(own))), ANSWER_S)
+        size = self._job.world_size
+        shares, self._samples = math.ceil(size / MAX_SAMPLED_RANKS), self._samples + 1
+        share = self._samples % shares
+        processes = self._processes(range(size * share // shares, size * (share + 1) // shares))
+        answers = await self._ask(processes, lambda own: Command(sample=Sample(keys_of(own))), ANSWER_S)
         reading_s = max((answer.reading_s for answer in answers.values()), default=0.0)
         return [digest for answer in answers.values() for digest in answer.digests], reading_s
 
@@ -149,7 +156,7 @@ class EvidenceCollector:
             task.add_done_callback(partial(unanswered.pop, agent))
         asyncio.get_running_loop().call_later(deadline_s, _give_up, unanswered, len(unanswered), MAX_EXTENSIONS)
         awaited = [agent for agent in by_agent if not agent.missed_last_deadline] or list(by_agent)
-        slowest = len(awaited) // 50 if len(processes) == len(self._job.ranks) else 0
+        slowest = len(awaited) // 50 if len(processes) >= min(len(self._job.ranks), MAX_SAMPLED_RANKS // 2) else 0
         await _wait_for_all_but(slowest, [tasks[agent] for agent in awaited])
         # The likely culprit is also the slowest rank to inspect, so its node always gets the full time.
         if needed := [tasks[x] for x in awaited if not tasks[x].done() and any(map(_is_likely_culprit, by_agent[x]))]:

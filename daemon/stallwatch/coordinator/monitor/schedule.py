@@ -6,6 +6,7 @@ from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.coordinator.monitor.messages import Diagnosis, Inspected, PastEvidence, Scope
 from stallwatch.coordinator.monitor.policy import DEFAULT_STALL_AFTER_S, WARN_AT_SHARE, Policy
 from stallwatch.model.cluster import STILL_AFTER_S
+from stallwatch.model.folding import LARGE_JOB
 from stallwatch.model.vocabulary import Cause
 
 MIN_GAP_S, MAX_GAP_S = 0.3, 10.0  # between two inspections; the gap doubles while the job does not move
@@ -60,7 +61,9 @@ class Schedule:
         """Takes in the job's latest state. Returns whether a wait has ended since the last call."""
         has_moved = job.progress != self._progress or job.suspended
         self._progress = job.progress
-        wait_has_ended = has_moved and not self._is_running_ahead(job)
+        # The nodes of a large job take seconds to report their last counters, which is no sign that it has moved since.
+        is_old_news = job.world_size > LARGE_JOB and job.still_s > self._longest_wait_s >= STILL_AFTER_S
+        wait_has_ended = has_moved and not self._is_running_ahead(job) and (job.suspended or not is_old_news)
         if has_moved:
             self.stall = None
         if wait_has_ended:

@@ -63,6 +63,11 @@ class Suspects:
         return bool(self._suspects)
 
     @property
+    def ranks(self) -> list[int]:
+        """The confirmed stragglers, and then the suspects."""
+        return [*self._confirmed, *self._suspects]
+
+    @property
     def costs(self) -> Mapping[int, float]:
         """For each confirmed straggler, the share of the job's time that it costs."""
         return {rank: max(0.0, fmean(each.cost for each in lags)) for rank, lags in self._confirmed.items()}
