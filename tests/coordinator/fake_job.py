@@ -34,6 +34,7 @@ class FakeJob:
         self.ranks = {number: {} for number in range(3)}  # further evidence on each rank
         self.facts = {}  # overrides in the summary
         self.disputed = ()
+        self.reading_s = 0.0
         self.before = {}  # effect type -> a function that changes the job while that effect is carried out
         self.effects, self.states, self.records = [], [], {record.id: record for record, _ in left_open}
 
@@ -134,7 +135,7 @@ class FakeJob:
             case m.Inspect():
                 return m.Inspected(effect, self._diagnosis(effect.previous, scope=effect.scope), self.now)
             case m.Sample():
-                return m.Sampled(self.disputed)
+                return m.Sampled(self.disputed, self.reading_s)
             case m.Confirm():
                 return m.Confirmed(
                     effect, self._diagnosis(settled=effect.evidence.settled, scope=effect.inspection.scope)

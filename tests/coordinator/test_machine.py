@@ -328,3 +328,12 @@ def test_among_random_pauses_exactly_the_long_idle_ones_are_incidents(seed):
         job.run(chance.choice([2, 30]))
         expected += [("stalled", (late,), None)] * (seconds > 60 and not job.is_late_rank_working)
     assert (job.verdicts, len(job.seen(m.NoteRecovery)), job.seen(m.Abort)) == (expected, len(expected), [])
+
+
+@pytest.mark.parametrize("reading_s", [0.018, 0.045, 0.5])
+def test_samples_hold_the_gil_for_under_a_twentieth_of_a_percent_of_the_time(reading_s):
+    job = FakeJob()
+    job.reading_s = reading_s
+    times = job.run(8000).times(m.Sample)
+    assert reading_s / (times[-1] - times[-2]) < 0.0002
+    assert times[1] == 65 or reading_s > 0.05

@@ -5,7 +5,6 @@ from statistics import median
 import pytest
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
-from stallwatch.hook import link
 from stallwatch.model.cluster import RankStatus, WaitShare
 from stallwatch.model.frames import Frame
 from tests.support.simulated_waits import SimulatedJob, slow
@@ -97,8 +96,8 @@ def test_a_long_start_up_does_not_slow_the_finding():
 
 
 def test_the_hooks_heartbeats_do_not_fall_in_step_with_training():
-    jobs = (SimulatedJob(4, seed, step_s=0.385, noise=0.005, transfer=0.3, jitter=link._JITTER) for seed in range(10))
-    assert [job.run(120) for job in jobs] == [[]] * 10
+    jobs = (SimulatedJob(4, seed, step_s=0.385, noise=0.005, transfer=0.3, rare=seed % 2) for seed in range(10))
+    assert [job.run(600) for job in jobs] == [[]] * 10
 
 
 def test_slow_first_steps_are_no_straggler():
@@ -167,3 +166,10 @@ def test_a_users_file_name_stays_text():
     }
     assert job.run(60, slow(1, by_s=0.1)) == [1]
     assert job.warnings[0][2].isprintable() and "most of its time at a\\x1b" in job.warnings[0][2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rare_heartbeats_still_find_a_straggler_and_spare_equal_ranks(seed):
+    job = SimulatedJob(8, seed, rare=True)
+    assert job.run(1800) == []
+    assert job.run(900, slow(1)) == [1]

@@ -1,6 +1,7 @@
 """When a hook sends heartbeats, and what the agent makes of rare ones. All on a fake clock."""
 
 import random
+import sys
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 
 from stallwatch.agent.ranks.state import SILENT_AFTER_S, Rank
 from stallwatch.hook.cadence import LOOK_EVERY_S, MAX_USUAL_PAUSE_S, Cadence
+from stallwatch.hook.checkpoints import CheckpointTime
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity
 from stallwatch.model.heartbeat import HEARTBEAT_S, Heartbeat, RecorderStatus, SequenceCounter
 from stallwatch.model.thread_usage import ThreadUsage
@@ -116,3 +118,18 @@ def test_between_rare_heartbeats_a_rank_is_neither_silent_nor_idle(step_s):
 def test_a_rank_is_silent_once_it_has_missed_the_heartbeat_that_it_announced(next_in_s, silent_after_s):
     beats = [(0.0, Heartbeat(next_in_s=next_in_s)), (60.0, Heartbeat())]
     assert next(at for at, rank in watched(beats) if rank.is_silent) == pytest.approx(silent_after_s + 0.2, abs=0.25)
+
+
+def save_checkpoint():
+    return [sys._getframe()]
+
+
+@pytest.mark.parametrize(("every_s", "takes_s"), [(0.7, 0.1), (30.0, 9.0), (200.0, 40.0)])
+def test_the_time_of_checkpoints_is_measured_closely_although_heartbeats_are_rare(every_s, takes_s):
+    checkpoints, saving = CheckpointTime(0.0), save_checkpoint()
+    checkpoints._random.seed(0)
+    for look in range(8000):
+        now = look * LOOK_EVERY_S + 0.01
+        if now >= checkpoints.sample_at or not look % 16:
+            checkpoints.sample(now, saving if now % every_s < takes_s else [])
+    assert checkpoints.seconds / now == pytest.approx(takes_s / every_s, abs=0.015)

@@ -33,7 +33,7 @@ async def questioned(monkeypatch, inspect):
     observer = SimpleNamespace(
         heartbeat=lambda timing: Heartbeat(),
         inspect=lambda request, timing: inspect(request),
-        has_moved=bool,
+        look=lambda now: False,
         news=tuple,
         has_stuck_work=False,
         measurements=SimpleNamespace(take_checks=tuple),

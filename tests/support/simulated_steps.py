@@ -6,10 +6,11 @@ from collections import Counter
 
 from stallwatch.coordinator.speed.detector import SpeedDetector
 from stallwatch.hook import sampler
+from stallwatch.hook.cadence import LOOK_EVERY_S, jittered
 from stallwatch.model.cluster import RankStatus
 from stallwatch.model.collectives import Group
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import HEARTBEAT_S, SequenceCounter
+from stallwatch.model.heartbeat import HEARTBEAT_S, SequenceCounter, regular_gap_s
 from stallwatch.model.ranks import Members
 from stallwatch.model.steps import RankProfile, StepTotals, TimeSpent
 from stallwatch.model.vocabulary import TimeUse
@@ -48,6 +49,7 @@ class SteppingJob:
         self._fault, self._checked_at = healthy, 0.0
         self._starts, self._work = [0.0], []
         self._sums = [(0.0, 0, [Counter() for _ in self.ranks])]  # squares, batches and uses before each step
+        self._heartbeats, self._heartbeat_at, self._heard_at = random.Random(seed), 0.0, 0.0
 
     def run(self, seconds, fault=healthy):
         """Returns the job, with only this call's warnings. It profiles when asked to, as the coordinator does."""
@@ -59,6 +61,7 @@ class SteppingJob:
                 self.profiled_s += wanted_s
                 profiles = {rank: self._profile(rank, began) for rank in self.ranks}
                 has_moved = self._step_at(self.now) > before
+                self._heard_at = self.now  # a hook sends more heartbeats during a profile
                 found = self.detector.add_profile(self.now, profiles, self.statuses(), has_moved)
                 self.stragglers += [(self.now, each.rank, each.message) for each in found]
             else:
@@ -70,7 +73,11 @@ class SteppingJob:
         return sorted(rank for _, rank, _ in self.stragglers)
 
     def statuses(self):
-        step = self._step_at(self.now)
+        """As of the last heartbeat."""
+        while self._heartbeat_at <= self.now:
+            self._heard_at = max(self._heard_at, self._heartbeat_at)
+            self._heartbeat_at += jittered(regular_gap_s(self._heartbeat_at), self._heartbeats)
+        step = self._step_at(self._heard_at)
         squares, batches, uses = self._sums[step]
         steps = step if self.has_optimizer else 0
         transfers = 2 * step * self.microbatches
@@ -80,15 +87,16 @@ class SteppingJob:
                 groups=self.groups[rank],
                 counters=tuple(SequenceCounter(step, transfers=0 if n else transfers) for n in range(len(groups))),
                 progress=step,
-                still_s=(self.now - self._starts[step]) // HEARTBEAT_S * HEARTBEAT_S,
+                still_s=(self._heard_at - self._starts[step]) // HEARTBEAT_S * HEARTBEAT_S,
                 paused=self.paused,
                 totals=StepTotals(
-                    self.now,
+                    self._heard_at,
                     steps,
                     self._starts[step],
                     squares,
                     batches,
                     *(uses[rank][x] for x in (TimeUse.GC, TimeUse.LOADER, TimeUse.CHECKPOINT, TimeUse.THROTTLING)),
+                    moved_at=self._starts[step] + self._heartbeats.uniform(0, LOOK_EVERY_S),
                 ),
             )
             for rank, groups in enumerate(self.groups)

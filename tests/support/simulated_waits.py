@@ -3,14 +3,14 @@
 import random
 
 from stallwatch.coordinator.detectors.stragglers import StragglerFinder
+from stallwatch.hook.cadence import jittered
 from stallwatch.model.cluster import RankStatus, WaitShare
 from stallwatch.model.collectives import Group
 from stallwatch.model.frames import Frame
-from stallwatch.model.heartbeat import HEARTBEAT_S
+from stallwatch.model.heartbeat import HEARTBEAT_S, regular_gap_s
 from stallwatch.model.ranks import Members
 
 LOOK_S = 2.0
-JITTER = 0.5
 COMPUTE, EXTRA = Frame("/srv/train.py", 10, "compute"), Frame("/srv/data.py", 20, "augment")
 
 
@@ -18,12 +18,21 @@ class SimulatedJob:
     """Each step, every rank computes for about step_s, does `extra_s(rank, now)` more, and waits for the rest."""
 
     def __init__(
-        self, ranks, seed=0, step_s=0.1, noise=0.05, transfer=0.05, subgroups=(), backend="gloo", jitter=JITTER
+        self,
+        ranks,
+        seed=0,
+        step_s=0.1,
+        noise=0.05,
+        transfer=0.05,
+        subgroups=(),
+        backend="gloo",
+        rare=False,
     ):
-        self.random = random.Random(seed)
+        """With `rare`, heartbeats come as today's hook sends them, and else twice a second, as from an older hook."""
+        self.random, self.rare = random.Random(seed), rare
         self.finder = StragglerFinder()
         self.ranks = range(ranks)
-        self.step_s, self.noise, self.transfer, self.jitter = step_s, noise, transfer, jitter
+        self.step_s, self.noise, self.transfer = step_s, noise, transfer
         groups = [Group(str(n), backend, Members.of(members)) for n, members in enumerate([self.ranks, *subgroups])]
         self.groups = [tuple(group for group in groups if rank in group.members) for rank in self.ranks]
         self.paces = [WaitShare()] * ranks
@@ -73,7 +82,8 @@ class SimulatedJob:
                 place = COMPUTE if into < compute else EXTRA if into < compute + extra else None
                 slowdown = self.slowdown.get(rank, "")
                 self.paces[rank] = WaitShare(old.beats + 1, old.blocked + (not place), place or old.place, slowdown)
-                self._beat_at[rank] += HEARTBEAT_S * self.random.uniform(1 - self.jitter, 1 + self.jitter)
+                gap_s = regular_gap_s(self._beat_at[rank]) if self.rare else HEARTBEAT_S
+                self._beat_at[rank] += jittered(gap_s, self.random)
 
 
 def slow(*ranks, by_s=0.03):

@@ -21,7 +21,11 @@ from stallwatch.model.heartbeat import HEARTBEAT_S, LONGEST_GAP_S, regular_gap_s
 LOOK_EVERY_S = 0.25
 MAX_USUAL_PAUSE_S = 6.0
 _USUAL_PAUSES, _USUAL_WINDOW_S = 3, 60.0
-_JITTER = 0.25  # of a long gap, so that heartbeats do not lock onto the training step
+
+
+def jittered(gap_s: float, chance: random.Random) -> float:
+    """About that gap, so that heartbeats do not lock onto the training step."""
+    return gap_s + chance.uniform(-1, 1) * max(HEARTBEAT_S / 2, gap_s / 4)
 
 
 class Timing(NamedTuple):
@@ -83,7 +87,7 @@ class Cadence:
         is_extra = now < self._regular_at
         if not is_extra:
             gap_s = regular_gap_s(now - self._started_at) if self.may_be_rare else HEARTBEAT_S
-            self._regular_at = now + gap_s + self._random.uniform(-1, 1) * max(HEARTBEAT_S / 2, _JITTER * gap_s)
+            self._regular_at = now + jittered(gap_s, self._random)
         if self.is_stopped:
             self._extra_at = now + HEARTBEAT_S
         elif now >= self._extra_at:

@@ -76,8 +76,8 @@ def own_socket_pair(second_number: int | None = None) -> tuple[OwnSocket, OwnSoc
 class OwnEventLoop(asyncio.SelectorEventLoop):
     """An event loop whose only descriptors are `OwnSocket`s. It uses poll, because epoll would be one more."""
 
-    def __init__(self) -> None:
-        super().__init__(selectors.PollSelector())
+    def __init__(self, selector: selectors.PollSelector | None = None) -> None:
+        super().__init__(selector or selectors.PollSelector())
 
     async def create_unix_connection(self, protocol_factory: Any, path: Any = None, **keywords: Any) -> Any:
         connection = OwnSocket(socket.socket(socket.AF_UNIX))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import operator
 import signal
 import socket
@@ -19,6 +20,7 @@ from grpclib.exceptions import GRPCError
 from stallwatch.hook import mailbox, problems, ras, stderr
 from stallwatch.hook.cadence import Cadence, Timing
 from stallwatch.hook.descriptors import OwnEventLoop
+from stallwatch.hook.looks import LookingSelector
 from stallwatch.hook.observer import Observer
 from stallwatch.model.heartbeat import FromHook, Heartbeat, Hello, Inspection, InspectRank, Say, ToHook
 from stallwatch.model.ras import RasStatus
@@ -46,7 +48,7 @@ class Link:
         self.hello = hello
         self._cadence = Cadence(time.monotonic())
         self._news: object = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._selector = LookingSelector(self._look_while_asleep)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
@@ -118,7 +120,7 @@ class Link:
         with (
             contextlib.suppress(BaseException),
             problems.reported("running its thread"),
-            contextlib.closing(OwnEventLoop()) as loop,
+            contextlib.closing(OwnEventLoop(self._selector)) as loop,
         ):
             loop.set_debug(False)
             loop.set_exception_handler(lambda loop, context: None)
@@ -186,7 +188,7 @@ class Link:
         """Tells the cadence whether the rank has moved or has news. Returns the time."""
         now, cadence, observer = time.monotonic(), self._cadence, self._observer
         try:
-            has_moved, news = observer.has_moved(), observer.news()
+            has_moved, news = observer.look(now), observer.news()
         except Exception:
             has_moved, news = False, None  # a heartbeat follows, and reports the failure if it lasts
         cadence.note_look(now, has_moved)
@@ -197,12 +199,11 @@ class Link:
             cadence.send_soon(now)
         return now
 
-    def _look_while_asleep(self) -> None:
-        """It is a callback, because waking a task would double the cost of a look."""
-        if self._look() >= self._cadence.send_at:
-            self._wake_up()
-        elif self._loop:
-            self._timer = self._loop.call_at(self._cadence.look_at(), self._look_while_asleep)
+    def _look_while_asleep(self) -> float:
+        if self._look() < self._cadence.send_at:
+            return self._cadence.look_at()
+        self._wake_up()
+        return math.inf
 
     def _answer_delay_s(self, request: InspectRank) -> float:
         """An answer without entries would only be asked for again, and later."""
@@ -289,14 +290,14 @@ class Link:
         """Without `seconds`, it looks at the rank meanwhile, and ends when a heartbeat is due."""
         loop = asyncio.get_running_loop()
         self._wake = loop.create_future()
-        if seconds is None:
-            self._timer = loop.call_at(self._cadence.look_at(), self._look_while_asleep)
-        else:
-            self._timer = loop.call_later(seconds, self._wake_up)
+        timer = None if seconds is None else loop.call_later(seconds, self._wake_up)
+        self._selector.look_at = math.inf if timer else self._cadence.look_at()
         try:
             await self._wake
         finally:
-            self._timer.cancel()
+            self._selector.look_at = math.inf
+            if timer:
+                timer.cancel()
 
 
 def _explain(error: Exception, path: str) -> str:

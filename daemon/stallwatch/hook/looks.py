@@ -1,10 +1,34 @@
-"""The cheapest reading of a rank: whether any of its counters has changed."""
+"""The cheapest reading of a rank, a look: whether any of its counters has changed."""
 
+import math
+import selectors
+import time
+from collections.abc import Callable
 from typing import Any
 
 from stallwatch.hook.calls import CallLog
 
 _Key = tuple[str, Any]  # a group's name and a device. The group itself must not be kept alive.
+
+
+class LookingSelector(selectors.PollSelector):
+    """Takes looks while the event loop waits. A timer of the loop would double the cost of each."""
+
+    def __init__(self, look: Callable[[], float]) -> None:
+        """`look` returns the time of the next one, or infinity if it has given the loop something to do."""
+        super().__init__()
+        self._look = look
+        self.look_at = math.inf
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ends_at = math.inf if timeout is None else time.monotonic() + timeout
+        while self.look_at < ends_at:
+            if events := super().select(self.look_at - time.monotonic()):
+                return events
+            self.look_at = self._look()
+            if self.look_at == math.inf:
+                return []
+        return super().select(None if timeout is None else ends_at - time.monotonic())
 
 
 class Counters:

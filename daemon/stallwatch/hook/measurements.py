@@ -12,16 +12,16 @@ from typing import Any
 
 from stallwatch.hook import loaders, problems, sampler
 from stallwatch.hook.cadence import Timing
+from stallwatch.hook.checkpoints import CheckpointTime
 from stallwatch.hook.cpu_waits import CpuWaits
 from stallwatch.hook.steps import StepCounter, before_each_step
 from stallwatch.hook.taps import tap
 from stallwatch.hook.weights import Trace, WeightChecker
 from stallwatch.model.replicas import MAX_TRACE_S, TraceWeights, WeightCheck, WeightTrace
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
-from stallwatch.model.vocabulary import ReplicaChecks, TimeUse
+from stallwatch.model.vocabulary import ReplicaChecks
 
 READ_CPU_EVERY_S, FIND_QUOTAS_EVERY_S = 4.0, 60.0
-MAX_HEARTBEAT_WEIGHT_S = 5.0  # without an agent there are no heartbeats, and nothing is known of that time
 NAMING_S, TRACE_POLL_S = 30.0, 0.25
 
 
@@ -35,8 +35,7 @@ class Measurements:
         self._listeners: list[Callable[[Any], None]] = [self._steps.note_step]
         if checks is not ReplicaChecks.OFF:
             self._listeners.append(self._weights.note_step)
-        self._checkpoint_s = 0.0
-        self._read_at = time.monotonic()
+        self.checkpoints = CheckpointTime(time.monotonic())
         self._cpu_read_at = self._quotas_found_at = -FIND_QUOTAS_EVERY_S
         # Paths are left out, as they often name a new folder for each run.
         self._arguments = zlib.crc32(ascii([each for each in sys.argv[1:] if "/" not in each]).encode())
@@ -63,9 +62,7 @@ class Measurements:
         now, last = time.monotonic(), self._steps.last
         loaders.fetched.thread = thread
         if not timing.is_extra:
-            if sampler.host_use(frames) is TimeUse.CHECKPOINT:
-                self._checkpoint_s += min(now - self._read_at, MAX_HEARTBEAT_WEIGHT_S)
-            self._read_at = now
+            self.checkpoints.sample(now, frames)
         if now - self._quotas_found_at >= FIND_QUOTAS_EVERY_S:
             self._quotas_found_at = now
             self._cpu.find_quotas()
@@ -79,7 +76,7 @@ class Measurements:
             batches=last.batches,
             gc_s=self._steps.gc.seconds,
             loader_s=loaders.fetched.seconds,
-            checkpoint_s=self._checkpoint_s,
+            checkpoint_s=self.checkpoints.seconds,
             throttled_s=self._cpu.throttled_s,
             setup=self._arguments ^ self._steps.parameters,
             compares_replicas=self._compares,

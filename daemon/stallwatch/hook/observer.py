@@ -140,8 +140,10 @@ class Observer:
         if self.phase is not Phase.EXITING:
             self.phase = phase
 
-    def has_moved(self) -> bool:
-        """Whether the rank has called or finished an operation since the last look."""
+    def look(self, now: float) -> bool:
+        """Returns whether the rank has called or finished an operation since the last look."""
+        if now >= self.measurements.checkpoints.sample_at:
+            self.measurements.checkpoints.sample(now, self._threads.find().frames)
         if self._is_in_world and self._moves.have_changed():
             self._lanes_at_rest = None
             return True

@@ -18,8 +18,8 @@ MAX_PROBLEMS = 8
 
 
 def regular_gap_s(age_s: float) -> float:
-    """The average time between regular heartbeats. It is short in a job's first minute, when its pace is learned."""
-    return min(max(age_s / 16, HEARTBEAT_S), LONGEST_GAP_S)
+    """The average time between regular heartbeats. It is short at first, while the job's pace is learned."""
+    return min(max(age_s / 6, HEARTBEAT_S), LONGEST_GAP_S)
 
 
 @dataclass(frozen=True, slots=True)

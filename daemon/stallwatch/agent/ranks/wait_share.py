@@ -8,7 +8,7 @@ from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import Heartbeat
 from stallwatch.model.vocabulary import Phase, WaitKind
 
-RECENT_HEARTBEATS = 240  # two minutes
+RECENT_HEARTBEATS = 240
 PIPELINE_HEARTBEATS = 4  # this many recent heartbeats with a send or recv mark a pipeline stage
 MAX_PLACES = 64
 HEARTBEATS_PER_PLACE = 4  # so that a place stays in the reports long enough for the straggler detector to see it
@@ -18,7 +18,7 @@ _SETTING_UP = (WaitKind.INIT, WaitKind.NEW_GROUP, WaitKind.DESTROY)
 class WaitShareMeter:
     """Counts the heartbeats of one rank, and how many of them found it waiting.
 
-    Heartbeats come at times that are unrelated to the training steps, so they are a fair sample of the rank's time.
+    Regular heartbeats come at times that are unrelated to the training steps, so they are a fair sample of its time.
     """
 
     def __init__(self) -> None:

@@ -23,6 +23,7 @@ from stallwatch.model.text import duration, printable
 
 MIN_COST = 0.10  # share of time
 BLOCK_S = 3.5  # a block ends once it is this long and the job has moved
+MIN_BLOCK_BEATS, MAX_BLOCK_S = 4, 30.0  # where heartbeats are rare, a block waits for this many, but no longer
 MAX_BLOCK_BEATS = 16  # a longer block, such as one with a checkpoint in it, weighs no more than this
 WINDOWS = (8, 10, 12, 14, 18, 24, 36, 64)  # in blocks
 REPEAT_AFTER_S = 1800.0
@@ -130,7 +131,7 @@ class StragglerFinder:
         self._places.sample(statuses, self._suspects)
         still = [status.still_s > LONG_WAIT_S for status in islice(statuses.values(), MAX_PEERS)]
         self._long_wait |= 4 * sum(still) > len(still)
-        if self._block_ends and (now - self._block_ends[-1] < BLOCK_S or not self._moved(statuses)):
+        if self._block_ends and not self._is_block_full(now - self._block_ends[-1], statuses):
             return []
         self._close_block(now, statuses)
         self._suspects = heapq.nsmallest(
@@ -151,9 +152,14 @@ class StragglerFinder:
                     warnings.append((rank, self._message(rank, statuses[rank], finding)))
         return warnings
 
-    def _moved(self, statuses: Mapping[int, RankStatus]) -> bool:
+    def _is_block_full(self, seconds: float, statuses: Mapping[int, RankStatus]) -> bool:
+        """Whether most ranks have moved, and have sent enough heartbeats."""
+        if seconds < BLOCK_S:
+            return False
+        needed = MIN_BLOCK_BEATS if seconds < MAX_BLOCK_S else 0
         still = sum(
             samples.progress == status.progress
+            or bool(status.pace and 0 <= status.pace.beats - samples.last.beats < needed)
             for rank, status in statuses.items()
             if (samples := self._samples_of.get(rank)) and samples.process == status.process
         )

@@ -13,8 +13,8 @@ AFTER_EXIT_S = 0.5  # time for the peers of a rank that has ended to fail and to
 RUN_AHEAD_S = 2.0
 FIRST_SAMPLE_S = 10.0
 # Samples that hold a rank's GIL for longer than this are taken less often, in proportion. With the default
-# sample_every, they then take 0.03% of the time.
-CHEAP_SAMPLE_S = 0.0165
+# sample_every, they then take 0.01% of the time. A job's first samples may cost more, as most mismatches show early.
+CHEAP_SAMPLE_S, CHEAP_EARLY_SAMPLE_S, EARLY_S = 0.0055, 0.05, 60.0
 MAX_SAMPLE_SLOWDOWN = 60
 _USUAL_WAITS = 3
 _USUAL_WINDOW_S = 600.0
@@ -44,7 +44,7 @@ class Schedule:
     """The times of one job's next inspection and next sample, and what its last inspection found."""
 
     def __init__(self, policy: Policy, now: float) -> None:
-        self.inspect_at = 0.0
+        self.inspect_at, self._began_at = 0.0, now
         self.sample_at = now + min(FIRST_SAMPLE_S, policy.sample_every)
         self.previous: PastEvidence | None = None
         self.stall: Diagnosis | None = None
@@ -118,7 +118,8 @@ class Schedule:
         self._part_inspect_at = now + max(MIN_GAP_S, min(due_s, longest_gap_s))
 
     def plan_next_sample(self, now: float, reading_s: float = 0.0) -> None:
-        slowdown = min(max(reading_s / CHEAP_SAMPLE_S, 1), MAX_SAMPLE_SLOWDOWN)
+        cheap_s = CHEAP_EARLY_SAMPLE_S if now - self._began_at < EARLY_S else CHEAP_SAMPLE_S
+        slowdown = min(max(reading_s / cheap_s, 1), MAX_SAMPLE_SLOWDOWN)
         self.sample_at = now + self.policy.sample_every * slowdown
 
     def _start_over(self, inspect_at: float) -> None:

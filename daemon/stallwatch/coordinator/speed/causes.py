@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from stallwatch.coordinator.speed.past import MIN_LOSS
-from stallwatch.model.heartbeat import regular_gap_s
+from stallwatch.model.heartbeat import HEARTBEAT_S
 from stallwatch.model.steps import StepTotals
 from stallwatch.model.vocabulary import TimeUse
 
@@ -75,12 +75,11 @@ class Causes:
 
     def _judge(self, use: TimeUse, ranks: tuple[int, ...], step_s: float) -> None:
         *earlier, last = self._episodes[use]
-        gap_s = regular_gap_s(self._elapsed_s)
         for first in reversed(earlier[: max(0, len(earlier) + 2 - MIN_EPISODES)]):
             over_s = last.elapsed_s - first.elapsed_s
             share = (last.lost_s - first.lost_s) / over_s
             # Checkpoints are only sampled by the heartbeats, so their share must be clear of the sampling error.
-            error = 3 * math.sqrt(MIN_LOSS * gap_s / over_s) if use is TimeUse.CHECKPOINT else 0.0
+            error = 3 * math.sqrt(MIN_LOSS * HEARTBEAT_S / over_s) if use is TimeUse.CHECKPOINT else 0.0
             is_large = share >= MIN_LOSS + error and (not step_s or share * step_s >= MIN_STEP_COST_S)
             if use in self.costs or is_large:
                 self.costs[use] = Cost(share, over_s, ranks)

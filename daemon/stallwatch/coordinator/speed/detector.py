@@ -21,7 +21,7 @@ from stallwatch.model.vocabulary import TimeUse
 
 PROFILE_S = 2.2  # rounded to whole steps
 FIRST_PROFILES, FIRST_EVERY_S = 3, 4.0
-ROUTINE_SHARE = 0.015  # of the time is spent in routine profiles
+ROUTINE_SHARE = 0.01  # of the time is spent in routine profiles
 WHILE_SLOW = 4  # times as many, so that a recovery is seen soon
 RANKS_PER_ROUTINE = 512  # a larger job is profiled less often, in proportion
 MAX_READING_SHARE = 0.0002  # of the time goes to reading the entries' durations, as a routine
