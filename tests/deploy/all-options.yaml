@@ -3,7 +3,7 @@ image: {repository: registry.test/stallwatch, tag: "1.0", pullPolicy: Always, pu
 ipv6: true
 agent:
   enabled: true
-  settings: {sample_legacy_nccl: true, gpu: {interval: 5}}
+  settings: {sample_legacy_nccl: true, metrics_need_token: true, gpu: {interval: 5}}
   socketDir: /var/run/watch
   inspect: true
   allowAbort: true

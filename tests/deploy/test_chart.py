@@ -130,6 +130,21 @@ def test_the_agent_gets_only_the_capabilities_that_it_needs_and_claims_no_gpu(va
     assert "nvidia.com/gpu" not in str(agent["resources"])
 
 
+@pytest.mark.parametrize(("guarded", "other"), [("agent", "coordinator"), ("coordinator", "agent")])
+def test_prometheus_sends_the_token_only_to_metrics_that_need_it(guarded, other):
+    values = f"{guarded}.settings.Metrics-Need-Token=Yes,{other}.settings.metrics_need_token=Off"
+    manifests = render("--set", f"podMonitor.enabled=true,tokens.existingSecret=own,{values}")
+    scrape = {x: pick(manifests, "PodMonitor", x)["spec"]["podMetricsEndpoints"][0] for x in (guarded, other)}
+    assert scrape[guarded]["authorization"] == {"credentials": {"name": "own", "key": "http-token"}}
+    assert "authorization" not in scrape[other]
+
+    settings = yaml.safe_load(pick(manifests, "ConfigMap", "-agent")["data"]["settings.yaml"])
+    volumes = {each["name"]: each for each in pick(manifests, "DaemonSet")["spec"]["template"]["spec"]["volumes"]}
+    files = [f"/etc/stallwatch/{x['path']}" for x in volumes["settings"]["projected"]["sources"][-1]["secret"]["items"]]
+    assert files[1:] == ([settings["http_token_file"]] if guarded == "agent" else [])
+    assert ("http_token_file" in settings) == (guarded == "agent")
+
+
 def agent_pod(*flags):
     return pick(render(*flags), "DaemonSet")["spec"]["template"]
 

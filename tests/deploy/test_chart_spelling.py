@@ -66,6 +66,8 @@ def test_settings_in_any_letter_case_reach_the_pod_with_the_capability_that_they
         ("agent.inspect=maybe", 'agent.inspect: expected one of true, yes, on, 1, false, no, off, 0, not "maybe"'),
         ("podMonitor.interval=often", "podMonitor.interval: expected a duration, such as"),
         ("coordinator.settings.stall_after=2 months", "coordinator.settings.stall_after: expected a duration"),
+        ("agent.settings.hard_limit=long", "agent.settings.hard_limit: expected a duration"),
+        ("agent.settings.metrics_need_token=maybe", "agent.settings.metrics_need_token: expected one of true"),
         ("agent.settings.on_incident=kill", "agent.settings.on_incident: expected one of report, abort"),
         ("agent.settings.node=a,agent.settings.Node=b", "node is also set as Node"),
         ("coordinator.settings.Webhook-URL=https://chat.test/secret", "webhookSecret"),

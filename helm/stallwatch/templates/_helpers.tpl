@@ -88,7 +88,8 @@ livenessProbe:
 {{- $agent := .Values.agent }}
 {{- $kernelLog := $agent.gpu.kernelLog }}
 {{- if and $kernelLog (not (hasPrefix "/dev/" $kernelLog)) }}{{ $kernelLog = printf "/host-log/%s" (base $kernelLog) }}{{ end }}
-{{- mergeOverwrite (dict
+{{- $token := ternary dict (dict "http_token_file" "/etc/stallwatch/http-token") (not $agent.settings.metrics_need_token) }}
+{{- mergeOverwrite $token (dict
   "coordinator" (printf "%s:9474" (include "stallwatch.host" .))
   "socket" "/run/stallwatch/agent.sock"
   "state_dir" "/var/lib/stallwatch"

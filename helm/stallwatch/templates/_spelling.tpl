@@ -25,10 +25,8 @@ no order among them. It prints nothing.
   {{- $names := splitList "." $path }}
   {{- $section := $v }}
   {{- range initial $names }}{{ $section = ternary (get $section .) dict (kindIs "map" (get $section .)) }}{{ end }}
-  {{- $on := list "true" "yes" "on" "1" }}
   {{- $typed := ternary (get $section (last $names)) false (hasKey $section (last $names)) }}
-  {{- $word := include "stallwatch.word" (list $path $typed (concat $on (list "false" "no" "off" "0"))) }}
-  {{- $_ := set $section (last $names) (has $word $on) }}
+  {{- $_ := set $section (last $names) (eq (include "stallwatch.switch" (list $path $typed)) "true") }}
 {{- end }}
 
 {{- with $v.image.pullPolicy }}
@@ -49,8 +47,10 @@ no order among them. It prints nothing.
     {{- if kindIs "invalid" $value }}
     {{- else if has $name (list "gpu" "checks" "kubernetes" "recovery" "slurm") }}
       {{- if kindIs "map" $value }}{{ include "stallwatch.plainKeys" $value }}{{ end }}
-    {{- else if has $name (list "stall_after" "sample_every" "max_state_days") }}
+    {{- else if has $name (list "stall_after" "hard_limit" "sample_every" "max_state_days") }}
       {{- $_ := include "stallwatch.seconds" (list $path $value) }}
+    {{- else if eq $name "metrics_need_token" }}
+      {{- $_ := set $settings $name (eq (include "stallwatch.switch" (list $path $value)) "true") }}
     {{- else if eq $name "on_incident" }}
       {{- $_ := set $settings $name (include "stallwatch.word" (list $path $value (list "report" "abort" "recover"))) }}
       {{- if eq (get $settings $name) "recover" }}{{ $_ := set $v.recovery "podConditions" true }}{{ end }}
@@ -65,6 +65,12 @@ no order among them. It prints nothing.
 {{- $found := "" }}
 {{- range last . }}{{ if eq (lower .) (lower $typed) }}{{ $found = . }}{{ end }}{{ end }}
 {{- $found | required (printf "%s: expected one of %s, not %q" (first .) (join ", " (last .)) $typed) }}
+{{- end -}}
+
+{{/* Takes a value's path and the value. Prints true or false. */}}
+{{- define "stallwatch.switch" -}}
+{{- $on := list "true" "yes" "on" "1" }}
+{{- has (include "stallwatch.word" (append . (concat $on (list "false" "no" "off" "0")))) $on }}
 {{- end -}}
 
 {{/* Takes a value's path and the value. Prints its seconds. It reads what stallwatch's own parse_duration reads. */}}

@@ -125,7 +125,11 @@ spec:
                   items: [{key: ca.crt, path: ca.crt}]
               - secret:
                   name: {{ include "stallwatch.tokenSecret" . | quote }}
-                  items: [{key: agent-token, path: agent-token}]
+                  items:
+                    - {key: agent-token, path: agent-token}
+                    {{- if $agent.settings.metrics_need_token }}
+                    - {key: http-token, path: http-token}
+                    {{- end }}
         - {name: state, emptyDir: {}}
         # What makes the node unfit must outlast this pod. It is beside the socket's folder, which training pods mount.
         - name: faults

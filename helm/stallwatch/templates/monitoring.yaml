@@ -13,6 +13,10 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: {{ $.Values.podMonitor.interval }}
+      {{- if (get $.Values $component).settings.metrics_need_token }}
+      authorization:
+        credentials: {name: {{ include "stallwatch.tokenSecret" $ | quote }}, key: http-token}
+      {{- end }}
       # The alerts select by job and name nodes by instance. Without the pod's name, a restart starts no new series.
       relabelings:
         - {action: replace, targetLabel: job, replacement: stallwatch-{{ $component }}}
