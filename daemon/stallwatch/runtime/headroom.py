@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallwatch.runtime.proc import read_text
+
 MAX_SHARE = 0.1  # of what is free: the rest is left for the job, which has only just started
 _AMPLE_THREADS = 100_000
 _MEMORY_LIMITS = ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
@@ -65,20 +67,22 @@ def free_in_cgroups(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/sel
     free = math.inf
     for folder in _cgroup_folders("pids", cgroups, membership):
         with contextlib.suppress(ValueError):  # "max", or no such file
-            free = min(free, int(_read(folder / "pids.max")) - int(_read(folder / "pids.current")))
+            free = min(free, int(read_text(folder / "pids.max")) - int(read_text(folder / "pids.current")))
     return free
 
 
 def memory_limit(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> float:
     """The bytes that the tightest cgroup may use. What it uses now says little, as that includes the page cache."""
     folders = _cgroup_folders("memory", cgroups, membership)
-    limits = (_read(folder / name).strip() for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
+    limits = (
+        read_text(folder / name).strip() for folder in folders for name in ("memory.max", "memory.limit_in_bytes")
+    )
     return min((int(limit) for limit in limits if limit.isdecimal()), default=math.inf)
 
 
 def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
     """The folders of this process's cgroup and of those above it, in both versions of cgroups."""
-    for _, controllers, path in (line.split(":", 2) for line in _read(membership).splitlines()):
+    for _, controllers, path in (line.split(":", 2) for line in read_text(membership).splitlines()):
         if controllers in ("", controller):
             own = Path(path.lstrip("/"))
             yield from (cgroups / controllers / part for part in (own, *own.parents))
@@ -86,7 +90,7 @@ def _cgroup_folders(controller: str, cgroups: Path, membership: Path) -> Iterato
 
 def _free_by_ulimit() -> float:
     limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
-    is_host_root = os.getuid() == 0 and _read(Path("/proc/self/uid_map")).split()[:2] == ["0", "0"]
+    is_host_root = os.getuid() == 0 and read_text("/proc/self/uid_map").split()[:2] == ["0", "0"]
     if limit == resource.RLIM_INFINITY or is_host_root:
         return math.inf
     # The limit is on all threads of the user. Counting them is slow, and needless if the limit is far away.
@@ -102,12 +106,5 @@ def _all_statuses() -> Iterator[dict[str, int]]:
 
 def _status(pid: str) -> dict[str, int]:
     """The first number on each line of a process's status file."""
-    lines = (line.split() for line in _read(Path("/proc", pid, "status")).splitlines())
+    lines = (line.split() for line in read_text(Path("/proc", pid, "status")).splitlines())
     return {words[0].rstrip(":"): int(words[1]) for words in lines if len(words) > 1 and words[1].isdecimal()}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

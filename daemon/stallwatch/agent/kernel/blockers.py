@@ -10,6 +10,7 @@ from stallwatch.agent.kernel import descriptors, sockets
 from stallwatch.agent.kernel.system_calls import CallKind, SystemCall, blocked_in
 from stallwatch.agent.kernel.traffic import MAX_CHILDREN, MAX_FILES, connections_of
 from stallwatch.model.blockers import Blocker, BlockerKind
+from stallwatch.runtime.proc import read_text
 
 MAX_LOCKS = 16
 _LOCK_NAME = re.compile(r"(^|[/._-])lock$")
@@ -113,9 +114,9 @@ def _is_database(path: str) -> bool:
 
 def _process_name(pid: int) -> str:
     """Its arguments are left out, because they may hold secrets."""
-    return f"{descriptors.read_text(f'/proc/{pid}/comm').strip() or 'process'} (pid {pid})"
+    return f"{read_text(f'/proc/{pid}/comm').strip() or 'process'} (pid {pid})"
 
 
 def _own_pid(pid: int) -> int:
-    found = re.search(r"^NSpid:.*\s(\d+)$", descriptors.read_text(f"/proc/{pid}/status"), re.MULTILINE)
+    found = re.search(r"^NSpid:.*\s(\d+)$", read_text(f"/proc/{pid}/status"), re.MULTILINE)
     return int(found[1]) if found else pid

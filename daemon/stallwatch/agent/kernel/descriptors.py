@@ -3,8 +3,9 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 from typing import NamedTuple
+
+from stallwatch.runtime.proc import read_text
 
 MAX_DESCRIPTORS = 4096
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|cifs|smb|beegfs|wekafs|panfs|fuse\.")
@@ -19,14 +20,6 @@ class OpenFile(NamedTuple):
     inode: int = 0
     is_locked: bool = False  # this process holds a lock on it
     watched: tuple[int, ...] = ()  # for epoll, the descriptors that it waits for
-
-
-def read_text(path: str) -> str:
-    """The text of a file in /proc or /sys. It is empty if the file cannot be read."""
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def targets(pid: int) -> dict[int, str]:

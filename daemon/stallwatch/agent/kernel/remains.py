@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 
-from stallwatch.agent.kernel.descriptors import read_text
 from stallwatch.agent.kernel.held import HeldDescriptor
 from stallwatch.model import last_call
+from stallwatch.runtime.proc import read_text
 
 
 class MemoryEvents:

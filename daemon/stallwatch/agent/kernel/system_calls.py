@@ -7,7 +7,8 @@ import struct
 from enum import Enum, auto
 from typing import NamedTuple
 
-from stallwatch.agent.kernel.descriptors import open_file, read_text
+from stallwatch.agent.kernel.descriptors import open_file
+from stallwatch.runtime.proc import read_text
 
 MAX_POLLED = 64
 _LOCK_WAITS = (7, 38)  # fcntl's F_SETLKW and F_OFD_SETLKW

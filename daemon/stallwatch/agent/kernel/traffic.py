@@ -11,6 +11,7 @@ from stallwatch.agent.kernel import descriptors, sockets
 from stallwatch.agent.kernel.sockets import Connection
 from stallwatch.agent.kernel.system_calls import CallKind, SystemCall, blocked_in
 from stallwatch.model.blockers import Activity
+from stallwatch.runtime.proc import read_text
 
 # Bytes in a second. A retry loop that logs a traceback, or polls a store, stays below these.
 DISK_RATE = 256 << 10
@@ -197,7 +198,7 @@ def _file_use(pid: int, counts: Mapping[str, int], opened: Mapping[int, str], lo
 
 
 def _io(path: str) -> dict[str, int]:
-    return {name: int(count) for name, count in re.findall(r"(\w+): (\d+)", descriptors.read_text(path))}
+    return {name: int(count) for name, count in re.findall(r"(\w+): (\d+)", read_text(path))}
 
 
 def _shares_our_network(pid: int) -> bool:
