@@ -7,13 +7,16 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import stallwatch
 from stallwatch import bundle
 from stallwatch.bundle.path import _stallwatch_loader as loader
+from stallwatch.cli.app import app
 from stallwatch.model.spelling import parse_switch
 from stallwatch.service.doctor.node import check_torch
 from tests.scenarios import harness
@@ -89,13 +92,25 @@ def test_a_job_without_stallwatch_is_diagnosed_and_keeps_its_own_packages(tmp_pa
     assert "hpack" not in run.stderr
 
 
+def as_under_pipx(python, monkeypatch):
+    """Our own Python has no torch, and the job's is on the PATH."""
+    monkeypatch.setattr(bundle, "find_spec", lambda name: None if name == "torch" else find_spec(name))
+    monkeypatch.setenv("PATH", str(Path(python.program).parent))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+def test_the_demo_looks_for_torch_in_the_jobs_python(python, monkeypatch):
+    as_under_pipx(python, monkeypatch)
+    result = CliRunner().invoke(app, ["demo"])
+    assert result.exit_code == 2
+    assert f"the demo needs torch, which {python.program} lacks" in result.output
+
+
 @pytest.mark.slow
 def test_doctor_tries_the_jobs_python_if_its_own_has_no_torch(python, monkeypatch):
     for name in ("torch", "torchgen", "typing_extensions.py"):
         (python.packages / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
-    monkeypatch.setattr("stallwatch.service.doctor.node.find_spec", lambda name: None)
-    monkeypatch.setenv("PATH", str(Path(python.program).parent))
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    as_under_pipx(python, monkeypatch)
     hook, recorder = check_torch()
     assert (hook.ok, recorder.ok) == (True, True)
     assert f"tried in {python.program}" in hook.detail

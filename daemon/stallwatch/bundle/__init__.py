@@ -9,6 +9,7 @@ its socket, so that a container gets both with one mount.
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -27,6 +28,12 @@ def variables(environment: Mapping[str, str]) -> dict[str, str]:
     if list(folders) != [_PACKAGE.parent]:
         changes[FOLDERS_VARIABLE] = os.pathsep.join(map(str, folders))
     return changes
+
+
+def job_python() -> str:
+    """The Python in which to try a job: our own if it has torch, or else, as under pipx, the one on the PATH."""
+    on_path = shutil.which("python") or shutil.which("python3")
+    return on_path if on_path and not find_spec("torch") else sys.executable
 
 
 def copy_to(target: Path) -> None:

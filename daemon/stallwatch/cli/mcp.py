@@ -37,7 +37,8 @@ def mcp(
     except ImportError as error:
         fail(
             f"this command needs version 2 of the MCP SDK ({error})\n"
-            "To install it, go to stallwatch's source folder and run: pip install '.[mcp]'"
+            "To install it, go to stallwatch's source folder and run: pip install '.[mcp]'\n"
+            "If stallwatch came from pipx or uv, use `pipx install --force` or `uv tool install` instead of pip."
         )
     with contextlib.suppress(KeyboardInterrupt):
         build_server(allowed, settings).run("stdio")

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 
 from grpclib.client import Channel
 from grpclib.health.v1 import health_grpc, health_pb2
@@ -42,10 +40,10 @@ print(json.dumps(found))
 
 def check_torch() -> list[CheckResult]:
     environment = {**os.environ, ENABLE_VARIABLE: "1", SOCKET_VARIABLE: os.devnull, "GLOO_SOCKET_IFNAME": "lo"}
-    python, how = sys.executable, ""
-    if not find_spec("torch") and (of_job := shutil.which("python") or shutil.which("python3")):
+    python, how = bundle.job_python(), ""
+    if python != sys.executable:
         # stallwatch has an environment of its own, as with pipx, and `run` brings the hook to the job's.
-        python, how = of_job, f" (tried in {of_job}, as under `stallwatch run`)"
+        how = f" (tried in {python}, as under `stallwatch run`)"
         environment |= bundle.variables(environment)
     try:
         tried = subprocess.run([python, "-c", _TRY_TORCH], env=environment, capture_output=True, text=True, timeout=180)
