@@ -1,6 +1,6 @@
 """The `recovery:` section of the settings."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -24,6 +24,8 @@ class RecoverySettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    window: ClassVar[float] = 86400.0  # seconds for which an incident counts towards max_retries and max_nodes
+
     actions: dict[Annotated[str, ANY_CASE], Annotated[Action, ANY_CASE]] = Field(
         default={},
         description="Your own action (`stop`, `retry` or `replace_node`) for a verdict's cause or reason, as in "
@@ -43,7 +45,7 @@ class RecoverySettings(BaseModel):
         description="Seconds between SIGTERM and SIGKILL, also for `abort`. torchrun itself allows at most 30.",
     )
     max_retries: int = Field(
-        default=5, ge=0, le=1000, description="How often one job may be tried again within `window`."
+        default=5, ge=0, le=1000, description="How often one job may be tried again in a row, within a day."
     )
     cool_down: Seconds = Field(
         default=30.0, ge=0, description="The least number of seconds between two retries of one job."
@@ -51,11 +53,8 @@ class RecoverySettings(BaseModel):
     max_nodes: int = Field(
         default=3,
         ge=0,
-        description="How many nodes may be taken out within `window`, for all jobs together. Beyond that, "
+        description="How many nodes may be taken out within a day, for all jobs together. Beyond that, "
         "`replace_node` becomes `retry`, so that an outage of the network or the storage cannot empty the cluster.",
-    )
-    window: Seconds = Field(
-        default=86400.0, gt=0, description="Seconds for which an incident counts towards `max_retries` and `max_nodes`."
     )
     command: str = Field(
         default="",
