@@ -38,7 +38,7 @@ def mcp(
         fail(
             f"this command needs version 2 of the MCP SDK ({error})\n"
             "To install it, go to stallwatch's source folder and run: pip install '.[mcp]'\n"
-            "If stallwatch came from pipx or uv, use `pipx install --force` or `uv tool install` instead of `pip install`."
+            "With pipx or uv, use `pipx install --force` or `uv tool install` instead of `pip install`."
         )
     with contextlib.suppress(KeyboardInterrupt):
         build_server(allowed, settings).run("stdio")
