@@ -17,10 +17,11 @@ def cpu_s(pid: int, threads: list[str] | None = None) -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in chosen) / 1e9
 
 
-def parser_for(description: str) -> argparse.ArgumentParser:
+def parser_for(description: str, has_baseline: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", action="append", choices=BACKENDS, help="default: all")
-    parser.add_argument("--no-baseline", action="store_true", help="leave out the last release")
+    if has_baseline:
+        parser.add_argument("--no-baseline", action="store_true", help="leave out the last release")
     return parser
 
 

@@ -3,7 +3,6 @@
 Once the folder has a file `strike`, rank 0 calls a collective of its own.
 """
 
-import json
 import os
 import sys
 import threading
@@ -18,13 +17,19 @@ from common import device, init, ones, rank
 
 folder, step_s = Path(sys.argv[1]), float(sys.argv[2])
 init()
-for _ in range(2000):
+for _ in range(int(os.environ.get("TORCH_FR_BUFFER_SIZE", 2000))):
     dist.all_reduce(ones(4))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-hook = [str(thread.native_id) for thread in threading.enumerate() if thread.name == "stallwatch"]
-(folder / f"{os.getpid()}.rank").write_text(json.dumps(hook))
+[hook] = [thread for thread in threading.enumerate() if thread.name == "stallwatch"]
+(folder / f"{os.getpid()}.rank").write_text(str(hook.native_id))
+hook_clock, hook_s = time.pthread_getcpuclockid(hook.ident), 0.0
 while True:
+    # The hook cannot have held the GIL for longer than it has run since the last step.
+    before_s, hook_s = hook_s, time.clock_gettime(hook_clock)
+    if hook_s - before_s > 0.005:
+        with open(folder / "holds", "a") as holds:
+            print(time.monotonic(), hook_s - before_s, file=holds)
     time.sleep(step_s)
     optimizer.zero_grad()
     loss = model(ones(2, 8)).sum()

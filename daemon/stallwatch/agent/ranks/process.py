@@ -13,6 +13,7 @@ from stallwatch.agent.ranks import pidfd
 from stallwatch.model.collectives import UNKNOWN
 from stallwatch.model.evidence import Exit
 from stallwatch.model.thread_usage import ThreadUsage
+from stallwatch.runtime.proc import read_text
 
 _MAX_ANCESTORS = 256
 _PIDFD_GET_INFO = 0xC040FF0B  # since Linux 6.15 it gives the exit status, even after the parent has reaped it
@@ -25,28 +26,21 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def name_and_parent(pid: int) -> tuple[str, int] | None:
     """The name of any process and the pid of its parent, or None if it is gone."""
-    head, _, tail = _read(Path(f"/proc/{pid}/stat")).rpartition(")")
+    head, _, tail = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")
     return (head.partition("(")[2], int(tail.split()[1])) if head else None
 
 
 def _own_id(folder: Path) -> int:
-    lines = [line for line in _read(folder / "status").splitlines() if line.startswith("NSpid:")]
+    lines = [line for line in read_text(folder / "status").splitlines() if line.startswith("NSpid:")]
     return int(lines[0].split()[-1] if lines else folder.name)
 
 
 def thread_usage(task: Path, now: float) -> ThreadUsage | None:
     """The usage of the thread whose folder in /proc is `task`."""
-    schedstat = _read(task / "schedstat")
-    return ThreadUsage.parse(now, schedstat, _read(task / "io")) if schedstat else None
+    schedstat = read_text(task / "schedstat")
+    return ThreadUsage.parse(now, schedstat, read_text(task / "io")) if schedstat else None
 
 
 class Process:
@@ -93,7 +87,7 @@ class Process:
         return str((self._folder / "net/dev").stat().st_ino)
 
     def cgroup(self) -> str:
-        return _read(self._folder / "cgroup")
+        return read_text(self._folder / "cgroup")
 
     def descriptor_path(self, descriptor: int) -> str:
         return str(self._folder / "fd" / str(descriptor))
@@ -119,17 +113,19 @@ class Process:
         """The CPU time of the main thread and of gloo's threads."""
         with contextlib.suppress(OSError, IndexError):
             tasks = [
-                x for x in (self._folder / "task").iterdir() if x.name == str(self.pid) or "gloo" in _read(x / "comm")
+                x
+                for x in (self._folder / "task").iterdir()
+                if x.name == str(self.pid) or "gloo" in read_text(x / "comm")
             ]
-            return sum(int(_read(task / "schedstat").split()[0]) for task in tasks) / 1e9
+            return sum(int(read_text(task / "schedstat").split()[0]) for task in tasks) / 1e9
         return 0.0
 
     def unnamed_wakeups(self) -> int | None:
         """How often its threads that have no name of their own have run, not counting the main thread."""
         with contextlib.suppress(OSError, IndexError):
-            name = _read(self._folder / "comm")
+            name = read_text(self._folder / "comm")
             tasks = [x for x in (self._folder / "task").iterdir() if x.name != str(self.pid)]
-            return sum(int(_read(x / "schedstat").split()[2]) for x in tasks if _read(x / "comm") == name)
+            return sum(int(read_text(x / "schedstat").split()[2]) for x in tasks if read_text(x / "comm") == name)
         return None
 
     def descends_from(self, ancestor: int) -> bool:
@@ -173,4 +169,4 @@ class Process:
             self.pidfd = None
 
     def _stat(self) -> list[str]:
-        return _read(self._folder / "stat").rpartition(")")[2].split()
+        return read_text(self._folder / "stat").rpartition(")")[2].split()

@@ -31,8 +31,6 @@ from stallwatch.model.text import sentence
 from stallwatch.model.verdict import Quote, Verdict
 from stallwatch.model.vocabulary import Cause, Reason
 
-_MAX_ROOT_CAUSES = 3
-
 
 def diagnose_with_log(job: JobView, log: JobLog) -> Verdict | None:
     view = LogView(log, job.evidence.world_size)
