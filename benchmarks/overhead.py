@@ -47,7 +47,7 @@ class Node:
         holds = [held_s for at, held_s in lines if at > time.monotonic() - seconds]
         return (
             f"hook {hook:.3%}, rank {rank:.2%} and {rank_mb:.0f} MB; agent {agent:.2%} and {agent_mb:.0f} MB; "
-            f"holds of the GIL over 5 ms: {sum(holds) / RANKS / seconds:.3%}, at most {max(holds, default=0) * 1e3:.0f} ms"
+            f"GIL holds over 5 ms: {sum(holds) / RANKS / seconds:.3%}, at most {max(holds, default=0) * 1e3:.0f} ms"
         )
 
 

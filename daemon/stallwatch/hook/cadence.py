@@ -20,6 +20,7 @@ from stallwatch.model.heartbeat import HEARTBEAT_S, LONGEST_GAP_S, regular_gap_s
 
 LOOK_EVERY_S = 0.25
 MAX_USUAL_PAUSE_S = 6.0
+START_UP_S = 20.0  # pauses in which a job sets itself up say nothing about its steps
 _USUAL_PAUSES, _USUAL_WINDOW_S = 3, 60.0
 
 
@@ -52,7 +53,7 @@ class Cadence:
 
     def note_look(self, now: float, has_moved: bool) -> None:
         if has_moved:
-            if self._looked_at > self.moved_at:
+            if self._looked_at > self.moved_at > self._started_at + START_UP_S:
                 self._pauses.append((now, now - self.moved_at))
             if self.is_stopped:
                 self.is_stopped = False

@@ -21,7 +21,7 @@ from stallwatch.agent.ranks.reading import Reading
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.diagnosis.activity import in_loader
 from stallwatch.model.blockers import Blocker, BlockerKind
-from stallwatch.model.cluster import CollectEvidence, Dump, RankStack
+from stallwatch.model.cluster import STILL_AFTER_S, CollectEvidence, Dump, RankStack
 from stallwatch.model.collectives import Group, GroupState
 from stallwatch.model.evidence import RankEvidence, Source, Thread
 from stallwatch.model.frames import is_user_file, user_frame
@@ -80,7 +80,9 @@ class Inspector:
         """Inspects the rank. With `request.detail`, also returns the source files that its frames name."""
         cache = self._cache(rank)
         async with cache.lock:
-            answered, gaps = await self._refresh(rank, request.detail, request.force)
+            # A verdict needs the frames. If one may follow, getting them now saves the rank a second dump.
+            frames = request.detail or rank.still_s >= STILL_AFTER_S
+            answered, gaps = await self._refresh(rank, frames, request.force)
             parsed = await self._parse_latest(rank, gaps)
             findings = Findings(access_to(rank, answered, cache.pyspy_stack), parsed, cache.pyspy_stack, gaps)
             evidence = replace(assemble(rank, findings, request, self._clock()), host=self._host)
@@ -88,7 +90,8 @@ class Inspector:
                 evidence = await self._with_kernels_view(rank, evidence)
             _log_inspection(rank, findings, evidence)
             if not request.detail:
-                return evidence, ()
+                entries = tuple(entry._replace(frames=()) if entry.frames else entry for entry in evidence.entries)
+                return replace(evidence, entries=entries), ()
             if in_loader(evidence) and rank.exit is None:
                 evidence = replace(evidence, threads=(*await self._loader_stacks(rank), *evidence.threads))
             return evidence, await self.sources(rank, evidence)

@@ -1,5 +1,6 @@
 """Writes the dumps, the report and the evidence of an incident or a snapshot into its folder."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from stallwatch.incidents.repository import IncidentRepository
 from stallwatch.model.evidence import Evidence
 from stallwatch.model.incident import Incident
 from stallwatch.model.verdict import Verdict
-from stallwatch.report.html import render_report
+from stallwatch.report.html import load_templates, render_report
 from stallwatch.runtime.worker import Worker, WorkerBusy
 from stallwatch.wire import saved
 
@@ -31,6 +32,11 @@ class EvidenceWriter:
 
     def __init__(self, repository: IncidentRepository, disk: Worker) -> None:
         self._repository, self._store, self._disk = repository, repository.store, disk
+
+    def prepare(self) -> None:
+        """Does ahead of time what would delay the first report."""
+        with contextlib.suppress(WorkerBusy):
+            self._disk.submit(load_templates)
 
     async def write(
         self, kind: str, record: IncidentRecord, verdict: Verdict | None, evidence: Evidence, dumps: CollectedDumps

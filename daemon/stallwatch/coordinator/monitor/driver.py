@@ -199,6 +199,7 @@ class JobMonitor:
                 await self._warn(effect)
             case m.Greet() if job.ranks:
                 incidents.link(job)
+                incidents.writer.prepare()
                 self._services.job_log.greet(job, f"stallwatch: watching job {printable(job.name)}, {effect.text}")
             case m.RunDetectors():
                 self.detectors.check(self._clock())

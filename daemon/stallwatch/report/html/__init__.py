@@ -11,7 +11,7 @@ from stallwatch.model.text import counted, duration, sentence, step_time
 from stallwatch.report.html import folding, grid, hardware, headline, stacks, states, timeline, waits, words
 from stallwatch.report.html.source import Sources
 
-__all__ = ["render_profile", "render_report"]
+__all__ = ["load_templates", "render_profile", "render_report"]
 
 MAX_TEXT = 2000
 
@@ -49,6 +49,13 @@ def render_report(incident: Incident, evidence: Evidence) -> str:
 def render_profile(profile: Document) -> str:
     """The page for what `stallwatch profile --json` prints."""
     return _environment().get_template("profile.html.j2").render(profile)
+
+
+def load_templates() -> None:
+    """Compiles the templates, which takes several times as long as rendering a report."""
+    environment = _environment()
+    for name in environment.list_templates():
+        environment.get_template(name)
 
 
 def _as_text(value: object) -> object:
