@@ -15,7 +15,7 @@ from stallwatch.model.replicas import RankChecks, ReadCalls, TraceWeights, Weigh
 from stallwatch.model.steps import RankProfile, StepTotals, TakeProfile
 from stallwatch.model.vocabulary import Phase
 
-STILL_AFTER_S = 0.4  # one heartbeat that shows no movement
+STILL_AFTER_S = 0.4  # a shorter pause is never looked into
 
 
 @dataclass(frozen=True, slots=True)

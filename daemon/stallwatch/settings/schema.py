@@ -125,7 +125,9 @@ class Settings(BaseModel):
         default=DEFAULT_SAMPLE_EVERY_S,
         ge=0,
         description="Seconds between two comparisons of the ranks' recent Flight Recorder entries while a job runs. "
-        "They find mismatched collectives that do not cause a hang. 0 turns them off.",
+        "They find mismatched collectives that do not cause a hang. After a job's first minute, the gap grows so "
+        "that reading takes 0.01% of the time by default: to about 3 minutes for a full buffer of 2,000 entries. "
+        "0 turns them off.",
     )
     sample_legacy_nccl: bool = Field(
         default=False,

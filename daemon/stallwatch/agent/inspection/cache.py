@@ -30,6 +30,7 @@ class InspectionCache:
     def __init__(self, rank: Rank) -> None:
         self._rank: Rank = weakref.proxy(rank)  # so that the cache goes away with its rank
         self.lock = asyncio.Lock()  # held during an inspection
+        self.was_read_in_detail = False  # by the last inspection
         self.preserved: Reading | None = None  # taken when another rank of the job crashed
         self.server_status: object = None  # the recorder's status, when _WorkerServer was last asked for it
         self.pyspy_task: asyncio.Task[str] | None = None  # set while py-spy runs

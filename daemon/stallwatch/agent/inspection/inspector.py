@@ -80,9 +80,12 @@ class Inspector:
         """Inspects the rank. With `request.detail`, also returns the source files that its frames name."""
         cache = self._cache(rank)
         async with cache.lock:
-            # A verdict needs the frames. If one may follow, getting them now saves the rank a second dump.
+            # A verdict needs the frames, so a rank that has stopped gives them at once. One dump then settles a
+            # mismatch, as a recorded call never changes. Other verdicts rest on what is unfinished, and need a second.
             frames = request.detail or rank.still_s >= STILL_AFTER_S
-            answered, gaps = await self._refresh(rank, frames, request.force)
+            reread = request.detail and not (request.focus_position or cache.was_read_in_detail)
+            answered, gaps = await self._refresh(rank, frames, request.force, reread)
+            cache.was_read_in_detail = request.detail
             parsed = await self._parse_latest(rank, gaps)
             findings = Findings(access_to(rank, answered, cache.pyspy_stack), parsed, cache.pyspy_stack, gaps)
             evidence = replace(assemble(rank, findings, request, self._clock()), host=self._host)
@@ -163,7 +166,7 @@ class Inspector:
         except BadDump as error:
             return Dump(number, problem=f"its dump is unreadable: {error}")
 
-    async def _refresh(self, rank: Rank, frames: bool, force: bool) -> tuple[bool, list[str]]:
+    async def _refresh(self, rank: Rank, frames: bool, force: bool, reread: bool = False) -> tuple[bool, list[str]]:
         """Brings the rank's stack and reading up to date. Returns whether its hook answered, and the gaps."""
         cache = self._cache(rank)
 
@@ -178,7 +181,7 @@ class Inspector:
             )
 
         with_entries = InspectRank(entries=True, frames=frames, force=force)
-        reuse = can_reuse_reading()
+        reuse = not reread and can_reuse_reading()
         answer = await rank.ask(InspectRank() if reuse else with_entries, ANSWER_S)
         if answer and reuse and not can_reuse_reading():
             answer = await rank.ask(with_entries, ANSWER_S)
