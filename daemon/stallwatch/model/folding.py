@@ -31,6 +31,7 @@ class FoldedStatuses:
     recovers_itself: bool = False
     progress: int = 0  # the sum
     collectives: int = 0  # the least
+    most_collectives: int = 0
     still_s: float = 0.0  # the least
     longest_still_s: float = 0.0
     idle_s: float = 0.0  # the least

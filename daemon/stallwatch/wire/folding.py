@@ -43,6 +43,7 @@ def fold_statuses(statuses: Sequence[RankStatus]) -> FoldedStatuses | None:
     data = codec.encode(FromAgent(report=NodeReport(tuple(statuses))))
     if len(data) > MAX_FOLDED_BYTES:
         return None
+    collectives = [status.collectives % (1 << 63) for status in statuses]
     waiting = [status for status in statuses if status.waiting]
     waits = ((x.waited_s / x.timeout_s, -x.timeout_s, x.waited_s) for x in waiting if x.timeout_s > 0)
     _, negated_timeout_s, waited_s = max(waits, default=(0.0, 0.0, 0.0))
@@ -52,7 +53,8 @@ def fold_statuses(statuses: Sequence[RankStatus]) -> FoldedStatuses | None:
         generation=statuses[0].generation,
         recovers_itself=statuses[0].recovers_itself,
         progress=sum(status.progress for status in statuses) % (1 << 63),
-        collectives=min(status.collectives for status in statuses) % (1 << 63),
+        collectives=min(collectives),
+        most_collectives=max(collectives),
         still_s=min(status.still_s for status in statuses),
         longest_still_s=max(status.still_s for status in statuses),
         idle_s=min(status.idle_s for status in statuses),

@@ -166,7 +166,7 @@ class Detectors:
                 return
 
     def _ranks_to_profile(self) -> Collection[int]:
-        """Of a very large job: its first ranks, and the ranks under suspicion with some peers in each of their groups."""
+        """Of a very large job: its first ranks, and its suspects with some peers in each of their groups."""
         known = self._job.ranks
         if len(known) <= MAX_PROFILED_RANKS:
             return known

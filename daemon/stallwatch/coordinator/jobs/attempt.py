@@ -181,9 +181,11 @@ class JobAttempt:
     def has_live_ranks(self) -> bool:
         return bool(self.folds) or any(not process.basics.ended for process in self.singles)
 
-    def least_collectives(self) -> int | None:
-        """How many collectives the rank with the fewest has called."""
-        return min((numbers.collectives for _, _, _, _, numbers, _, _ in self._rows()), default=None)
+    def collectives_range(self) -> tuple[int, int]:
+        """The fewest and the most collectives that a rank has called."""
+        counts = [process.basics.collectives for process in self.singles]
+        counts += (x for fold in self.folds for x in (fold.latest.sums.collectives, fold.latest.sums.most_collectives))
+        return min(counts, default=0), max(counts, default=0)
 
     def recent_summary(self, now: float) -> JobSummary:
         """For pages and metrics. Summing up a large job takes long, so the monitor's latest summary is used."""

@@ -57,7 +57,7 @@ class JobHistory:
             attempt=(previous.attempt or 1) + 1 if previous else 1,
             previous_incident=previous.id if previous else None,
             attempt_started_at=self._started_at(job),
-            collectives=job.least_collectives(),
+            collectives=job.collectives_range()[0] if job.ranks else None,
         )
         if record.action is None:
             return record

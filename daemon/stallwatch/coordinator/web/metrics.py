@@ -13,12 +13,14 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.jobs.attempt import JobAttempt, RankProcess
 from stallwatch.coordinator.monitor.driver import JobMonitor
+from stallwatch.coordinator.monitor.machine import SHOW_SUSPECT_AFTER_S
 from stallwatch.coordinator.monitor.policy import WARN_AT_SHARE
 from stallwatch.coordinator.web.speed_metrics import speed_metrics
 from stallwatch.coordinator.web.totals import IncidentTotals
 from stallwatch.coordinator.web.views import sequence_lags
 from stallwatch.incidents.record import IncidentRecord, Status
 from stallwatch.incidents.rows import without_slurm_id
+from stallwatch.model.folding import LARGE_JOB
 from stallwatch.model.ranks import rank_ranges
 from stallwatch.model.recovery import ActionKind, Outcome
 from stallwatch.model.text import printable
@@ -40,11 +42,11 @@ _JOB_GAUGES = {
 }
 
 
-class _RankFigures(NamedTuple):
-    """The figures of one job that need a visit to each of its ranks."""
+class _Lags(NamedTuple):
+    """The ranks of one job that are furthest behind. Finding them takes a visit to each rank."""
 
-    most_collectives: int = 0
-    worst_lags: Sequence[tuple[int, float]] = ()
+    worst: Sequence[tuple[int, float]] = ()
+    stopped_at_progress: int | None = None  # set if they hold for as long as a large job's progress is this
 
 
 class CoordinatorMetrics:
@@ -54,12 +56,21 @@ class CoordinatorMetrics:
         self._coordinator, self._repository = coordinator, coordinator.incidents.repository
         self._totals = IncidentTotals(since=time.time())
         self._repository.observers.append(self._totals.on_change)
-        self._figures: dict[str, _RankFigures] = {}
+        self._lags: dict[str, _Lags] = {}
 
     async def prepare(self) -> None:
         """Visits every rank, on a thread, as that would stop the event loop for too long in a large cluster."""
-        jobs = {monitor.job.id: dict(monitor.job.ranks) for monitor in self._monitors()}
-        self._figures = await asyncio.to_thread(lambda: {job: _rank_figures(ranks) for job, ranks in jobs.items()})
+        lags = {}
+        for job in [monitor.job for monitor in self._monitors()]:
+            summary, known = job.recent_summary(self._coordinator.now()), self._lags.get(job.id, _Lags())
+            # Only a rank that has stopped can lag, and reading all ranks of a large job takes seconds.
+            is_large, has_stopped = job.world_size > LARGE_JOB, summary.longest_still_s >= SHOW_SUSPECT_AFTER_S
+            progress = summary.progress if is_large and has_stopped else None
+            if progress is None or progress != known.stopped_at_progress:
+                ranks = dict(islice(job.ranks.items(), None if has_stopped else LARGE_JOB))
+                known = _Lags(await asyncio.to_thread(_worst_lags, ranks), progress)
+            lags[job.id] = known
+        self._lags = lags
 
     def collect(self) -> Iterator[Metric]:
         monitors, unix_now = self._monitors(), time.time()
@@ -84,14 +95,14 @@ class CoordinatorMetrics:
             "rank_straggler_cost_ratio", "The share of the job's time that is lost to this slow rank.", "rank", *_WHERE
         )
         for monitor in monitors:
-            job, figures = monitor.job, self._figures.get(monitor.job.id, _RankFigures())
+            job, most_collectives = monitor.job, monitor.job.collectives_range()[1]
             labels, summary = _job_labels(job), job.recent_summary(self._coordinator.now())
-            values = job.world_size, summary.reachable, summary.still_s, figures.most_collectives, summary.timeout_share
+            values = job.world_size, summary.reachable, summary.still_s, most_collectives, summary.timeout_share
             for family, value in zip(gauges, values, strict=True):
                 family.add_metric(labels, value)
             if summary.timeout_left_s is not None:
                 timeout_left.add_metric(labels, summary.timeout_left_s)
-            for rank, value in figures.worst_lags:
+            for rank, value in self._lags.get(job.id, _Lags()).worst:
                 lag.add_metric([*labels, str(rank)], value)
             for rank, value in _worst(monitor.detectors.straggler_costs):
                 straggler.add_metric([*labels, str(rank), *_where(job, rank)], value)
@@ -185,9 +196,8 @@ class CoordinatorMetrics:
         yield GaugeMetricFamily("stallwatch_coordinator_jobs", "Live jobs.", len(coordinator.monitors))
 
 
-def _rank_figures(ranks: Mapping[int, RankProcess]) -> _RankFigures:
-    most = max((process.status.collectives for process in ranks.values()), default=0)
-    return _RankFigures(most, _worst(sequence_lags(ranks)))
+def _worst_lags(ranks: Mapping[int, RankProcess]) -> list[tuple[int, float]]:
+    return _worst(sequence_lags(ranks))
 
 
 def _worst(values: Mapping[int, float]) -> list[tuple[int, float]]:
