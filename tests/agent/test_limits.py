@@ -39,7 +39,7 @@ async def agent_with_ranks(count):
 @in_loop
 async def test_ranks_that_wait_for_their_loaders_share_one_scan_of_proc_off_the_event_loop(monkeypatch):
     scanning_threads, measured = [], []
-    listdir = os.listdir
+    scandir = os.scandir
 
     def note_scan():
         scanning_threads.append(threading.current_thread())
@@ -50,7 +50,7 @@ async def test_ranks_that_wait_for_their_loaders_share_one_scan_of_proc_off_the_
                 rank.on_heartbeat(Heartbeat(Phase.RUNNING, 1, awaits=Awaits.LOADER))
                 rank.check_for_work = lambda children, frames: measured.append(set(children))
         with monkeypatch.context() as patch:
-            patch.setattr(os, "listdir", lambda path: (path == "/proc" and note_scan()) or listdir(path))
+            patch.setattr(os, "scandir", lambda path: (path == "/proc" and note_scan()) or scandir(path))
             await agent.watcher.tick(is_connected=True)
         assert measured == [{child.pid for child in psutil.Process(x.process.pid).children()} for x in agent.ranks]
     assert len(scanning_threads) == 1

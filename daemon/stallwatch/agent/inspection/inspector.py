@@ -82,7 +82,7 @@ class Inspector:
         async with cache.lock:
             # A verdict needs the frames, so a rank that has stopped gives them at once. One dump then settles a
             # mismatch, as a recorded call never changes. Other verdicts rest on what is unfinished, and need a second.
-            frames = request.detail or rank.still_s >= STILL_AFTER_S
+            frames = request.detail or (rank.exit is None and rank.still_s >= STILL_AFTER_S)
             reread = request.detail and not (request.focus_position or cache.was_read_in_detail)
             answered, gaps = await self._refresh(rank, frames, request.force, reread)
             cache.was_read_in_detail = request.detail
@@ -93,8 +93,8 @@ class Inspector:
                 evidence = await self._with_kernels_view(rank, evidence)
             _log_inspection(rank, findings, evidence)
             if not request.detail:
-                entries = tuple(entry._replace(frames=()) if entry.frames else entry for entry in evidence.entries)
-                return replace(evidence, entries=entries), ()
+                # Frames that were taken ahead stay here. In a large job they would be most of the answer.
+                return _without_frames(evidence) if frames and not rank.has_exit_report else evidence, ()
             if in_loader(evidence) and rank.exit is None:
                 evidence = replace(evidence, threads=(*await self._loader_stacks(rank), *evidence.threads))
             return evidence, await self.sources(rank, evidence)
@@ -305,6 +305,10 @@ class Inspector:
         known = rank.inspection.sources if rank.inspection else ()
         answer = await rank.ask(InspectRank(source_files=files[:64]), ANSWER_S) if files else None
         return answer.sources if answer else known
+
+
+def _without_frames(evidence: RankEvidence) -> RankEvidence:
+    return replace(evidence, entries=tuple(x._replace(frames=()) if x.frames else x for x in evidence.entries))
 
 
 def _log_inspection(rank: Rank, findings: Findings, evidence: RankEvidence) -> None:
