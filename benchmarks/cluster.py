@@ -76,7 +76,7 @@ class Bench:
                 node = Node(self.job, index)
                 await node.link.open(port, context, bearer)
                 node.greet()
-                await asyncio.wait_for(node.is_accepted.wait(), 60)
+                await asyncio.wait_for(node.is_accepted.wait(), PATIENCE_S)
 
         await asyncio.gather(*(join_in_turn() for _ in range(JOINING_AT_ONCE)))
 

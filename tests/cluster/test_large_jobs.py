@@ -1,5 +1,8 @@
 """Jobs whose ranks are folded, on the real link."""
 
+import json
+import re
+
 import pytest
 
 from stallwatch.agent.uplink import remote
@@ -32,7 +35,8 @@ async def verdict_on(folder, cause, folding_nodes):
     assert [culprit["rank"] for culprit in incident["culprits"]] == [CULPRIT]
     lags = [line for line in metrics.splitlines() if line.startswith("stallwatch_rank_sequence_lag{")]
     assert (f'rank="{CULPRIT}"' in lags[0] and lags[0].endswith(" 1.0")) == (cause == "stalled")
-    return {name: incident[name] for name in FACTS}
+    # The position is that of the step at which the fault happened to strike.
+    return json.loads(re.sub(r"#[\d,]+", "#N", json.dumps({name: incident[name] for name in FACTS})))
 
 
 @pytest.mark.parametrize("cause", ["mismatch", "stalled"])
