@@ -7,7 +7,7 @@ from typing import Any
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.model.collectives import COALESCED
-from stallwatch.recorder.dialects.rows import Raw
+from stallwatch.recorder.columns import Raw
 from stallwatch.recorder.names import ORIGINAL_BACKEND, backend_of, group_names, operation_of
 
 GroupConfig = tuple[str, str, str, Sequence[tuple[int, int, int]]]

@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from stallwatch.recorder.dialects.rows import Raw
+from stallwatch.recorder.columns import Raw
 from stallwatch.recorder.names import group_names
 
 LOST = -1

@@ -2,16 +2,18 @@
 
 import json
 import marshal
-from array import array
+import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
+from stallwatch.model.collectives import RECV, SEND
 from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
+from stallwatch.recorder.columns import Entries, Raw
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.dialects import dialect_of
-from stallwatch.recorder.dialects.rows import ENTRY, OPEN, DumpFacts, GroupRows, Raw
+from stallwatch.recorder.dialects.rows import DONE, OPEN, GroupRows, Rows
 from stallwatch.recorder.names import ORIGINAL_BACKEND, backend_of, dtype_of, group_names, operation_of, text_of
 
 MAX_FRAMES = 128
@@ -24,6 +26,7 @@ _KIND_FIELDS = (
     "output_sizes",
     "input_dtypes",
     "output_dtypes",
+    ORIGINAL_BACKEND,
 )
 
 Table = dict[str, Any]
@@ -39,58 +42,77 @@ Table = dict[str, Any]
 """
 
 
-def tabulate(dump: Raw) -> Table:
-    """The table for one dump. Raises BadDump if the dump does not have the expected structure."""
+def tabulate(dump: Raw, entries: Entries | None = None) -> Table:
+    """The table for one dump, whose entries may be given apart. Raises BadDump if its structure is not as expected."""
     try:
-        return _tabulate(dump)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        return _tabulate(dump, entries or Entries(dump.get("entries") or []))
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
         raise BadDump(f"it is not a Flight Recorder dump ({type(error).__name__}: {str(error)[:80]})") from None
 
 
-def _tabulate(dump: Raw) -> Table:
-    entries = dump.get("entries") or []
+def _tabulate(dump: Raw, entries: Entries) -> Table:
     if len(entries) > MAX_ENTRIES:
         raise BadDump(f"it has more than {MAX_ENTRIES:,} entries")
     groups: dict[tuple[Any, ...], GroupRows] = {}
     calls: dict[tuple[Any, ...], int] = {}
 
-    def column(name: str) -> Iterator[Any]:
-        return map(dict.get, entries, repeat(name))
-
     # A job repeats a few kinds of entry, and marshalling is the quickest way to make lists into a key.
-    keys = list(map(marshal.dumps, zip(*map(column, _KIND_FIELDS), strict=True), repeat(2)))
-    examples = dict(zip(keys, entries, strict=True))
-    group_of = {key: _group_of(entry, groups) for key, entry in examples.items()}
-    call_of = {key: calls.setdefault(_call(entry), len(calls)) for key, entry in examples.items()}
+    keys = list(map(marshal.dumps, zip(*map(entries.of_examples, _KIND_FIELDS), strict=True), repeat(2)))
+    kinds = dict(zip(keys, entries.examples, strict=True))
+    group_of = {key: _group_of(entry, groups).index for key, entry in kinds.items()}
+    call_of = {key: calls.setdefault(_call(entry), len(calls)) for key, entry in kinds.items()}
     stacks = _Stacks()
-    rows = []
-    for key, entry, stack in zip(keys, entries, stacks.indexes(list(column("frames"))), strict=True):
-        group = group_of[key]
-        position = int(entry.get("collective_seq_id") or entry.get("seq_id") or 0)
-        created_ns, duration_ns = int(entry.get("time_created_ns") or 0), int((entry.get("duration_ms") or 0) * 1e6)
-        row = [group.index, position, call_of[key], OPEN, created_ns, stack, duration_ns, entry]
-        group.rows.append(row)
-        rows.append(row)
-
-    call_list = list(calls)
     status = {
         int(group_id): (int(values["last_enqueued_collective"]), int(values["last_completed_collective"]))
         for group_id, values in (dump.get("pg_status") or {}).items()
     }
-    version = tuple(int(part) for part in text_of(dump["version"]).split(".")[:2])
-    facts = DumpFacts(call_list, status, version, entries[-1] if entries else {}, not any(column("retired")))
-    for group in groups.values():
-        group.timeout_s = float(group.rows[-1][ENTRY].get("timeout_ms") or 0) / 1000
-        dialect_of(group.backend)(group, facts)
-    columns = list(zip(*[row for row in rows if row[ENTRY] is not None], strict=True))[:ENTRY] or [()] * ENTRY
+    positions = entries.column("collective_seq_id")
+    if any(entries.of_examples("seq_id")):
+        positions = [new or old for new, old in zip(positions, entries.column("seq_id"), strict=True)]
+    rows = Rows(
+        entries,
+        calls=list(calls),
+        status=status,
+        version=tuple(int(part) for part in text_of(dump["version"]).split(".")[:2]),
+        only_active=not any(entries.of_examples("retired")),
+        call=entries.spread(map(call_of.__getitem__, keys)),
+        position=_integers(positions),
+        state=entries.spread(DONE if retired else OPEN for retired in entries.of_examples("retired")),
+        stack=entries.spread(stacks.indexes(list(entries.of_examples("frames")))),
+    )
+    group_numbers = entries.spread(map(group_of.__getitem__, keys))
+    _interpret(list(groups.values()), group_numbers, rows)
+    created_ns = _integers(entries.column("time_created_ns"))
+    duration_ns = [0] * len(entries)
+    if any(entries.of_examples("duration_ms")):
+        duration_ns = [int((ms or 0) * 1e6) for ms in entries.column("duration_ms")]
+    columns = [group_numbers, rows.position, rows.call, rows.state, created_ns, rows.stack, duration_ns]
+    if rows.dropped:
+        is_kept = [row not in rows.dropped for row in range(len(entries))]
+        columns = [list(compress(column, is_kept)) for column in columns]
     return {
         "groups": [(x.name, x.description, x.backend, x.id, x.timeout_s, x.mixed) for x in groups.values()],
-        "calls": call_list,
+        "calls": rows.calls,
         "stacks": stacks.distinct,
         "configs": _configs(dump.get("pg_config") or {}),
         "status": status,
-        "rows": [array("q", column).tobytes() for column in columns],
+        "rows": [struct.pack(f"{len(column)}q", *column) for column in columns],
     }
+
+
+def _interpret(groups: list[GroupRows], group_numbers: list[int], rows: Rows) -> None:
+    """Sorts the rows into their groups, and has each group's dialect correct them."""
+    is_transfer = [call[0] in (SEND, RECV) for call in rows.calls]
+    for row, number in enumerate(group_numbers):
+        groups[number].rows.append(row)
+    for group in groups:
+        group.transfers = {row for row in group.rows if is_transfer[rows.call[row]]} if any(is_transfer) else set()
+        group.timeout_s = float(rows.entries.value(group.rows[-1], "timeout_ms") or 0) / 1000
+        dialect_of(group.backend)(group, rows)
+
+
+def _integers(values: list[Any]) -> list[int]:
+    return values.copy() if set(map(type, values)) == {int} else [int(value or 0) for value in values]
 
 
 class _Stacks:

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from stallwatch.recorder.decode import BadDump, decode
 from stallwatch.recorder.export import export
+from stallwatch.recorder.folding import decode_folded
 from stallwatch.recorder.numbering import Numbering, number_apart
 from stallwatch.recorder.table import tabulate
 
@@ -45,11 +46,14 @@ def _limit(size: int) -> None:
 def _serve(task: str, blobs: list[bytes], rank: tuple[Any, ...] | None, *arguments: Any) -> Any:
     """Does one request. For a live rank, `rank` holds the dumps' backends and the arguments of `number_apart`."""
     _limit(sum(map(len, blobs)))
-    dumps, numbering = [decode(blob) for blob in blobs], None
+    backends, shared, former_ids, known = rank or ((), (), {}, ({}, {}))
+    # Exporting and renumbering work on single entries, so they need each of them unpickled.
+    may_fold = task == "tabulate" and not shared
+    decoded = [(may_fold and decode_folded(blob)) or (decode(blob), None) for blob in blobs]
+    dumps, numbering = [dump for dump, _ in decoded], None
     if rank:
-        backends, shared, former_ids, known = rank
         numbering = tuple(number_apart(dict(zip(backends, dumps, strict=True)), shared, former_ids, Numbering(*known)))
-    return [tabulate(dump) for dump in dumps] if task == "tabulate" else export(dumps, *arguments), numbering
+    return [tabulate(*each) for each in decoded] if task == "tabulate" else export(dumps, *arguments), numbering
 
 
 def main() -> None:

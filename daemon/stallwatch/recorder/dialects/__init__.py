@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
 from stallwatch.recorder.dialects import gloo, nccl2, nccl_legacy
-from stallwatch.recorder.dialects.rows import DumpFacts, GroupRows
+from stallwatch.recorder.dialects.rows import GroupRows, Rows
 
-Dialect = Callable[[GroupRows, DumpFacts], None]
+Dialect = Callable[[GroupRows, Rows], None]
 """Sets the state and the position of each row of one group, and drops the rows that are not operations."""
 
 _DIALECTS: dict[str, Dialect] = {GLOO: gloo.interpret, LEGACY_NCCL: nccl_legacy.interpret}

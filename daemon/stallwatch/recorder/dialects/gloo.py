@@ -1,23 +1,11 @@
 """Gloo's entries. Up to torch 2.14 they stay `scheduled` for ever, and only `retired` says that one has finished."""
 
-from stallwatch.recorder.dialects.rows import (
-    DONE,
-    ENTRY,
-    OPEN,
-    POSITION,
-    STATE,
-    DumpFacts,
-    GroupRows,
-    forget_shared_positions,
-)
+from stallwatch.recorder.dialects.rows import GroupRows, Rows, forget_shared_positions
 
 
-def interpret(group: GroupRows, facts: DumpFacts) -> None:
+def interpret(group: GroupRows, rows: Rows) -> None:
     last = group.rows[-1]
-    group.mixed = last[ENTRY].get("op_id", 0) > last[POSITION]
-    forget_shared_positions(group, facts)
-    for row in group.rows:
-        row[STATE] = DONE if row[ENTRY].get("retired") else OPEN
-        if facts.is_transfer(row):
-            # Only newer torch records these. The hook's count is used instead: it works on all versions and has tags.
-            row[ENTRY], group.mixed = None, True
+    group.mixed = rows.entries.value(last, "op_id", 0) > rows.position[last] or bool(group.transfers)
+    forget_shared_positions(group, rows)
+    # Only newer torch records transfers. The hook's count is used instead: it works on all versions and has tags.
+    rows.dropped |= group.transfers

@@ -2,21 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, NamedTuple
+from operator import sub
+from typing import Any
 
-from stallwatch.model.collectives import RECV, SEND
+from stallwatch.recorder.columns import Entries
 
-Raw = dict[str, Any]
-Row = list[Any]
-"""One entry, indexed by the constants below. Setting its ENTRY to None drops it. It is a list for speed."""
-GROUP, POSITION, CALL, STATE, CREATED_NS, STACK, DURATION_NS, ENTRY = range(8)
+GROUP, POSITION, CALL, STATE, CREATED_NS, STACK, DURATION_NS = range(7)  # the columns of a table
 OPEN, DONE, STARTED = range(3)
 
 
 @dataclass
 class GroupRows:
-    """The rows of one backend of one process group."""
+    """One backend of one process group, and the numbers of its rows."""
 
     index: int
     name: str
@@ -25,42 +22,58 @@ class GroupRows:
     id: int
     timeout_s: float = 0.0
     mixed: bool = False  # the backend's counter has counted sends or receives too
-    rows: list[Row] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    transfers: set[int] = field(default_factory=set)  # the rows that are sends or receives
+
+    @property
+    def collectives(self) -> list[int]:
+        return [row for row in self.rows if row not in self.transfers] if self.transfers else self.rows
 
 
-class DumpFacts(NamedTuple):
-    """What a dialect needs to know of the whole dump."""
+@dataclass
+class Rows:
+    """A row for each entry of a dump, kept as columns, and what a dialect needs to know of the whole dump."""
 
+    entries: Entries
     calls: list[tuple[Any, ...]]  # operation first, the peer within the group last
     status: dict[int, tuple[int, int]]  # each group's last enqueued and completed numbers
     version: tuple[int, ...]
-    newest: Raw
     only_active: bool  # it has no retired entry, as when the finished ones were left out
+    call: list[int]  # indexes into `calls`
+    position: list[int]
+    state: list[int]  # at first DONE where the entry is retired, and otherwise OPEN
+    stack: list[int]
+    dropped: set[int] = field(default_factory=set)  # the rows that are not operations
 
-    def operation(self, row: Row) -> str:
-        return str(self.calls[row[CALL]][0])
-
-    def is_transfer(self, row: Row) -> bool:
-        return self.calls[row[CALL]][0] in (SEND, RECV)
+    @property
+    def newest(self) -> int:
+        return len(self.call) - 1
 
 
-def finish_overtaken(group: GroupRows, facts: DumpFacts) -> None:
+def finish_overtaken(group: GroupRows, rows: Rows) -> None:
     """Marks as finished whatever comes before a finished operation on the same stream, since a stream runs in order."""
+    state = rows.state
+    oldest_open = next((row for row in group.rows if state[row] != DONE), None)
+    if oldest_open is None:
+        return
     finished: dict[tuple[Any, ...], bool] = defaultdict(bool)
     for row in reversed(group.rows):
-        if row[ENTRY] is not None:
-            operation, *_, peer = facts.calls[row[CALL]]
-            stream = (operation, peer) if operation in (SEND, RECV) else ()
-            if finished[stream] or row[STATE] == DONE:
-                row[STATE], finished[stream] = DONE, True
+        if row < oldest_open:
+            break
+        if row not in rows.dropped:
+            call = rows.calls[rows.call[row]]
+            stream = (call[0], call[-1]) if row in group.transfers else ()
+            if finished[stream] or state[row] == DONE:
+                state[row], finished[stream] = DONE, True
 
 
-def forget_shared_positions(group: GroupRows, facts: DumpFacts) -> None:
+def forget_shared_positions(group: GroupRows, rows: Rows) -> None:
     """Sets the positions to 0 if they have gaps, so that they are not compared.
 
     The missing numbers went to the group's other backend, whose calls may come in another order on each rank.
     """
-    collectives = [row for row in group.rows if not facts.is_transfer(row)]
-    if not facts.only_active and any(b[POSITION] > a[POSITION] + 1 for a, b in pairwise(collectives)):
+    position, collectives = rows.position, group.collectives
+    positions = [position[row] for row in collectives]
+    if not rows.only_active and max(map(sub, positions[1:], positions), default=0) > 1:
         for row in collectives:
-            row[POSITION] = 0
+            position[row] = 0
