@@ -1,170 +1,205 @@
 """Decodes a pickle of PyTorch's without unpickling every entry, as most entries repeat an earlier one.
 
 PyTorch writes each string and frame once, and from then on a reference to it. So two entries of the same call from the
-same line are the same bytes, but for a few counters and times. A regular expression cuts those numbers out. The pickle
-is then folded: it keeps one example of each distinct entry, with a marker in the place of each number.
+same line are the same bytes, but for a few counters and times. The pickle is cut into pieces where entries seem to end.
+Pieces of one length have those numbers at the same places, so they are blanked in all of them at once. The pickle is
+then folded: it keeps one example of each distinct piece, with a marker in the place of each number.
 
-The expression only proposes where to cut. What the bytes mean is still decided by the unpickler, and the result is used
-only if every marker turns up as the value of the right field. Otherwise the dump is decoded whole, which gives the
-same entries more slowly, or the reason why it is damaged.
+Every byte is still compared, and the unpickler still decides what the bytes mean. The result is used only if each
+marker turns up as the value of the right field. Otherwise the dump is decoded whole, which gives the same entries more
+slowly, or the reason why it is damaged.
 """
 
 import pickle
-import re
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress, count, islice, pairwise
+from operator import not_
 from typing import Any, NamedTuple
 
-from stallwatch.recorder.columns import Entries, Raw
+from stallwatch.recorder import opcodes
+from stallwatch.recorder.columns import Entries, Raw, T
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump, decode
+from stallwatch.recorder.opcodes import BETWEEN_ENTRIES, Number
 
-MIN_ENTRIES = 64  # fewer are unpickled in less time than the expression takes to compile
 MIN_REPEATS = 4  # an example costs about as much as unpickling this many entries
-# In PyTorch's order. The fields of one tuple stand next to each other.
+_CREATED = "time_created_ns"
 _NUMBERS = (
-    ("record_id",),
-    ("collective_seq_id", "p2p_seq_id", "op_id"),
-    ("time_created_ns", "duration_ms"),
-    ("time_discovered_started_ns", "time_discovered_completed_ns"),
+    _CREATED,
+    "record_id",
+    "collective_seq_id",
+    "seq_id",
+    "p2p_seq_id",
+    "op_id",
+    "duration_ms",
+    "time_discovered_started_ns",
+    "time_discovered_completed_ns",
 )
 _MARKER = b"\xfestallwatch\xfe"
-_PROTOCOL_2 = pickle.PROTO + b"\x02"
-
-# These are pickle's opcodes, which the documentation of `pickletools` explains.
-_NUMBER = rb"M..|K.|N|\x8a\x08.{8}|J....|G.{8}"
-_REFERENCE = rb"h.|j...."
-_ATOM = rb"(?:%b|%b|[\x88\x89]|C\x0d.{13})" % (_REFERENCE, _NUMBER)  # the last is a marker
-_LIST = rb"\](?:\(%(item)b*e|%(item)ba)?"
-_INNER = rb"(?:%b|%b)" % (_ATOM, _LIST % {b"item": _ATOM})
-_REPEATABLE = re.compile(
-    rb"\}\((?:(?:%b)(?:%b(?:%b\x86)?|%b))*u" % (_REFERENCE, _ATOM, _ATOM, _LIST % {b"item": _INNER}), re.DOTALL
-)
-"""An entry that defines nothing, so that leaving it out changes no other entry."""
+_MARKERS = {name: _MARKER + bytes([index]) for index, name in enumerate(_NUMBERS)}
 
 
-class _Layout(NamedTuple):
-    """How to cut the entries of one dump."""
+class _Block(NamedTuple):
+    """Pieces of one length, which seem to have their numbers at the same places."""
 
-    pattern: re.Pattern[bytes]  # its groups hold all of an entry, but for the keys before the numbers
-    texts: list[int]  # the groups that are the same in equal entries, counted from 1
-    numbers: dict[str, int]  # the group of each number
+    pieces: list[int]  # their indexes, in order
+    data: bytes  # their bytes, joined
+    length: int
+    numbers: list[Number]
+
+
+class _Example(NamedTuple):
+    """A piece with markers in the place of its numbers."""
+
+    data: bytes
     markers: dict[str, bytes]
-    template: bytes  # makes an example from the texts
 
 
-class _Run(NamedTuple):
-    """Neighbouring entries with no definition between them, so that equal bytes mean equal values."""
+class _FoldedEntries(Entries):
+    """Entries that share examples. Their numbers are read from the pickle's bytes when they are asked for."""
 
-    start: int
-    stop: int
-    examples: list[int]  # each is the number of the first entry of the dump that has those bytes
+    def __init__(self, examples: list[Raw], example_of: list[int], blocks: list[_Block], row_of: list[int]) -> None:
+        """`row_of` has the entry of each piece, or -1 if the piece was unpickled as it is."""
+        super().__init__(examples)
+        self._example_of, self._blocks, self._row_of = example_of, blocks, row_of
+
+    def __len__(self) -> int:
+        return len(self._example_of)
+
+    def value(self, row: int, name: str, default: Any = None) -> Any:
+        value = self.examples[self._example_of[row]].get(name, default)
+        return self.column(name, default)[row] if name in _MARKERS and value == _MARKERS[name] else value
+
+    def spread(self, values: Iterable[T]) -> list[T]:
+        listed = list(values)
+        return [listed[example] for example in self._example_of]
+
+    def _read_column(self, name: str, default: Any) -> list[Any]:
+        column, row_of = [*super()._read_column(name, default), None], self._row_of  # the last place is for row -1
+        for block in self._blocks:
+            for number in (each for each in block.numbers if each.name == name):
+                order, code = number.format
+                values = struct.iter_unpack(f"{order}{number.digits}x{code}{block.length - number.stop}x", block.data)
+                for piece, (value,) in zip(block.pieces, values, strict=True):
+                    column[row_of[piece]] = value
+        return column[:-1]
 
 
 def decode_folded(data: bytes) -> tuple[Raw, Entries] | None:
-    """The dump and its entries. None if it has to be decoded whole. Run it only in the worker process."""
-    if not data.startswith(_PROTOCOL_2) or len(data) > MAX_DUMP_BYTES or _MARKER in data:
-        return None
-    references = tuple(tuple((name, x) for name in names if (x := _reference(data, name))) for names in _NUMBERS)
-    record, _, times, _ = references
-    if not (record and times) or data.count(times[0][1] + pickle.LONG1) < MIN_ENTRIES:
+    """The dump and its entries, or None if it has to be decoded whole. Run it only in the worker process.
+
+    The dump's own list of entries holds only the newest, with its `record_id`.
+    """
+    if not data.startswith(opcodes.PROTOCOL_2) or len(data) > MAX_DUMP_BYTES or _MARKER in data:
         return None
     try:
-        return _fold(data, _layout(_reference(data, "frames"), references))
+        return _fold(data)
     except (BadDump, MemoryError):
         return None
 
 
-def _reference(data: bytes, text: str) -> bytes:
-    """The opcode by which the pickle seems to refer to a string that it has defined. Empty if there is none."""
-    written = pickle.BINUNICODE + len(text).to_bytes(4, "little") + text.encode()
-    if (start := data.find(written)) < 0:
-        return b""
-    index = start + len(written) + 1
-    opcode = data[index - 1 : index]
-    if opcode == pickle.BINPUT:
-        return pickle.BINGET + data[index : index + 1]
-    return pickle.LONG_BINGET + data[index : index + 4] if opcode == pickle.LONG_BINPUT else b""
-
-
-@lru_cache(maxsize=64)
-def _layout(frames: bytes, references: tuple[tuple[tuple[str, bytes], ...], ...]) -> _Layout:
-    pattern, template, group = b"", b"", count(1)
-    texts, numbers, markers = [], {}, {}
-    start = rb"\}\((?=%b)" % b"|".join(re.escape(key) for key in (frames, references[0][0][1]) if key)
-    for neighbours in filter(None, references):
-        # Up to the key's second byte, where it follows the first. This is quicker than `.*?`, and cannot run away.
-        first, second = (re.escape(neighbours[0][1][at : at + 1]) for at in (0, 1))
-        other = rb"[^%b]{0,4096}" % second
-        pattern += rb"(%b%b(?:(?<!%b)%b%b){0,32})(?<=%b)" % (start, other, first, second, other, first)
-        template, start = template + b"%b", b"(?=[hj])"
-        texts.append(next(group))
-        for index, (name, key) in enumerate(neighbours):
-            rest = key if index else key[1:]
-            numbers[name], markers[name] = next(group), _MARKER + bytes([len(markers)])
-            pattern += rb"%b(%b)" % (re.escape(rest), _NUMBER)
-            template += rest.replace(b"%", b"%%") + pickle.SHORT_BINBYTES + b"\x0d" + markers[name]
-    pattern += rb"((?=[hju])[^u]{0,1024}(?:u(?![}e])[^u]{0,1024}){0,8}u)(?=[}e])"
-    return _Layout(re.compile(pattern, re.DOTALL), [*texts, next(group)], numbers, markers, template + b"%b")
-
-
-def _fold(data: bytes, layout: _Layout) -> tuple[Raw, Entries] | None:
-    parts, step = layout.pattern.split(data), layout.pattern.groups + 1
-    gaps = parts[::step]  # before each entry that was cut, and after the last
-    first_with: dict[tuple[bytes, ...], int] = {}
-    texts = zip(*(parts[group::step] for group in layout.texts), strict=True)
-    firsts = list(map(first_with.setdefault, texts, count()))
-    if not firsts or len(first_with) * MIN_REPEATS > len(firsts):
+def _fold(data: bytes) -> tuple[Raw, Entries] | None:
+    pieces = data.split(BETWEEN_ENTRIES)
+    spare = len(pieces) // MIN_REPEATS  # how many more examples would still save time
+    by_length = _grouped(range(1, len(pieces) - 1), map(len, pieces[1:-1]))
+    if not 0 < len(by_length) <= spare:
         return None
-    written = {first: layout.template % texts for texts, first in first_with.items()}
-    runs = _runs(firsts, gaps, {first for first, example in written.items() if not _REPEATABLE.fullmatch(example)})
-    folded = [piece for run in runs for piece in (gaps[run.start], *map(written.__getitem__, run.examples))]
-    dump = decode(b"".join([*folded, gaps[-1]]))
-    examples = dump.pop("entries", None)
-    if not isinstance(examples, list) or set(map(type, examples)) != {dict}:
+    names = {key: name for name in _NUMBERS if (key := opcodes.reference_to(name, data))}
+    blocks = [block for indexes in by_length for block in _blocks(pieces, indexes, names)]
+    # A piece's kind is the first piece of its block that is equal to it, or 0 if it must be unpickled as it is.
+    kinds, examples = [0] * len(pieces), {}
+    for block in blocks:
+        first_with: dict[tuple[bytes], int] = {}
+        firsts = list(map(first_with.setdefault, _blanked(block), block.pieces))
+        if (spare := spare - len(first_with)) < 0:
+            return None
+        examples.update({first: x for first in first_with.values() if (x := _example(pieces[first], block))})
+        for piece, first in zip(block.pieces, firsts, strict=True):
+            kinds[piece] = first if first in examples else 0
+    runs = [(run, list(dict.fromkeys(kinds[run.start : run.stop]))) for run in _runs(kinds)]
+    kept = (examples[kind].data if kind else pieces[run.start] for run, distinct in runs for kind in distinct)
+    dump = decode(BETWEEN_ENTRIES.join(kept))
+    found = dump.get("entries")
+    if not isinstance(found, list) or set(map(type, found)) != {dict}:
         return None
+    if (placed := _place(found, [(run, distinct) for run, distinct in runs if distinct[0]], kinds, examples)) is None:
+        return None
+    entries = _FoldedEntries(found, placed[0], blocks, placed[1])
+    return dump | {"entries": [{"record_id": entries.value(-1, "record_id", -1)}]}, entries
 
+
+def _grouped(indexes: Iterable[int], keys: Iterable[int]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index, key in zip(indexes, keys, strict=True):
+        groups[key].append(index)
+    return list(groups.values())
+
+
+def _blocks(pieces: list[bytes], indexes: list[int], names: Mapping[bytes, str]) -> Iterator[_Block]:
+    """The blocks among pieces of one length. A longer stack and a shorter list of sizes can add up to the same."""
+
+    def block_of(indexes: list[int]) -> _Block:
+        last = pieces[indexes[-1]]  # the first is the likeliest to define something
+        return _Block(indexes, b"".join([pieces[x] for x in indexes]), len(last), opcodes.numbers_in(last, names))
+
+    blocks = [block := block_of(indexes)]
+    opcodes_at = (block.data[number.start :: block.length] for number in block.numbers)
+    if not block.numbers or any(each != each[:1] * len(each) for each in opcodes_at):
+        key = next((key for key, name in names.items() if name == _CREATED), b"") + pickle.LONG1
+        blocks = [block_of(part) for part in _grouped(indexes, (pieces[index].find(key) for index in indexes))]
+    return (block for block in blocks if any(number.name == _CREATED for number in block.numbers))
+
+
+def _blanked(block: _Block) -> Iterator[tuple[bytes]]:
+    data, zeros = bytearray(block.data), bytes(len(block.pieces))
+    for number in block.numbers:
+        for at in range(number.digits, number.stop):
+            data[at :: block.length] = zeros
+    return struct.iter_unpack(f"{block.length}s", data)
+
+
+def _example(piece: bytes, block: _Block) -> _Example | None:
+    """None if the piece does not have its block's numbers, or if another piece may depend on it."""
+    last, data, at = block.data[-block.length :], b"", 0
+    for number in block.numbers:
+        if piece[number.start : number.digits] != last[number.start : number.digits]:
+            return None
+        data += piece[at : number.start] + pickle.SHORT_BINBYTES + bytes([opcodes.MARKER_BYTES]) + _MARKERS[number.name]
+        at = number.stop
+    data += piece[at:]
+    markers = {number.name: _MARKERS[number.name] for number in block.numbers}
+    return _Example(data, markers) if len(markers) == len(block.numbers) and opcodes.defines_nothing(data) else None
+
+
+def _runs(kinds: list[int]) -> Iterator[range]:
+    """Ranges of pieces in which equal bytes mean equal values.
+
+    A piece of kind 0 is alone in its range, as it may define something anew. So is the one before, which it may change.
+    """
+    as_they_are = compress(count(), map(not_, kinds))
+    edges = sorted({edge for piece in as_they_are for edge in (max(piece - 1, 0), piece, piece + 1)})
+    return (range(start, stop) for start, stop in pairwise(edges))
+
+
+def _place(
+    found: list[Raw], runs: Sequence[tuple[range, list[int]]], kinds: list[int], examples: Mapping[int, _Example]
+) -> tuple[list[int], list[int]] | None:
+    """The example of each entry, and the entry of each piece. None unless all examples were found, in their order."""
     example_of: list[int] = []
-    uncut: list[tuple[int, Raw]] = []  # each with the number of cut entries before it
-    unread, waiting, cut = enumerate(examples), iter(runs), 0
-    for index, example in unread:
-        if example.get("record_id") != layout.markers["record_id"]:
+    row_of = [-1] * len(kinds)
+    unread, waiting = enumerate(found), iter(runs)
+    for index, entry in unread:
+        if entry.get(_CREATED) != _MARKERS[_CREATED]:
             example_of.append(index)
-            uncut.append((cut, example))
             continue
-        if (run := next(waiting, None)) is None:
+        run, distinct = next(waiting, (range(0), []))
+        own = [entry, *(each for _, each in islice(unread, max(len(distinct) - 1, 0)))]
+        if len(own) != len(distinct):
             return None
-        found = [example, *(each for _, each in islice(unread, len(run.examples) - 1))]
-        if len(found) < len(run.examples) or not all(layout.markers.items() <= each.items() for each in found):
+        if not all(examples[kind].markers.items() <= each.items() for kind, each in zip(distinct, own, strict=True)):
             return None
-        index_of = dict(zip(run.examples, count(index)))
-        example_of += [index_of[first] for first in firsts[run.start : run.stop]]
-        cut = run.stop
-    if cut < len(firsts):
-        return None
-    numbers = {name: partial(_column, name, parts[group::step], uncut) for name, group in layout.numbers.items()}
-    entries = Entries(examples, example_of, numbers)
-    newest = examples[example_of[-1]]
-    if "record_id" in newest:
-        newest = {**newest, "record_id": entries.value(-1, "record_id")}
-    return dump | {"entries": [newest]}, entries
-
-
-def _runs(firsts: list[int], gaps: list[bytes], unrepeatable: set[int]) -> list[_Run]:
-    """An entry is a run of its own if it defines something, or if a gap follows, which could still change it."""
-    alone = {before for after in compress(count(), gaps) if (before := after - 1) >= 0}
-    if unrepeatable:
-        alone.update(compress(count(), map(unrepeatable.__contains__, firsts)))
-    edges = sorted({0, len(firsts), *alone, *(entry + 1 for entry in alone)})
-    return [_Run(a, b, list(dict.fromkeys(firsts[a:b]))) for a, b in pairwise(edges)]
-
-
-def _column(name: str, written: Iterable[bytes], uncut: Sequence[tuple[int, Raw]], default: Any) -> list[Any]:
-    """One of the numbers, for each entry."""
-    cut: list[Any] = pickle.loads(b"](%be." % b"".join(written))  # safe: each piece has matched _NUMBER
-    values, taken = [], 0
-    for before, entry in uncut:
-        values += cut[taken:before]
-        values.append(entry.get(name, default))
-        taken = before
-    return values + cut[taken:]
+        index_of = dict(zip(distinct, count(index)))
+        row_of[run.start : run.stop] = range(len(example_of), len(example_of) + len(run))
+        example_of += [index_of[kind] for kind in kinds[run.start : run.stop]]
+    return None if next(waiting, None) else (example_of, row_of)
