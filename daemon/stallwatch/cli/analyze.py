@@ -56,7 +56,7 @@ def analyze(
         document = {**analysis.record.to_json(), **analysis.blame, "skipped_files": analysis.skipped_files}
         print(json.dumps(document, indent=1))
     else:
-        if analysis.evidence.log:
+        if analysis.diagnosed.log:
             print(log_verdict_text(analysis.record, analysis.confidence, analysis.blame["culprit_nodes"]))
         else:
             print(verdict_text(analysis.record))

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
 
-from stallwatch.lint.text import lint_text
-
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ABOUT_RANK = re.compile(r"rank|main_process|global_zero|process_zero|process_index|master|is_chief", re.IGNORECASE)
@@ -94,6 +92,8 @@ class Outline:
 
     @cached_property
     def _linted(self) -> frozenset[int]:
+        from stallwatch.lint.text import lint_text  # slow to import, and dumps come without source code
+
         return frozenset(finding.line for finding in lint_text(self._source))
 
     @cached_property

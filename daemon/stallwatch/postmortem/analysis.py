@@ -2,8 +2,10 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from stallwatch.diagnosis import diagnose
@@ -46,9 +48,16 @@ class Analysis:
     """The result of diagnosing saved files."""
 
     incident: Incident
-    evidence: Evidence
+    diagnosed: Evidence  # where it is from dumps, its entries lack their times
     record: IncidentRecord
     skipped: Mapping[str, str]  # file name -> why it was not used
+    dumps: LoadedDumps | None = None  # those in `diagnosed`
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The whole evidence, which a report needs."""
+        with _no_garbage_collection():
+            return self.dumps.with_times(self.diagnosed) if self.dumps else self.diagnosed
 
     @property
     def skipped_files(self) -> list[Document]:
@@ -82,6 +91,19 @@ class _Found:
     skipped: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     are_ranks_guessed: bool = False
+    dumps: LoadedDumps | None = None
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Dumps become millions of small tuples with no cycles, which the collector would only scan repeatedly."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def analyze_folder(path: Path) -> Analysis:
@@ -92,21 +114,16 @@ def analyze_folder(path: Path) -> Analysis:
 def analyze_paths(paths: Sequence[Path], progress: Progress = lambda files, size: None) -> Analysis:
     """Gives one verdict on all that the paths hold. Raises CannotAnalyze."""
     paths = [path.parent if path.name == files.DOCUMENT else path for path in paths]
-    # The dumps become millions of small tuples with no cycles. The garbage collector would only scan them repeatedly.
-    was_collecting = gc.isenabled()
-    gc.disable()
     try:
-        found = _read(paths, progress)
-        assert found.evidence is not None
-        evidence, stored = found.evidence, found.stored
-        verdict = _with_notes(diagnose(evidence), found)
+        with _no_garbage_collection():
+            found = _read(paths, progress)
+            assert found.evidence is not None
+            evidence, stored = found.evidence, found.stored
+            verdict = _with_notes(diagnose(evidence), found)
     except TooLarge as error:
         raise CannotAnalyze(str(error)) from None
     except OSError as error:
         raise CannotAnalyze(f"cannot read {error.filename or paths[0]}: {error.strerror}") from None
-    finally:
-        if was_collecting:
-            gc.enable()
     name = "stdin" if paths[0] == STANDARD_INPUT else paths[0].resolve().name
     without_dump = set(range(evidence.world_size)).difference(found.dumped) if evidence.has_dumps else ()
     incident = Incident(
@@ -123,7 +140,7 @@ def analyze_paths(paths: Sequence[Path], progress: Progress = lambda files, size
         if stored.fingerprint == record.fingerprint:  # its action also rests on the job's earlier attempts
             kept |= {"action", "action_reason", "faulty_nodes"} & stored.model_fields_set
         record = record.with_changes(**{field: getattr(stored, field) for field in kept})
-    return Analysis(incident, evidence, record, found.skipped)
+    return Analysis(incident, evidence, record, found.skipped, found.dumps)
 
 
 def _with_notes(verdict: Verdict | None, found: _Found) -> Verdict | None:
@@ -173,13 +190,14 @@ def _read(paths: list[Path], progress: Progress) -> _Found:
 
 def _combine(dumps: LoadedDumps, sources: Sources, found: _Found) -> None:
     job = logged_job(sources.logs)
-    of_dumps = dumps.evidence if dumps.evidence.ranks else None
+    of_dumps = dumps.untimed if dumps.untimed.ranks else None
     if of_dumps and job.has_failed and (dumps.are_ranks_guessed or are_of_another_attempt(of_dumps, job)):
         why = "its rank is not certain" if dumps.are_ranks_guessed else "it is from another attempt than the log's"
         found.skipped |= dict.fromkeys(dumps.names, why)
         of_dumps = None
     if of_dumps:
         found.dumped, found.notes, found.are_ranks_guessed = tuple(of_dumps.ranks), dumps.notes, dumps.are_ranks_guessed
+        found.dumps = dumps
     if job.has_failed or (sources.has_text and not of_dumps and not dumps.skipped):
         found.evidence = evidence_of(job, of_dumps)
         found.notes += job.notes

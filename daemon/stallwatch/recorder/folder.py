@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import IO
 
 from stallwatch.model.backends import GLOO, LEGACY_NCCL
@@ -14,9 +15,10 @@ from stallwatch.model.evidence import Evidence, RankEvidence
 from stallwatch.model.ranks import Members
 from stallwatch.recorder.attempts import choose_attempt
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
+from stallwatch.recorder.dialects.rows import CALL, DURATION_NS, GROUP, POSITION, STACK, STATE
 from stallwatch.recorder.file_ranks import FileRanks, find_ranks
 from stallwatch.recorder.reader import DumpReader
-from stallwatch.recorder.recording import RecordedLane, build_recording, groups_in
+from stallwatch.recorder.recording import RecordedLane, Recording, UntimedEntries, build_recording, groups_in
 from stallwatch.recorder.saved import SavedDump
 from stallwatch.recorder.table import Table
 
@@ -29,11 +31,21 @@ _OTHER_RUN = "it seems to be from another run, because other files cover the sam
 class LoadedDumps:
     """The evidence in a set of dumps, and the files that were not used."""
 
-    evidence: Evidence  # it has no ranks if no file could be used
+    untimed: Evidence  # its entries lack their times, and it has no ranks if no file could be used
     skipped: Mapping[str, str]  # file name -> why
     names: tuple[str, ...] = ()  # of the files that were used
     notes: tuple[str, ...] = ()  # on how the files were read
     are_ranks_guessed: bool = False
+    recordings: Mapping[int, Callable[[], Recording]] = field(default_factory=dict)  # make the entries with times
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.with_times(self.untimed)
+
+    def with_times(self, evidence: Evidence) -> Evidence:
+        """Evidence that was made from `untimed`, with the times put back. That takes longer than a diagnosis."""
+        timed = {rank: replace(evidence.ranks[rank], entries=make().entries) for rank, make in self.recordings.items()}
+        return replace(evidence, ranks={**evidence.ranks, **timed})
 
 
 def list_skipped(skipped: Mapping[str, str]) -> str:
@@ -50,6 +62,7 @@ class DumpLoader:
         self._readers: dict[int, DumpReader] = defaultdict(DumpReader)
         self._pending: deque[tuple[str, float, Future[Table]]] = deque()
         self._dumps: list[SavedDump] = []
+        self._columns: dict[bytes, bytes] = {}  # most ranks have the same, so each is kept once
         self._unreadable: dict[str, str] = {}
 
     def __enter__(self) -> "DumpLoader":
@@ -65,7 +78,9 @@ class DumpLoader:
         if size > MAX_DUMP_BYTES:
             self.skip(name, _TOO_LARGE)
             return
-        data = file.read(MAX_DUMP_BYTES + 1)
+        data = file.read(size + 1)  # asking for the limit would set that much memory aside each time
+        if len(data) > size:
+            data += file.read(MAX_DUMP_BYTES - size)
         if len(data) > MAX_DUMP_BYTES:
             self.skip(name, _TOO_LARGE)
             return
@@ -92,14 +107,19 @@ class DumpLoader:
         damaged = [x for x in damaged if x.value not in chosen or (reading.note and x.before in patterns)]
         highest = max([*chosen, *(x.value for x in damaged if x.before in patterns and x.value <= 2 * len(chosen))])
         world_size = max(dump.world_size for dump in chosen.values()) or highest + 1
-        world_size, ranks = _ranks({rank: dump.table for rank, dump in chosen.items()}, world_size)
+        world_size, ranks, recordings = _ranks({rank: dump.table for rank, dump in chosen.items()}, world_size)
         is_complete = not (unplaced or choice.may_be_overwritten or any(x.value <= world_size for x in damaged))
         evidence = Evidence(world_size, ranks, absence_is_evidence=is_complete and _are_gaps_single(ranks, world_size))
         names = tuple(dump.name for dump in chosen.values())
-        return LoadedDumps(evidence, skipped, names, (reading.note,) if reading.note else (), reading.is_guess)
+        notes = (reading.note,) if reading.note else ()
+        return LoadedDumps(evidence, skipped, names, notes, reading.is_guess, recordings)
 
     def _tabulate(self, data: bytes) -> Table:
-        return self._readers[threading.get_ident()].tabulate([data])[0]
+        table = self._readers[threading.get_ident()].tabulate([data])[0]
+        rows = table["rows"]
+        for column in (GROUP, POSITION, CALL, STATE, STACK, DURATION_NS):
+            rows[column] = self._columns.setdefault(rows[column], rows[column])
+        return table
 
     def _collect(self, leave: int) -> None:
         while len(self._pending) > leave:
@@ -158,8 +178,10 @@ def _are_gaps_single(ranks: Mapping[int, RankEvidence], world_size: int) -> bool
     return all(rank in ranks or rank + 1 in ranks for rank in range(world_size - 1))
 
 
-def _ranks(tables: Mapping[int, Table], world_size: int) -> tuple[int, dict[int, RankEvidence]]:
-    """The size of the job, which is at least `world_size`, and each rank's evidence."""
+def _ranks(
+    tables: Mapping[int, Table], world_size: int
+) -> tuple[int, dict[int, RankEvidence], dict[int, Callable[[], Recording]]]:
+    """The size of the job, which is at least `world_size`, each rank's untimed evidence, and how to get its times."""
     seen_in: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, table in tables.items():
         world_size = max(world_size, rank + 1)
@@ -171,16 +193,21 @@ def _ranks(tables: Mapping[int, Table], world_size: int) -> tuple[int, dict[int,
     inferred = {key: Members.of(ranks) for key, ranks in seen_in.items()}
     everyone = Members((range(world_size),))
     backends = dict(sorted(seen_in, key=lambda key: key[1] != GLOO))
-    ranks = {}
+    ranks, untimed = {}, UntimedEntries()
+    recordings: dict[int, Callable[[], Recording]] = {}
     for rank, table in tables.items():
-        ranks[rank] = _rank(rank, table, inferred, everyone, backends)
-        table.clear()  # so that a large job is not in memory twice
-    return world_size, ranks
+        groups, indexes = _groups(rank, table, inferred, everyone, backends)
+        entries = untimed.of(table, groups, indexes.get)
+        ranks[rank] = RankEvidence(rank, groups=tuple(map(GroupState, groups)), entries=entries)
+        recordings[rank] = partial(build_recording, [table], groups, indexes.get)
+    return world_size, ranks, recordings
 
 
-def _rank(
+def _groups(
     rank: int, table: Table, inferred: Mapping[tuple[str, str], Members], everyone: Members, backends: Mapping[str, str]
-) -> RankEvidence:
+) -> tuple[list[Group], dict[RecordedLane, int]]:
+    """A rank's groups, and the index of each that its entries name."""
+
     def group(name: str, backend: str, description: str, timeout_s: float = 0.0) -> Group:
         configured, runs = table["configs"].get(name, ("", ()))
         description = configured or description
@@ -201,5 +228,4 @@ def _rank(
     indexes: dict[RecordedLane, int] = {recorded: index for index, recorded in enumerate(newest.values())}
     used = {name for name, _ in newest}
     groups += [group(name, backends.get(name, LEGACY_NCCL), "") for name in table["configs"] if name not in used]
-    entries = build_recording([table], groups, indexes.get).entries
-    return RankEvidence(rank, groups=tuple(map(GroupState, groups)), entries=entries)
+    return groups, indexes

@@ -1,19 +1,23 @@
 """Has dumps decoded in a worker process, so that a damaged or hostile dump can harm only that process."""
 
+from __future__ import annotations
+
 import contextlib
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stallwatch.model.collectives import shared_numbers
-from stallwatch.model.heartbeat import Heartbeat, RawDump
 from stallwatch.recorder import worker
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.numbering import Numbering
 from stallwatch.recorder.table import Table
+
+if TYPE_CHECKING:  # slow to import, and not needed for saved dumps
+    from stallwatch.model.heartbeat import Heartbeat, RawDump
 
 _START = "import sys; sys.path.append(sys.argv[1]); from stallwatch.recorder.worker import main; main()"
 

@@ -3,13 +3,13 @@
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import compress
+from functools import lru_cache
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from stallwatch.model.collectives import UNKNOWN, Call, Entry, Group, Shape
 from stallwatch.model.frames import Frame, Stack
-from stallwatch.recorder.dialects.rows import DONE, GROUP, STARTED, STATE
+from stallwatch.recorder.dialects.rows import CREATED_NS, DONE, DURATION_NS, GROUP, POSITION, STARTED, STATE
 from stallwatch.recorder.table import Table
 
 
@@ -64,32 +64,60 @@ def build_recording(
     return Recording(tuple(sorted((entry for part in parts for entry in part), key=lambda x: x.created_ns)), placed)
 
 
+class UntimedEntries:
+    """Makes entries without their times, which a diagnosis does not read.
+
+    Ranks that made the same calls from the same lines then get one object, so the work on it is done once.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], tuple[Entry, ...]] = {}
+
+    def of(
+        self, table: Table, groups: Sequence[Group], index_of: Callable[[RecordedLane], int | None]
+    ) -> tuple[Entry, ...]:
+        indexes, rows = tuple(map(index_of, groups_in(table))), list(table["rows"])
+        rows[CREATED_NS] = rows[DURATION_NS] = b""
+        has_peers = any(call[-1] != UNKNOWN for call in table["calls"])  # whose global ranks depend on the groups
+        key = (*rows, tuple(table["calls"]), tuple(table["stacks"]), indexes, tuple(groups) if has_peers else ())
+        if (entries := self._known.get(key)) is None:
+            entries = self._known[key] = _entries({**table, "rows": rows}, groups, indexes)
+        return entries
+
+
 def _entries(table: Table, groups: Sequence[Group], indexes: Sequence[int | None]) -> tuple[Entry, ...]:
-    group_numbers, position, call, state, created_ns, stack, duration_ns = (array("q", x) for x in table["rows"])
+    group_numbers, _, call, state, created_ns, stack, duration_ns = (array("q", x) for x in table["rows"])
     stacks = [_stack(frames) for frames in table["stacks"]]
-    calls = {}
-    for group_number, call_number in set(zip(group_numbers, call, strict=True)):
+    calls: list[dict[int, Call]] = [{} for _ in indexes]
+    pairs = zip(group_numbers, call, strict=True) if len(indexes) > 1 else zip(repeat(0), set(call))
+    for group_number, call_number in set(pairs):
         *rest, peer = table["calls"][call_number]
         index = indexes[group_number]
         if peer != UNKNOWN and index is not None:
             peer = None if groups[index].foreign else groups[index].members.global_rank(peer)
-        calls[group_number, call_number] = _call(*rest, UNKNOWN if peer is None else peer)
+        calls[group_number][call_number] = _call(*rest, UNKNOWN if peer is None else peer)
     group = [indexes[number] for number in group_numbers]
     rows = zip(
         group,
-        map(_position, position),
-        map(calls.__getitem__, zip(group_numbers, call, strict=True)),
-        map(DONE.__eq__, state),
-        created_ns,
-        map(stacks.__getitem__, stack),
-        map(STARTED.__eq__, state),
-        duration_ns,
-        strict=True,
+        _positions(table["rows"][POSITION]),
+        [calls[group_number][call_number] for group_number, call_number in zip(group_numbers, call, strict=True)],
+        [each == DONE for each in state],
+        created_ns or repeat(0),
+        [stacks[number] for number in stack],
+        [each == STARTED for each in state],
+        duration_ns or repeat(0),
+        strict=False,
     )
-    return tuple(map(partial(tuple.__new__, Entry), compress(rows, [index is not None for index in group])))
+    kept = compress(rows, [index is not None for index in group]) if None in indexes else rows
+    return tuple(map(tuple.__new__, repeat(Entry), kept))
 
 
 # Ranks mostly have the same values. These caches make them share one object, which saves memory.
+@lru_cache(maxsize=8)
+def _positions(column: bytes) -> list[int]:
+    return list(map(_position, array("q", column)))
+
+
 @lru_cache(maxsize=1 << 14)
 def _position(position: int) -> int:
     return position

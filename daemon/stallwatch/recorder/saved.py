@@ -2,12 +2,12 @@
 
 from array import array
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 
 from stallwatch.model.collectives import DEFAULT_GROUP, RECV, SEND
 from stallwatch.model.ranks import Members
-from stallwatch.recorder.dialects.rows import DONE
+from stallwatch.recorder.dialects.rows import CREATED_NS, DONE
 from stallwatch.recorder.recording import groups_in
 from stallwatch.recorder.table import Table
 
@@ -67,16 +67,26 @@ class SavedDump:
     @cached_property
     def span(self) -> Span | None:
         """None if no entry has a time."""
-        groups, positions, calls, states, created_ns, *_ = (array("q", column) for column in self.table["rows"])
-        if not any(created_ns):
+        if not (times := self.table["times"]):
             return None
         recorded = groups_in(self.table)
         timeout_s = max(group.timeout_s for group in recorded) or _LONGEST_DEFAULT_TIMEOUT_S
-        span = Span(min(filter(None, created_ns)) / 1e9, max(created_ns) / 1e9, timeout_s)
-        is_collective = [call[0] not in (SEND, RECV) for call in self.table["calls"]]
-        for group, position, call, state in zip(groups, positions, calls, states, strict=True):
-            if position and is_collective[call]:
-                span.first_position.setdefault(recorded[group].name, position)
-                if state == DONE:
-                    span.last_finished[recorded[group].name] = position
-        return span
+        names = tuple(group.name for group in recorded)
+        is_collective = tuple(call[0] not in (SEND, RECV) for call in self.table["calls"])
+        first, finished = _positions(names, is_collective, *self.table["rows"][:CREATED_NS])
+        return Span(times[0] / 1e9, times[1] / 1e9, timeout_s, dict(first), dict(finished))
+
+
+@lru_cache(maxsize=64)  # most ranks have the same columns as some other
+def _positions(
+    names: tuple[str, ...], is_collective: tuple[bool, ...], *columns: bytes
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Each group's first position, and the last that has finished."""
+    first: dict[str, int] = {}
+    finished: dict[str, int] = {}
+    for group, position, call, state in zip(*(array("q", column) for column in columns), strict=True):
+        if position and is_collective[call]:
+            first.setdefault(names[group], position)
+            if state == DONE:
+                finished[names[group]] = position
+    return first, finished

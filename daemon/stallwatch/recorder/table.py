@@ -3,6 +3,7 @@
 import json
 import marshal
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import compress, repeat
@@ -13,7 +14,7 @@ from stallwatch.model.ranks import MAX_WORLD_SIZE, Members
 from stallwatch.recorder.columns import Entries, Raw
 from stallwatch.recorder.decode import BadDump
 from stallwatch.recorder.dialects import dialect_of
-from stallwatch.recorder.dialects.rows import DONE, OPEN, GroupRows, Rows
+from stallwatch.recorder.dialects.rows import CREATED_NS, DONE, OPEN, GroupRows, Rows
 from stallwatch.recorder.names import ORIGINAL_BACKEND, backend_of, dtype_of, group_names, operation_of, text_of
 
 MAX_FRAMES = 128
@@ -37,6 +38,7 @@ Table = dict[str, Any]
     stacks   a tuple of (file, line, function) for each distinct stack
     configs  group name -> (description, ranges of members)
     status   group id -> (last enqueued, last completed)
+    times    the earliest and the latest created_ns, or None if no entry has one
     rows     the entries, as columns of 64-bit integers: group, position, call, state, created_ns, stack, duration_ns.
              Group, call and stack are indexes into the lists above.
 """
@@ -96,6 +98,7 @@ def _tabulate(dump: Raw, entries: Entries) -> Table:
         "stacks": stacks.distinct,
         "configs": _configs(dump.get("pg_config") or {}),
         "status": status,
+        "times": (min(filter(None, times)), max(times)) if any(times := columns[CREATED_NS]) else None,
         "rows": [struct.pack(f"{len(column)}q", *column) for column in columns],
     }
 
@@ -103,9 +106,11 @@ def _tabulate(dump: Raw, entries: Entries) -> Table:
 def _interpret(groups: list[GroupRows], group_numbers: list[int], rows: Rows) -> None:
     """Sorts the rows into their groups, and has each group's dialect correct them."""
     is_transfer = [call[0] in (SEND, RECV) for call in rows.calls]
-    for row, number in enumerate(group_numbers):
-        groups[number].rows.append(row)
+    by_group = sorted(range(len(group_numbers)), key=group_numbers.__getitem__)
+    start = 0
     for group in groups:
+        stop = bisect_right(by_group, group.index, start, key=group_numbers.__getitem__)
+        group.rows, start = by_group[start:stop], stop
         group.transfers = {row for row in group.rows if is_transfer[rows.call[row]]} if any(is_transfer) else set()
         group.timeout_s = float(rows.entries.value(group.rows[-1], "timeout_ms") or 0) / 1000
         dialect_of(group.backend)(group, rows)
