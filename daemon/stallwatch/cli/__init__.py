@@ -9,8 +9,9 @@ import sys
 
 def main() -> None:
     """The entry point of the `stallwatch` program."""
-    from stallwatch.cli.app import app
+    from stallwatch.cli.commands import COMMANDS, build_app
 
+    given = [name for name in COMMANDS if sys.argv[1:2] == [name.replace("_", "-")]]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may hold characters that the locale lacks
-    app(prog_name="stallwatch")
+    build_app(given or COMMANDS)(prog_name="stallwatch")

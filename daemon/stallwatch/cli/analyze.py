@@ -1,5 +1,6 @@
 """`stallwatch analyze` diagnoses a job from saved files, after it has ended or on another machine."""
 
+import gc
 import json
 import sys
 import time
@@ -33,8 +34,16 @@ def analyze(
 
     The files can come from any job, even one that stallwatch did not watch. This command does not need torch.
     """
+    gc.disable()  # nearly all that is imported and read stays in use until the command ends
+    try:
+        _analyze(paths, as_json, report)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _analyze(paths: list[Path], as_json: bool, report: Path | None) -> None:
     from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
-    from stallwatch.report.terminal import log_verdict_text, verdict_text
 
     shown_at = time.monotonic()
 
@@ -56,6 +65,8 @@ def analyze(
         document = {**analysis.record.to_json(), **analysis.blame, "skipped_files": analysis.skipped_files}
         print(json.dumps(document, indent=1))
     else:
+        from stallwatch.report.terminal import log_verdict_text, verdict_text
+
         if analysis.diagnosed.log:
             print(log_verdict_text(analysis.record, analysis.confidence, analysis.blame["culprit_nodes"]))
         else:

@@ -11,6 +11,7 @@ import typer
 
 from stallwatch.cli import stored
 from stallwatch.cli.api import asking
+from stallwatch.cli.fetch import fetch
 from stallwatch.cli.options import Config, Http, IncidentId, IncidentsOptions, Json, StateDir, fail
 from stallwatch.model.incident import Document
 from stallwatch.model.text import listed
@@ -174,3 +175,6 @@ def _markdown(saved: "SavedIncident", is_local: bool) -> str:
         return render_markdown(saved.record, folder, problems=problems)
     problems = [f"Skipped {file}: {why}" for file, why in analysis.skipped.items()]
     return render_markdown(saved.record, folder, (analysis.incident, analysis.evidence), problems)
+
+
+incidents.command()(fetch)

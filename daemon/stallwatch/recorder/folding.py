@@ -15,7 +15,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress, count, islice, pairwise
-from operator import not_
+from operator import itemgetter, not_
 from typing import Any, NamedTuple
 
 from stallwatch.recorder import opcodes
@@ -63,6 +63,7 @@ class _FoldedEntries(Entries):
         """`row_of` has the entry of each piece, or -1 if the piece was unpickled as it is."""
         super().__init__(examples)
         self._example_of, self._blocks, self._row_of = example_of, blocks, row_of
+        self._pick = itemgetter(*example_of)  # gives a tuple, as there are several entries
 
     def __len__(self) -> int:
         return len(self._example_of)
@@ -72,16 +73,13 @@ class _FoldedEntries(Entries):
         return self.column(name, default)[row] if name in _MARKERS and value == _MARKERS[name] else value
 
     def spread(self, values: Iterable[T]) -> list[T]:
-        listed = list(values)
-        return [listed[example] for example in self._example_of]
+        return list(self._pick(list(values)))
 
     def _read_column(self, name: str, default: Any) -> list[Any]:
         column, row_of = [*super()._read_column(name, default), None], self._row_of  # the last place is for row -1
         for block in self._blocks:
             for number in (each for each in block.numbers if each.name == name):
-                order, code = number.format
-                values = struct.iter_unpack(f"{order}{number.digits}x{code}{block.length - number.stop}x", block.data)
-                for piece, (value,) in zip(block.pieces, values, strict=True):
+                for piece, value in zip(block.pieces, _values(block, number), strict=True):
                     column[row_of[piece]] = value
         return column[:-1]
 
@@ -125,6 +123,8 @@ def _fold(data: bytes) -> tuple[Raw, Entries] | None:
         return None
     if (placed := _place(found, [(run, distinct) for run, distinct in runs if distinct[0]], kinds, examples)) is None:
         return None
+    if len(placed[0]) == len(found):
+        return None  # no entries share an example
     entries = _FoldedEntries(found, placed[0], blocks, placed[1])
     return dump | {"entries": [{"record_id": entries.value(-1, "record_id", -1)}]}, entries
 
@@ -157,6 +157,14 @@ def _blanked(block: _Block) -> Iterator[tuple[bytes]]:
         for at in range(number.digits, number.stop):
             data[at :: block.length] = zeros
     return struct.iter_unpack(f"{block.length}s", data)
+
+
+def _values(block: _Block, number: Number) -> tuple[Any, ...]:
+    width, (order, code) = number.stop - number.digits, number.format
+    data = bytearray(width * len(block.pieces))
+    for offset in range(width):
+        data[offset::width] = block.data[number.digits + offset :: block.length]
+    return struct.unpack(f"{order}{len(block.pieces)}{code}", data)
 
 
 def _example(piece: bytes, block: _Block) -> _Example | None:

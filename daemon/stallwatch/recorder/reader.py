@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from stallwatch.recorder.table import Table
 if TYPE_CHECKING:  # slow to import, and not needed for saved dumps
     from stallwatch.model.heartbeat import Heartbeat, RawDump
 
+_PIPE_BYTES = 1 << 19
 _START = "import sys; sys.path.append(sys.argv[1]); from stallwatch.recorder.worker import main; main()"
 
 
@@ -73,6 +75,7 @@ class DumpReader:
                     stderr=subprocess.DEVNULL,
                     start_new_session=True,  # so that Ctrl-C does not reach it; it ends when its pipe closes
                 )
+                _widen_pipes(self._process)
             assert self._process.stdin and self._process.stdout
             try:
                 worker.send(self._process.stdin, request)
@@ -83,6 +86,13 @@ class DumpReader:
         if problem:
             raise BadDump(problem)
         return result
+
+
+def _widen_pipes(process: subprocess.Popen[bytes]) -> None:
+    """Lets a usual dump, and its table, pass in one write. The kernel refuses once a user has too much in pipes."""
+    for pipe in filter(None, (process.stdin, process.stdout)):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _of_rank(dumps: Sequence[RawDump], beat: Heartbeat, known: Numbering) -> tuple[list[bytes], tuple[Any, ...]]:
