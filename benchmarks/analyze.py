@@ -71,7 +71,7 @@ def exported(data: bytes, backend) -> bytes:
     return export([pickle.loads(data)], [("0", backend.name, "default_pg", [(0, 2, 1)])], {})
 
 
-def spread(dumps: list[bytes], folder: Path, ranks: int) -> None:
+def spread(dumps: list[bytes], folder: Path, ranks: int, unlike: bool) -> None:
     def text(value: str) -> bytes:
         return struct.pack("<cI", pickle.BINUNICODE, len(value)) + value.encode()
 
@@ -83,6 +83,8 @@ def spread(dumps: list[bytes], folder: Path, ranks: int) -> None:
         thread = pickle.loads(data)["entries"][0]["thread_id"]
         for rank in (rank for rank in range(ranks) if (rank == ODD_RANK) == index):
             own = bytearray(data.replace(text(thread), text(str(int(thread) + 4096 * chance.randrange(1 << 24)))))
+            if unlike:
+                own = own.replace(text("step"), text(f"{rank % 10_000:04}"))
             clock_error_ns = chance.randrange(5_000_000)
             for at, ns in times:
                 struct.pack_into("<q", own, at, ns + clock_error_ns + chance.getrandbits(14))
@@ -121,6 +123,7 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument("--ranks", type=int, default=256)
     parser.add_argument("--runs", type=int, default=3, help="of analyze, whose median counts")
+    parser.add_argument("--unlike", action="store_true", help="give each rank other frames, so that none are alike")
     parser.add_argument("--alone", action="store_true", help="leave torchfrtrace out")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the dumps here, and use those it has")
     options = parser.parse_args()
@@ -132,8 +135,9 @@ def main() -> None:
             real = real_dumps(backend, folder)
             # Fills the caches of bytecode and of files.
             timed([*STALLWATCH, "analyze", folder / f"{backend}-real"], env)
-            if not (dumps := folder / f"{backend}-{options.ranks}").exists():
-                spread(real if backend is LEGACY_NCCL else [exported(x, backend) for x in real], dumps, options.ranks)
+            if not (dumps := folder / f"{backend}-{options.ranks}{'-unlike' * options.unlike}").exists():
+                readable = real if backend is LEGACY_NCCL else [exported(data, backend) for data in real]
+                spread(readable, dumps, options.ranks, options.unlike)
             compare(f"{backend}, {options.ranks} ranks", dumps, env, options)
 
 

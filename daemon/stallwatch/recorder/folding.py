@@ -23,7 +23,7 @@ from stallwatch.recorder.columns import Entries, Raw, T
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump, decode
 from stallwatch.recorder.opcodes import BETWEEN_ENTRIES, Number
 
-MIN_REPEATS = 4  # an example costs about as much as unpickling this many entries
+MIN_REPEATS = 8  # an example costs about as much as unpickling this many entries
 _CREATED = "time_created_ns"
 _NUMBERS = (
     _CREATED,
@@ -104,10 +104,10 @@ def _fold(data: bytes) -> tuple[Raw, Entries] | None:
     if not 0 < len(by_length) <= spare:
         return None
     names = {key: name for name in _NUMBERS if (key := opcodes.reference_to(name, data))}
-    blocks = [block for indexes in by_length for block in _blocks(pieces, indexes, names)]
     # A piece's kind is the first piece of its block that is equal to it, or 0 if it must be unpickled as it is.
-    kinds, examples = [0] * len(pieces), {}
-    for block in blocks:
+    kinds, examples, blocks = [0] * len(pieces), {}, []
+    for block in (block for indexes in by_length for block in _blocks(pieces, indexes, names)):
+        blocks.append(block)
         first_with: dict[tuple[bytes], int] = {}
         firsts = list(map(first_with.setdefault, _blanked(block), block.pieces))
         if (spare := spare - len(first_with)) < 0:

@@ -5,8 +5,9 @@ import marshal
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any
 
 from stallwatch.model.collectives import RECV, SEND
@@ -29,6 +30,7 @@ _KIND_FIELDS = (
     "output_dtypes",
     ORIGINAL_BACKEND,
 )
+_place_of = itemgetter("filename", "line", "name")
 
 Table = dict[str, Any]
 """A dump as values that `marshal` can send from the worker process. Its keys:
@@ -126,6 +128,7 @@ class _Stacks:
     def __init__(self) -> None:
         self.distinct: list[tuple[Any, ...]] = [()]
         self._by_value: dict[tuple[Any, ...], int] = {(): 0}
+        self._frame = cache(lambda frame: (text_of(frame[0]), _count(frame[1]), text_of(frame[2])))
 
     def indexes(self, stacks: list[list[Raw] | None]) -> Iterator[int]:
         # PyTorch's pickles share one dictionary for each distinct frame.
@@ -136,11 +139,10 @@ class _Stacks:
         return map(index_of.__getitem__, identities)
 
     def _index(self, frames: list[Raw]) -> int:
-        value = tuple([(frame["filename"], frame["line"], frame["name"]) for frame in frames[:MAX_FRAMES]])
-        if value not in self._by_value:
-            self._by_value[value] = len(self.distinct)
-            self.distinct.append(tuple((text_of(file), _count(line), text_of(name)) for file, line, name in value))
-        return self._by_value[value]
+        value = tuple(map(_place_of, frames[:MAX_FRAMES]))
+        if (index := self._by_value.setdefault(value, len(self.distinct))) == len(self.distinct):
+            self.distinct.append(tuple(map(self._frame, value)))
+        return index
 
 
 def _group_of(entry: Raw, groups: dict[tuple[Any, ...], GroupRows]) -> GroupRows:
