@@ -54,7 +54,10 @@ def random_dump(chance, entries=400, world=4):
 
     def call():
         stack = chance.sample(frames, chance.randrange(min(20, len(frames))))
-        sizes = [chance.choices(_SIZES * 20 + (_BETWEEN_ENTRIES,), k=chance.randrange(3)) for _ in range(chance.choice([1, 1, 2]))]
+        sizes = [
+            chance.choices(_SIZES * 20 + (_BETWEEN_ENTRIES,), k=chance.randrange(3))
+            for _ in range(chance.choice([1, 1, 2]))
+        ]
         return chance.choice(names), chance.choice(operations), stack, sizes
 
     step = [call() for _ in range(chance.randrange(1, 6))]
@@ -66,7 +69,9 @@ def random_dump(chance, entries=400, world=4):
         name, operation, stack, sizes = call() if chance.random() < 0.005 else step[index % len(step)]
         is_p2p, is_done = " " in operation, index < finished
         counts[name, is_p2p] += chance.choice(steps)
-        time_ns += chance.choice([chance.randrange(1 << 20)] * 200 + [_BETWEEN_ENTRIES - time_ns % (1 << 24) + (1 << 24)])
+        time_ns += chance.choice(
+            [chance.randrange(1 << 20)] * 200 + [_BETWEEN_ENTRIES - time_ns % (1 << 24) + (1 << 24)]
+        )
         state = "completed" if is_done else chance.choice(["scheduled"] * 9 + ["started", "completed"])
         numbers = {"collective_seq_id": counts[name, False], "p2p_seq_id": counts[name, True]}
         written.append(
