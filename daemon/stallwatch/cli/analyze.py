@@ -1,17 +1,22 @@
 """`stallwatch analyze` diagnoses a job from saved files, after it has ended or on another machine."""
 
+import contextlib
 import gc
 import json
+import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stallwatch.cli.options import Json, fail
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import counted, printable
+
+if TYPE_CHECKING:
+    from stallwatch.postmortem.analysis import Analysis
 
 PROGRESS_EVERY_S = 2.0
 MAX_SKIPPED = 20
@@ -42,8 +47,8 @@ def analyze(
         gc.enable()
 
 
-def _analyze(paths: list[Path], as_json: bool, report: Path | None) -> None:
-    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
+def _diagnose(paths: list[Path]) -> "Analysis":
+    from stallwatch.recorder.reader import DumpReaders
 
     shown_at = time.monotonic()
 
@@ -53,10 +58,19 @@ def _analyze(paths: list[Path], as_json: bool, report: Path | None) -> None:
             shown_at = time.monotonic()
             print(f"stallwatch: read {size / 1e6:,.0f} MB of {counted(files, 'file')}", file=sys.stderr, flush=True)
 
-    try:
-        analysis = analyze_paths(paths, progress)
-    except CannotAnalyze as error:
-        fail(str(error))
+    with contextlib.closing(DumpReaders()) as readers:
+        if any(map(os.path.isdir, paths)):
+            readers.start()  # they get ready on other cores, while the diagnosis is imported on this one
+        from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
+
+        try:
+            return analyze_paths(paths, progress, readers)
+        except CannotAnalyze as error:
+            fail(str(error))
+
+
+def _analyze(paths: list[Path], as_json: bool, report: Path | None) -> None:
+    analysis = _diagnose(paths)
     for file, why in list(analysis.skipped.items())[:MAX_SKIPPED]:
         print(printable(f"stallwatch: skipped {file}: {why}"), file=sys.stderr)
     if (more := len(analysis.skipped) - MAX_SKIPPED) > 0:

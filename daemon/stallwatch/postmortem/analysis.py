@@ -21,6 +21,7 @@ from stallwatch.postmortem.logs.evidence import are_of_another_attempt, evidence
 from stallwatch.postmortem.sources import Sources, record_in
 from stallwatch.recorder.decode import MAX_DUMP_BYTES
 from stallwatch.recorder.folder import DumpLoader, LoadedDumps, list_skipped
+from stallwatch.recorder.reader import DumpReaders
 
 Progress = Callable[[int, int], None]  # is given the number of files and of bytes that have been read
 
@@ -111,12 +112,14 @@ def analyze_folder(path: Path) -> Analysis:
     return analyze_paths([path])
 
 
-def analyze_paths(paths: Sequence[Path], progress: Progress = lambda files, size: None) -> Analysis:
+def analyze_paths(
+    paths: Sequence[Path], progress: Progress = lambda files, size: None, readers: DumpReaders | None = None
+) -> Analysis:
     """Gives one verdict on all that the paths hold. Raises CannotAnalyze."""
     paths = [path.parent if path.name == files.DOCUMENT else path for path in paths]
     try:
         with _no_garbage_collection():
-            found = _read(paths, progress)
+            found = _read(paths, progress, readers)
             assert found.evidence is not None
             evidence, stored = found.evidence, found.stored
             verdict = _with_notes(diagnose(evidence), found)
@@ -151,7 +154,7 @@ def _with_notes(verdict: Verdict | None, found: _Found) -> Verdict | None:
     )
 
 
-def _read(paths: list[Path], progress: Progress) -> _Found:
+def _read(paths: list[Path], progress: Progress, readers: DumpReaders | None) -> _Found:
     found, given = _Found(), paths
     if missing := [path for path in paths if path != STANDARD_INPUT and not path.exists()]:
         raise CannotAnalyze(f"{missing[0]} does not exist")
@@ -165,7 +168,7 @@ def _read(paths: list[Path], progress: Progress) -> _Found:
             return found
         if os.path.lexists(folder / files.DOCUMENT) and (folder / files.DUMPS).is_dir():
             paths = [folder / files.DUMPS]
-    with DumpLoader() as loader:
+    with DumpLoader(readers) as loader:
         sources = Sources(loader)
         reader = InputReader(sources.use, sources.skip, progress)
         for path in paths:

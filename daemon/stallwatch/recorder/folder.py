@@ -1,7 +1,5 @@
 """Reads saved dumps as evidence. The job need not have run under stallwatch."""
 
-import os
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,12 +15,11 @@ from stallwatch.recorder.attempts import choose_attempt
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump
 from stallwatch.recorder.dialects.rows import CALL, DURATION_NS, GROUP, POSITION, STACK, STATE
 from stallwatch.recorder.file_ranks import FileRanks, find_ranks
-from stallwatch.recorder.reader import DumpReader
+from stallwatch.recorder.reader import DumpReaders
 from stallwatch.recorder.recording import RecordedLane, Recording, UntimedEntries, build_recording, groups_in
 from stallwatch.recorder.saved import SavedDump
 from stallwatch.recorder.table import Table
 
-MAX_WORKERS = 4
 _TOO_LARGE = f"it is larger than {MAX_DUMP_BYTES >> 20} MB"
 _OTHER_RUN = "it seems to be from another run, because other files cover the same ranks"
 
@@ -56,10 +53,9 @@ def list_skipped(skipped: Mapping[str, str]) -> str:
 class DumpLoader:
     """Decodes dumps in worker processes as they are added, and then picks and numbers those of one attempt."""
 
-    def __init__(self) -> None:
-        self._workers = min(MAX_WORKERS, len(os.sched_getaffinity(0)))
-        self._pool = ThreadPoolExecutor(self._workers)
-        self._readers: dict[int, DumpReader] = defaultdict(DumpReader)
+    def __init__(self, readers: DumpReaders | None = None) -> None:
+        self._readers = readers or DumpReaders()
+        self._pool = ThreadPoolExecutor(len(self._readers))
         self._pending: deque[tuple[str, float, Future[Table]]] = deque()
         self._dumps: list[SavedDump] = []
         self._columns: dict[bytes, bytes] = {}  # most ranks have the same, so each is kept once
@@ -70,8 +66,7 @@ class DumpLoader:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
-        for reader in self._readers.values():
-            reader.close()
+        self._readers.close()
 
     def add(self, name: str, file: IO[bytes], size: int, modified_s: float) -> None:
         """Reads a file, whose `size` is 0 if not known. It waits while the workers are behind, to bound the memory."""
@@ -85,7 +80,7 @@ class DumpLoader:
             self.skip(name, _TOO_LARGE)
             return
         self._pending.append((name, modified_s, self._pool.submit(self._tabulate, data)))
-        self._collect(leave=self._workers)
+        self._collect(leave=len(self._readers))
 
     def skip(self, name: str, why: str) -> None:
         """Notes a file that cannot be read. If its name is that of a dump, its rank is unknown and not absent."""
@@ -115,7 +110,7 @@ class DumpLoader:
         return LoadedDumps(evidence, skipped, names, notes, reading.is_guess, recordings)
 
     def _tabulate(self, data: bytes) -> Table:
-        table = self._readers[threading.get_ident()].tabulate([data])[0]
+        table = self._readers.tabulate(data)
         rows = table["rows"]
         for column in (GROUP, POSITION, CALL, STATE, STACK, DURATION_NS):
             rows[column] = self._columns.setdefault(rows[column], rows[column])

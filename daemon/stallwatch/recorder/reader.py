@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,7 @@ from stallwatch.recorder.table import Table
 if TYPE_CHECKING:  # slow to import, and not needed for saved dumps
     from stallwatch.model.heartbeat import Heartbeat, RawDump
 
+MAX_WORKERS = 4
 _PIPE_BYTES = 1 << 19
 _START = "import sys; sys.path.append(sys.argv[1]); from stallwatch.recorder.worker import main; main()"
 
@@ -54,6 +57,11 @@ class DumpReader:
         ]
         return bytes(self._ask("export", *_of_rank(dumps, beat, known), rows, _former_ids(beat))[0])
 
+    def start(self) -> None:
+        """Lets the worker load its modules before it is needed."""
+        with self._lock:
+            self._running()
+
     def close(self) -> None:
         with self._lock:
             self._stop()
@@ -64,28 +72,60 @@ class DumpReader:
             with contextlib.suppress(OSError), process:
                 process.kill()
 
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # so that Ctrl-C does not reach it; it ends when its pipe closes
+            )
+            _widen_pipes(self._process)
+        return self._process
+
     def _ask(self, *request: Any) -> Any:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._stop()
-                self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[2])],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    start_new_session=True,  # so that Ctrl-C does not reach it; it ends when its pipe closes
-                )
-                _widen_pipes(self._process)
-            assert self._process.stdin and self._process.stdout
+            process = self._running()
+            assert process.stdin and process.stdout
             try:
-                worker.send(self._process.stdin, request)
-                problem, result = worker.receive(self._process.stdout)
+                worker.send(process.stdin, request)
+                problem, result = worker.receive(process.stdout)
             except (EOFError, ValueError, OSError):
                 self._stop()
                 raise BadDump("reading it crashed, or took far longer than a real dump of its size needs") from None
         if problem:
             raise BadDump(problem)
         return result
+
+
+class DumpReaders:
+    """A reader for each core, for threads to share."""
+
+    def __init__(self) -> None:
+        self._all = [DumpReader() for _ in range(min(MAX_WORKERS, len(os.sched_getaffinity(0))))]
+        self._idle = deque(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def start(self) -> None:
+        with contextlib.suppress(OSError):  # it is tried again, and reported, with the first dump
+            for reader in self._all:
+                reader.start()
+
+    def tabulate(self, data: bytes) -> Table:
+        """At most as many threads as there are readers may call this at once."""
+        reader = self._idle.pop()
+        try:
+            return reader.tabulate([data])[0]
+        finally:
+            self._idle.append(reader)
+
+    def close(self) -> None:
+        for reader in self._all:
+            reader.close()
 
 
 def _widen_pipes(process: subprocess.Popen[bytes]) -> None:

@@ -100,7 +100,7 @@ def _tabulate(dump: Raw, entries: Entries) -> Table:
         "stacks": stacks.distinct,
         "configs": _configs(dump.get("pg_config") or {}),
         "status": status,
-        "times": (min(filter(None, times)), max(times)) if any(times := columns[CREATED_NS]) else None,
+        "times": (min(times) or min(filter(None, times)), max(times)) if any(times := columns[CREATED_NS]) else None,
         "rows": [struct.pack(f"{len(column)}q", *column) for column in columns],
     }
 
