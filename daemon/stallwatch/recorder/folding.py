@@ -160,11 +160,11 @@ def _blanked(block: _Block) -> Iterator[tuple[bytes]]:
 
 
 def _values(block: _Block, number: Number) -> tuple[Any, ...]:
-    width, (order, code) = number.stop - number.digits, number.format
+    width = number.stop - number.digits
     data = bytearray(width * len(block.pieces))
     for offset in range(width):
         data[offset::width] = block.data[number.digits + offset :: block.length]
-    return struct.unpack(f"{order}{len(block.pieces)}{code}", data)
+    return struct.unpack(number.format % len(block.pieces), data)
 
 
 def _example(piece: bytes, block: _Block) -> _Example | None:

@@ -9,13 +9,13 @@ PROTOCOL_2 = pickle.PROTO + b"\x02"
 BETWEEN_ENTRIES = pickle.SETITEMS + pickle.EMPTY_DICT + pickle.MARK
 MARKER_BYTES = 13
 
-# For each way to write a number: the length of its opcode, and how `struct` reads the rest.
+# For each way to write a number: the length of its opcode, and how `struct` reads some count of such values.
 _FORMATS = {
-    pickle.BININT1: (1, "<B"),
-    pickle.BININT2: (1, "<H"),
-    pickle.BININT: (1, "<i"),
-    pickle.LONG1: (2, "<q"),
-    pickle.BINFLOAT: (1, ">d"),
+    pickle.BININT1: (1, "<%dB"),
+    pickle.BININT2: (1, "<%dH"),
+    pickle.BININT: (1, "<%di"),
+    pickle.LONG1: (2, "<%dq"),
+    pickle.BINFLOAT: (1, ">%dd"),
 }
 _NUMBER = rb"K.|M..|J....|\x8a\x08.{8}|G.{8}"
 _REFERENCE = rb"h.|j...."
