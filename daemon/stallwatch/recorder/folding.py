@@ -22,6 +22,7 @@ from stallwatch.recorder import opcodes
 from stallwatch.recorder.columns import Entries, Raw, T
 from stallwatch.recorder.decode import MAX_DUMP_BYTES, BadDump, decode
 from stallwatch.recorder.opcodes import BETWEEN_ENTRIES, Number
+from stallwatch.recorder.table import MAX_ENTRIES
 
 MIN_REPEATS = 8  # an example costs about as much as unpickling this many entries
 _CREATED = "time_created_ns"
@@ -98,7 +99,7 @@ def decode_folded(data: bytes) -> tuple[Raw, Entries] | None:
 
 
 def _fold(data: bytes) -> tuple[Raw, Entries] | None:
-    pieces = data.split(BETWEEN_ENTRIES)
+    pieces = data.split(BETWEEN_ENTRIES, MAX_ENTRIES)
     spare = len(pieces) // MIN_REPEATS  # how many more examples would still save time
     by_length = _grouped(range(1, len(pieces) - 1), map(len, pieces[1:-1]))
     if not 0 < len(by_length) <= spare:
@@ -169,6 +170,9 @@ def _values(block: _Block, number: Number) -> tuple[Any, ...]:
 
 def _example(piece: bytes, block: _Block) -> _Example | None:
     """None if the piece does not have its block's numbers, or if another piece may depend on it."""
+    markers = {number.name: _MARKERS[number.name] for number in block.numbers}
+    if len(markers) < len(block.numbers):
+        return None  # a key occurs twice
     last, data, at = block.data[-block.length :], b"", 0
     for number in block.numbers:
         if piece[number.start : number.digits] != last[number.start : number.digits]:
@@ -176,8 +180,7 @@ def _example(piece: bytes, block: _Block) -> _Example | None:
         data += piece[at : number.start] + pickle.SHORT_BINBYTES + bytes([opcodes.MARKER_BYTES]) + _MARKERS[number.name]
         at = number.stop
     data += piece[at:]
-    markers = {number.name: _MARKERS[number.name] for number in block.numbers}
-    return _Example(data, markers) if len(markers) == len(block.numbers) and opcodes.defines_nothing(data) else None
+    return _Example(data, markers) if opcodes.defines_nothing(data) else None
 
 
 def _runs(kinds: list[int]) -> Iterator[range]:
