@@ -1,16 +1,22 @@
 """`stallwatch analyze` diagnoses a job from saved files, after it has ended or on another machine."""
 
+import contextlib
+import gc
 import json
+import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stallwatch.cli.options import Json, fail
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import counted, printable
+
+if TYPE_CHECKING:
+    from stallwatch.postmortem.analysis import Analysis
 
 PROGRESS_EVERY_S = 2.0
 MAX_SKIPPED = 20
@@ -33,8 +39,16 @@ def analyze(
 
     The files can come from any job, even one that stallwatch did not watch. This command does not need torch.
     """
-    from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
-    from stallwatch.report.terminal import log_verdict_text, verdict_text
+    gc.disable()  # nearly all that is imported and read stays in use until the command ends
+    try:
+        _analyze(paths, as_json, report)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _diagnose(paths: list[Path]) -> "Analysis":
+    from stallwatch.recorder.reader import DumpReaders
 
     shown_at = time.monotonic()
 
@@ -44,10 +58,19 @@ def analyze(
             shown_at = time.monotonic()
             print(f"stallwatch: read {size / 1e6:,.0f} MB of {counted(files, 'file')}", file=sys.stderr, flush=True)
 
-    try:
-        analysis = analyze_paths(paths, progress)
-    except CannotAnalyze as error:
-        fail(str(error))
+    with contextlib.closing(DumpReaders()) as readers:
+        if any(map(os.path.isdir, paths)):
+            readers.start()  # they get ready on other cores, while the diagnosis is imported on this one
+        from stallwatch.postmortem.analysis import CannotAnalyze, analyze_paths
+
+        try:
+            return analyze_paths(paths, progress, readers)
+        except CannotAnalyze as error:
+            fail(str(error))
+
+
+def _analyze(paths: list[Path], as_json: bool, report: Path | None) -> None:
+    analysis = _diagnose(paths)
     for file, why in list(analysis.skipped.items())[:MAX_SKIPPED]:
         print(printable(f"stallwatch: skipped {file}: {why}"), file=sys.stderr)
     if (more := len(analysis.skipped) - MAX_SKIPPED) > 0:
@@ -56,7 +79,9 @@ def analyze(
         document = {**analysis.record.to_json(), **analysis.blame, "skipped_files": analysis.skipped_files}
         print(json.dumps(document, indent=1))
     else:
-        if analysis.evidence.log:
+        from stallwatch.report.terminal import log_verdict_text, verdict_text
+
+        if analysis.diagnosed.log:
             print(log_verdict_text(analysis.record, analysis.confidence, analysis.blame["culprit_nodes"]))
         else:
             print(verdict_text(analysis.record))
