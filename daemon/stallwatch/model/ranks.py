@@ -51,7 +51,8 @@ class Members:
 
 def rank_ranges(ranks: Iterable[int], limit: int = MAX_PRINTED_RANGES) -> str:
     """Ranks as text, such as '0, 2-5'."""
-    ordered, spans, start = sorted(set(ranks)), [], 0
+    ordered, start = sorted(set(ranks)), 0
+    spans: list[str] = []
     while start < len(ordered) and len(spans) < limit:
         # Within a range, a rank less its index stays the same. A search finds its end without visiting each rank.
         end = bisect_right(range(len(ordered)), ordered[start] - start, start, key=lambda at: ordered[at] - at)
