@@ -1,7 +1,9 @@
 """Writes the dumps, the report and the evidence of an incident or a snapshot into its folder."""
 
 import contextlib
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from stallwatch.runtime.worker import Worker, WorkerBusy
 from stallwatch.wire import saved
 
 WRITE_S = 60.0  # for one file
+_USUAL_SWITCH_S, _QUICK_SWITCH_S = sys.getswitchinterval(), 0.0001
 
 
 class Written(NamedTuple):
@@ -90,7 +93,22 @@ class EvidenceWriter:
         return ""
 
     def _write_rendered(self, kind: str, name: str, file: str, render: Callable[[], bytes]) -> None:
-        self._store.write(kind, name, file, render())
+        with _sharing_the_gil():
+            data = render()
+        self._store.write(kind, name, file, data)
+
+
+@contextlib.contextmanager
+def _sharing_the_gil() -> Iterator[None]:
+    """The event loop gives up the GIL for each message, and would get it back only 200 times a second.
+
+    A very large job takes many seconds to render, in which its nodes would then seem to be lost.
+    """
+    sys.setswitchinterval(_QUICK_SWITCH_S)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(_USUAL_SWITCH_S)
 
 
 def _incident_of(record: IncidentRecord, verdict: Verdict | None) -> Incident:
