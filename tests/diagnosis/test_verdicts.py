@@ -28,6 +28,10 @@ def killed(number, age_s=0.0):
     return {"exit": Exit(-1, number, age_s), "current": False}
 
 
+def starting(number, **fields):
+    return RankEvidence(number, phase=Phase.STARTING, **fields)
+
+
 def outcome(evidence):
     verdict = diagnose(evidence)
     return verdict and (verdict.cause, list(verdict.culprit_ranks), verdict.proven)
@@ -60,6 +64,19 @@ EXITS = {
     "killed, and the launcher clears up": (
         [rank(0, TWO, 5, **TOLD), rank(1, TWO, 5, **killed(SIGKILL))],
         ("exited", [1], True),
+    ),
+    "killed before a heartbeat has shown its group, and the launcher clears up": (
+        [starting(0, **TOLD), starting(1, **killed(SIGKILL, 0.1))],
+        ("exited", [1], True),
+    ),
+    "cancelled while starting, and one rank needs SIGKILL": (
+        [starting(0, **TOLD | killed(SIGTERM, 30)), starting(1, **killed(SIGKILL))],
+        None,
+    ),
+    "one of two independent tasks is killed": ([starting(0), starting(1, **killed(SIGKILL))], None),
+    "one of two independent tasks is killed, and the other is cancelled later": (
+        [starting(0, **TOLD), starting(1, **killed(SIGKILL, 600))],
+        None,
     ),
     "an early leaver outlives its victim": (
         [rank(0, TWO, 6, **VICTIM), rank(1, TWO, 5, exit=Exit(-1, SIGTERM), phase=Phase.LEFT)],

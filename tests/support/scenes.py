@@ -47,5 +47,5 @@ def blocked_in_transfer(number, world, operation, peer, tag=0, earlier=(), **fac
 
 
 def live(*ranks, settled=True, **facts):
-    size = max(len(state.group.members) for each in ranks for state in each.groups)
+    size = max((len(state.group.members) for each in ranks for state in each.groups), default=len(ranks))
     return Evidence(size, {each.rank: each for each in ranks}, live=True, settled=settled, **facts)

@@ -96,13 +96,19 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         """Whether it ended before the first rank that was told to end. A killed rank also counts in a near tie."""
         return shutdown_age_s < gone[rank].age_s + (_CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else 0.0)
 
+    def brought_job_down(rank: int) -> bool:
+        """Whether the other ranks were told to end because of it.
+
+        A rank that no heartbeat has shown in a group may have joined one just before it died, or may never have needed
+        the others. So it counts only if their signal came soon after.
+        """
+        return bool(told) and (job.ranks[rank].phase is Phase.RUNNING or gone[rank].age_s - shutdown_age_s < GRACE_S)
+
     killed = [
         rank
         for rank in by_kind[_Ending.SIGNAL]
         if ended_before_shutdown(rank)
-        and (
-            victims or is_awaited(rank) or has_left_work_open(rank) or (told and job.ranks[rank].phase is Phase.RUNNING)
-        )
+        and (victims or is_awaited(rank) or has_left_work_open(rank) or brought_job_down(rank))
     ]
     # Backends abort the victims of an error too, so SIGABRT counts only where nothing else explains it.
     aborted = [rank for rank in killed if gone[rank].signal == signal.SIGABRT]
