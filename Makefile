@@ -67,9 +67,9 @@ test-versions: $(VERSIONS:%=.venv-%/.ready) .venv-no-recorder/.ready
 	for name in $(VERSIONS); do .venv-$$name/bin/pytest $(VERSION_TESTS) || exit; done
 	.venv-no-recorder/bin/pytest tests/scenarios/test_no_recorder.py
 
-bench: setup .venv-frameworks/.ready
-	for name in verdict_time overhead loaders worker_server analyze; do $(BIN)/python -m benchmarks.$$name || exit; done
-	for name in compare recovery; do .venv-frameworks/bin/python -m benchmarks.$$name || exit; done
+bench: setup $(patsubst %,.venv-%/.ready,frameworks nccl nccl2 resiliency)
+	for name in verdict_time overhead loaders worker_server analyze compare; do $(BIN)/python -m benchmarks.$$name || exit; done
+	.venv-frameworks/bin/python -m benchmarks.recovery
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

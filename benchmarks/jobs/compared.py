@@ -1,66 +1,191 @@
-"""One DDP job for every tool: compared.py FOLDER FAULT. With the fault `none` it times its steps instead."""
+"""One training loop for every tool: compared.py FAULT FOLDER [TIMEOUT_S].
 
-import json
+The function that FAULT names runs in every step. Its argument is true once, on one rank. A comment with its name marks
+the line to be found. The GPU's and the network's faults come from the rig's switches, at that same step.
+"""
+
+import functools
 import os
+import queue
 import re
 import signal
+import socket
 import sys
 import threading
 import time
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
+from common import LARGE, init, ones, rank, wait_for_device, world
+from torch.distributed.elastic.multiprocessing.errors import record
+from torch.utils.data import DataLoader, Dataset
 
-CULPRIT = 2
-TIMEOUT = timedelta(seconds=30)
-folder, fault = Path(sys.argv[1]), sys.argv[2]
-dist.init_process_group("gloo", timeout=TIMEOUT)
-rank = dist.get_rank()
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))))
-monitor, heartbeats_s = None, 0.0
-if "FT_RANK_MONITOR_IPC_SOCKET" in os.environ:
-    from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
-
-    monitor = RankMonitorClient()
-    monitor.init_workload_monitoring()
+CULPRIT, FAULT_STEP = int(os.environ["CULPRIT"]), int(os.environ["FAULT_STEP"])
+STEPS = 2 * FAULT_STEP
+name, folder = sys.argv[1], Path(sys.argv[2])
+group_options = {"timeout": timedelta(seconds=float(sys.argv[3]))} if sys.argv[3:] else {}
 
 
-def steps(count):
-    global heartbeats_s
-    for _ in range(count):
-        model(torch.ones(512, 256)).sum().backward()
-        if monitor:
-            started = time.thread_time()
-            monitor.send_heartbeat()
-            heartbeats_s += time.thread_time() - started
+def extra_collective(now):
+    if now:
+        dist.all_gather([ones(2) for _ in range(world)], ones(2))  # extra_collective
 
 
-def watching_cpu_s():
-    hooks = [thread.ident for thread in threading.enumerate() if thread.name == "stallwatch"]
-    return heartbeats_s + sum(time.clock_gettime(time.pthread_getcpuclockid(hook)) for hook in hooks)
+def two_ranks(now):
+    if now:
+        dist.barrier()  # two_ranks
 
 
-steps(100)
-if fault == "none":
-    (folder / f"{os.getpid()}.rank").touch()
-    started, cpu_s = time.perf_counter(), watching_cpu_s()
-    steps(500)
-    wall_s = time.perf_counter() - started
-    (folder / f"{rank}.draft").write_text(json.dumps([wall_s / 500, (watching_cpu_s() - cpu_s) / wall_s]))
-    (folder / f"{rank}.draft").rename(folder / f"{rank}.timed")
-elif rank == CULPRIT:
-    (folder / "fault").write_text(repr(time.time()))
-    if fault == "mismatch":
-        dist.barrier()  # mismatch
-    elif fault == "asleep":
-        time.sleep(600)  # asleep
-    elif fault == "regex":
-        re.fullmatch(r"(\w+ ?)+\.", "ha" * 40)  # regex
-    elif fault == "leaves":
-        dist.destroy_process_group()  # leaves
-        sys.exit(0)
-    elif fault == "killed":
+def wrong_size(now):
+    dist.all_reduce(ones(4096 if now else 64))  # wrong_size
+
+
+def wrong_root(now):
+    dist.broadcast(ones(4), src=rank if now else 0)  # wrong_root
+
+
+def wrong_reduction(now):
+    dist.all_reduce(ones(4), op=dist.ReduceOp.MAX if now else dist.ReduceOp.SUM)  # wrong_reduction
+
+
+def swallowed_error(now):
+    try:
+        if now:
+            raise MemoryError("out of memory")
+        dist.all_reduce(ones(16))
+    except MemoryError:
+        pass
+
+
+@functools.cache
+def second_group():
+    return dist.new_group(**group_options)
+
+
+def group_order(now):
+    groups = [None, second_group()]
+    for group in reversed(groups) if now else groups:
+        dist.all_reduce(ones(4), group=group)  # group_order
+        wait_for_device()
+
+
+def skipped_send(now):
+    if rank > 0:
+        dist.recv(ones(LARGE), rank - 1)
+    if rank < world - 1 and not now:
+        dist.send(ones(LARGE), rank + 1)
+
+
+def blocked_read(now):
+    if now:
+        client, _server = socket.socketpair()
+        client.recv(1)  # blocked_read
+
+
+class Samples(Dataset):
+    def __len__(self):
+        return STEPS
+
+    def __getitem__(self, index):
+        if (rank, index) == (CULPRIT, FAULT_STEP):
+            time.sleep(600)  # stuck_loader
+        return index
+
+
+@functools.cache
+def batches():
+    return iter(DataLoader(Samples(), num_workers=1))
+
+
+def stuck_loader(now):
+    next(batches())
+
+
+@functools.cache
+def uploads():
+    def upload():
+        while True:
+            if waiting.get():
+                time.sleep(600)  # stuck_thread
+            waiting.task_done()
+
+    waiting = queue.Queue()
+    threading.Thread(target=upload, daemon=True).start()
+    return waiting
+
+
+def stuck_thread(now):
+    uploads().put(now)
+    uploads().join()
+
+
+def held_gil(now):
+    re.fullmatch(r"(\w+ ?)+\.", "ha" * 40 if now else "ok.")  # held_gil
+
+
+def busy_loop(now):
+    while now:
+        sum(len(str(number)) for number in range(1000))  # busy_loop
+
+
+def stopped(now):
+    if now:
+        os.kill(os.getpid(), signal.SIGSTOP)  # stopped
+
+
+def crash(now):
+    if now:
+        raise KeyError("label")  # crash
+
+
+def killed(now):
+    if now:
         os.kill(os.getpid(), signal.SIGKILL)  # killed
-steps(10_000)
+
+
+def leaves(now):
+    if now:
+        sys.exit(0)  # leaves
+
+
+def note_fault():
+    (folder / "fault.new").write_text(repr(time.time()))
+    (folder / "fault.new").rename(folder / "fault")
+
+
+def wait_until_all_have_started():
+    """On a busy machine, one rank can take longer than a threshold to import torch."""
+    (folder / f"{rank}.started").touch()
+    while len(list(folder.glob("*.started"))) < world:
+        time.sleep(0.05)
+
+
+@record
+def main():
+    monitor = None
+    if "FT_RANK_MONITOR_IPC_SOCKET" in os.environ:
+        from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
+
+        monitor = RankMonitorClient()
+    wait_until_all_have_started()
+    if monitor:
+        monitor.init_workload_monitoring()
+    if name == "late_for_init" and rank == CULPRIT:
+        note_fault()
+        time.sleep(600)  # late_for_init
+    init(**group_options)
+    fault, gradients = globals().get(name, lambda now: None), ones(256)
+    for step in range(STEPS):
+        if now := (rank, step) == (CULPRIT, FAULT_STEP):
+            note_fault()
+        fault(now)
+        dist.all_reduce(gradients)
+        gradients.cpu()
+        time.sleep(0.05)
+        if monitor:
+            monitor.send_heartbeat()
+    dist.destroy_process_group()
+
+
+main()
