@@ -91,9 +91,7 @@ _ALARM = re.compile(
     r"failed \(exitcode|closing signal|^\[rank\d+\]:\[[EF]"
 )
 # Messages that blame a rank, from the most telling to the least.
-_BLAME = (
-    re.compile(r"Root Cause.*?rank +: (\d+)", re.S),
-)
+_BLAME = (re.compile(r"Root Cause.*?rank +: (\d+)", re.S),)
 
 
 class Answer(NamedTuple):
@@ -221,8 +219,9 @@ def run(folder: Path, backend: Backend, tool: str, fault: Fault) -> bool:
     except (RuntimeError, FileNotFoundError) as error:
         print(f"{folder}: no result: {error}", file=sys.stderr)
         return False
-    (folder / "result.json").write_text(json.dumps({**result, "load": os.getloadavg()[0]}, indent=0))
-    print(f"{backend} {tool} {fault.name}: {cell(answer_in(folder, tool, fault))}", file=sys.stderr)
+    result.update(line=fault.has_line and line_of(JOB, f"# {fault.name}"), load=os.getloadavg()[0])
+    (folder / "result.json").write_text(json.dumps(result, indent=0))
+    print(f"{backend} {tool} {fault.name}: {cell(answer_in(folder, tool))}", file=sys.stderr)
     return True
 
 
@@ -235,7 +234,7 @@ def blamed_by(tool: str, text: str) -> frozenset[int]:
     return frozenset(map(int, re.findall(r"\d+", named)))
 
 
-def answer_in(folder: Path, tool: str, fault: Fault) -> Answer | None:
+def answer_in(folder: Path, tool: str) -> Answer | None:
     """None if the tool has not been run. The line counts wherever it was printed, even among many tracebacks."""
     if not (folder / "result.json").exists():
         return None
@@ -243,7 +242,7 @@ def answer_in(folder: Path, tool: str, fault: Fault) -> Answer | None:
     text = "\n".join(line for _, line in result["lines"])
     alarm_s = next((seconds for seconds, line in result["lines"] if _ALARM.search(line)), None)
     ranks = frozenset(result["ranks"]) if "ranks" in result else blamed_by(tool, text)
-    has_line = fault.has_line and re.search(rf'{JOB.name}(", line |:){line_of(JOB, f"# {fault.name}")}\b', text)
+    has_line = result["line"] and re.search(rf'{JOB.name}(", line |:){result["line"]}\b', text)
     return Answer(result.get("seconds", alarm_s), ranks, bool(has_line), result.get("remark", ""))
 
 
@@ -290,7 +289,7 @@ def faults_on(backend: Backend) -> list[Fault]:
 def table(root: Path, backend: Backend) -> str:
     """Markdown, with a column for each tool that has a result."""
     faults = faults_on(backend)
-    columns = {tool: [answer_in(root / backend.name / tool / x.name, tool, x) for x in faults] for tool in TOOLS}
+    columns = {tool: [answer_in(root / backend.name / tool / x.name, tool) for x in faults] for tool in TOOLS}
     columns = {tool: answers for tool, answers in columns.items() if any(answers)}
     rows = [[f"Fault of rank {CULPRIT}, on {backend}", *columns], ["---"] * (len(columns) + 1)]
     rows += [[x.title, *(cell(answers[row]) for answers in columns.values())] for row, x in enumerate(faults)]
