@@ -48,10 +48,13 @@ def is_under_linted_guard(sources: Sources, stack: Stack) -> bool:
     return any(guard.suspicion is Suspicion.FOUND_BY_LINT for guard in _guards(sources, _own(stack)))
 
 
-def separating_quotes(sources: Sources, ours: Stack, theirs: Stack, us: str, them: str) -> list[Quote] | None:
+def separating_quotes(
+    sources: Sources, ours: Stack, theirs: Stack, us: str, them: str, passed: Stack = ()
+) -> list[Quote] | None:
     """Quotes the lines that explain why some ranks (`us`) have one stack and others (`them`) another.
 
-    Returns None if the stacks do not part within one function of the user's code.
+    `passed` is where we have just been, so we took its branches too. Returns None if the stacks do not part within one
+    function of the user's code.
     """
     if (parted := _parted(ours, theirs)) is None:
         return None
@@ -63,6 +66,7 @@ def separating_quotes(sources: Sources, ours: Stack, theirs: Stack, us: str, the
     their_guards = [x for x in _guards(sources, [other]) if x.block in only_theirs]
     our_guards += [x for x in _guards(sources, my_callees) if x.suspicion]
     their_guards += [x for x in _guards(sources, their_callees) if x.suspicion]
+    their_guards = [x for x in their_guards if not any(y.file == x.frame.file and y.line in x.block for y in passed)]
     jumps = jump_quotes(sources, theirs, us, only_suspect=True)
     is_forked = any(x.block.node is y.block.node for x in our_guards for y in their_guards)
     if any(x.suspicion or x.block.is_handler for x in our_guards) or (our_guards and (is_forked or not jumps)):

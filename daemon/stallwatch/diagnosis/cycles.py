@@ -71,7 +71,8 @@ def _kind(job: JobView, rank: int) -> WaitKind | None:
 
 
 def _blocked_in(graph: WaitGraph, rank: int) -> str:
-    return next(operation for operation in graph.waits[rank] if operation.late).what
+    """A rank is itself late for an operation that is queued behind the one that blocks its GPU."""
+    return min((x for x in graph.waits[rank] if x.late), key=lambda x: rank in x.late).what
 
 
 def _is_observed(job: JobView, graph: WaitGraph, cycle: list[int]) -> bool:

@@ -290,7 +290,12 @@ def _separation(job: JobView, finding: Finding, rank: RankEvidence) -> tuple[Quo
     us = name_ranks(r for r, origin in finding.culprits.items() if origin.stack == mine.stack)
     them = name_ranks(r for r, origin in others.items() if origin.stack == theirs.stack)
     sources = job.evidence.sources
-    quotes = None if theirs.approximate else branches.separating_quotes(sources, mine.stack, theirs.stack, us, them)
+    # The stages of a pipeline pass the same send or recv one after another.
+    finished = next((entry for entry in reversed(rank.entries) if entry.done), None)
+    passed = finished.frames if finished and finished.call.is_transfer else ()
+    quotes = None
+    if not theirs.approximate:
+        quotes = branches.separating_quotes(sources, mine.stack, theirs.stack, us, them, passed)
     if quotes is None and theirs.stack:
         visited = set(theirs.stack)
         if theirs.approximate and (other := job.ranks.get(next(iter(others)))):

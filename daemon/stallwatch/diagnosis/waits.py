@@ -62,7 +62,8 @@ class WaitGraph:
         self.waits: dict[int, list[Operation]] = {}
         for rank, each in job.ranks.items():
             if each.current and each.exit is None and rank not in left_out:
-                self.waits[rank] = list(dict.fromkeys((*self._lock_waits(each), *self._waits_of(each))))
+                waits = dict.fromkeys((*self._lock_waits(each), *self._waits_of(each)))
+                self.waits[rank] = [x for x in waits if not _may_have_finished(each, x)]
                 for operation in self.waits[rank]:
                     operation.waiters.append(rank)
 
@@ -368,6 +369,11 @@ class WaitGraph:
             late = tuple(rank for rank in members if not has_called(self._job.ranks.get(rank)))
             self._operations[key] = Operation(name, late, group, members=None if group else tuple(members))
         return self._operations[key]
+
+
+def _may_have_finished(rank: RankEvidence, operation: Operation) -> bool:
+    """An exiting rank is not read again, and its last entries may show finished GPU work as pending."""
+    return rank.phase is Phase.EXITING and not operation.late and bool(operation.group and not operation.group.on_host)
 
 
 def _holding_up(batch: list[Operation]) -> list[Operation]:
