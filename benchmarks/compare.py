@@ -90,8 +90,16 @@ _ALARM = re.compile(
     r"Traceback \(most|Watchdog caught|Operation timed out|watchdog got stuck|Did not get \w+ heartbeat|"
     r"failed \(exitcode|closing signal|^\[rank\d+\]:\[[EF]"
 )
-# Messages that blame a rank, from the most telling to the least.
-_BLAME = (re.compile(r"Root Cause.*?rank +: (\d+)", re.S),)
+_OUR_ALARM = re.compile(r"^stallwatch: (job \S+ (cannot continue|is not moving)|warning \(busy\))", re.M)
+# Messages that point at ranks. The first kind that is in the log counts, and the launcher's choice is the last resort.
+_BLAME = (
+    re.compile(r"^\[rank(\d+)\].*(?:raised the following async exception|nccl hit async error)", re.M),
+    re.compile(r"Ranks? ([\d, ]+) failed to pass monitoredBarrier"),
+    re.compile(r"caused the desync are:\s*(?:- )?\[([\d, ]+)\]"),
+    re.compile(r"RankMonServer\S+:(\d+)\] Did not get \w+ heartbeat"),
+    re.compile(r"Root Cause.*?rank +: (\d+)", re.S),
+    re.compile(r"failed \(exitcode: \S+ local_rank: (\d+)"),
+)
 
 
 class Answer(NamedTuple):
@@ -153,7 +161,6 @@ def run_launcher(command: list, environment: dict, folder: Path) -> dict:
 
 
 def run_torch(backend: Backend, fault: Fault, folder: Path, **more: str) -> dict:
-    (folder / "dumps").mkdir()
     return run_launcher(*job_of(backend, fault, folder, THRESHOLD_S, **_TORCH_SETTINGS, **more), folder)
 
 
@@ -190,15 +197,15 @@ def run_stallwatch(backend: Backend, fault: Fault, folder: Path) -> dict:
 
     def has_answered() -> bool:
         if not first and (incidents := watcher.incidents()):
-            first.update(seconds=since_fault(folder), ranks=[each["rank"] for each in incidents[0]["culprits"]])
+            first.update(ranks=[each["rank"] for each in incidents[0]["culprits"]])
         elif not first and (warnings := watcher.warnings("busy")):
-            first.update(seconds=since_fault(folder), ranks=[each["rank"] for each in warnings], remark="warning")
-        return bool(first) and since_fault(folder) > first["seconds"] + 1  # by then it is printed
+            first.update(ranks=[each["rank"] for each in warnings], remark="warning")
+        return bool(first and _OUR_ALARM.search(watcher.stderr))
 
     with start_run(folder, command, "--stall-after", THRESHOLD_S, env=environment) as watcher:
         lines = follow(watcher, folder, has_answered)
     has_answered()
-    return {"lines": lines, "ranks": [], "seconds": None, **first}
+    return {"lines": lines, "ranks": [], **first}
 
 
 RUN = {
@@ -213,7 +220,7 @@ RUN = {
 def run(folder: Path, backend: Backend, tool: str, fault: Fault) -> bool:
     """Whether it gave a result. A run that never came to its fault gives none, and is tried again the next time."""
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    (folder / "dumps").mkdir(parents=True)
     try:
         result = RUN[tool](backend, fault, folder)
     except (RuntimeError, FileNotFoundError) as error:
@@ -230,7 +237,7 @@ def blamed_by(tool: str, text: str) -> frozenset[int]:
         first_finding = "".join(text.split("internal record id")[1:2])
         named = " ".join(re.findall(r"(?:Culprit rank |missing ranks: \{)([\d, ]+)", first_finding))
     else:
-        named = next((found[1] for pattern in _BLAME if (found := pattern.search(text))), "")
+        named = next((" ".join(found) for pattern in _BLAME if (found := pattern.findall(text))), "")
     return frozenset(map(int, re.findall(r"\d+", named)))
 
 
@@ -240,7 +247,8 @@ def answer_in(folder: Path, tool: str) -> Answer | None:
         return None
     result = json.loads((folder / "result.json").read_text())
     text = "\n".join(line for _, line in result["lines"])
-    alarm_s = next((seconds for seconds, line in result["lines"] if _ALARM.search(line)), None)
+    alarm = _OUR_ALARM if tool == "stallwatch" else _ALARM
+    alarm_s = next((seconds for seconds, line in result["lines"] if alarm.search(line)), None)
     ranks = frozenset(result["ranks"]) if "ranks" in result else blamed_by(tool, text)
     has_line = result["line"] and re.search(rf'{JOB.name}(", line |:){result["line"]}\b', text)
     return Answer(result.get("seconds", alarm_s), ranks, bool(has_line), result.get("remark", ""))
