@@ -100,6 +100,11 @@ _BLAME = (
     re.compile(r"Root Cause.*?rank +: (\d+)", re.S),
     re.compile(r"failed \(exitcode: \S+ local_rank: (\d+)"),
 )
+_TORCHFRTRACE_BLAME = (
+    re.compile(r"(?:Culprit rank |missing ranks: \{)([\d, ]+)"),
+    re.compile(r"Rank (\d+) has an empty op list"),
+    re.compile(r"missed FR dumps from ranks \(\{([\d, ]+)"),  # it says that it cannot decide, but a reader can
+)
 
 
 class Answer(NamedTuple):
@@ -232,12 +237,8 @@ def run(folder: Path, backend: Backend, tool: str, fault: Fault) -> bool:
     return True
 
 
-def blamed_by(tool: str, text: str) -> frozenset[int]:
-    if tool == "torchfrtrace":
-        first_finding = "".join(text.split("internal record id")[1:2])
-        named = " ".join(re.findall(r"(?:Culprit rank |missing ranks: \{)([\d, ]+)", first_finding))
-    else:
-        named = next((" ".join(found) for pattern in _BLAME if (found := pattern.findall(text))), "")
+def blamed_in(text: str, patterns: tuple[re.Pattern, ...]) -> frozenset[int]:
+    named = next((" ".join(found) for pattern in patterns if (found := pattern.findall(text))), "")
     return frozenset(map(int, re.findall(r"\d+", named)))
 
 
@@ -249,7 +250,12 @@ def answer_in(folder: Path, tool: str) -> Answer | None:
     text = "\n".join(line for _, line in result["lines"])
     alarm = _OUR_ALARM if tool == "stallwatch" else _ALARM
     alarm_s = next((seconds for seconds, line in result["lines"] if alarm.search(line)), None)
-    ranks = frozenset(result["ranks"]) if "ranks" in result else blamed_by(tool, text)
+    if tool == "stallwatch":
+        ranks = frozenset(result["ranks"])
+    elif tool == "torchfrtrace":  # its later findings follow from the first
+        ranks = blamed_in("".join(text.split("internal record id")[:2]), _TORCHFRTRACE_BLAME)
+    else:
+        ranks = blamed_in(text, _BLAME)
     has_line = result["line"] and re.search(rf'{JOB.name}(", line |:){result["line"]}\b', text)
     return Answer(result.get("seconds", alarm_s), ranks, bool(has_line), result.get("remark", ""))
 
