@@ -254,6 +254,8 @@ def answer_in(folder: Path, tool: str) -> Answer | None:
         ranks = frozenset(result["ranks"])
     elif tool == "torchfrtrace":  # its later findings follow from the first
         ranks = blamed_in("".join(text.split("internal record id")[:2]), _TORCHFRTRACE_BLAME)
+    elif disagreed_with := re.findall(r"^\[rank.*but Rank (\d+) is running collective", text, re.M):
+        ranks = frozenset(map(int, statistics.multimode(disagreed_with)))  # DETAIL leaves the count to its reader
     else:
         ranks = blamed_in(text, _BLAME)
     has_line = result["line"] and re.search(rf'{JOB.name}(", line |:){result["line"]}\b', text)
