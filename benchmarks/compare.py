@@ -1,7 +1,7 @@
 """stallwatch beside torch alone, torchfrtrace and nvidia-resiliency-ext: the same job, faults and threshold.
 
 Each run is kept in FOLDER/BACKEND/TOOL/FAULT with all that it printed, and is not run again without --again. The table
-is worked out from what is kept.
+is worked out from what is kept. The faults, their culprit and their lines are model-labelled.
 """
 
 import argparse
@@ -84,22 +84,21 @@ _RESILIENCY_OPTIONS = {
     "--monitor-interval": 0.1,
     "--max-restarts": 0,
 }
-TOOLS = ("torch", "torch-detail", "torchfrtrace", "resiliency-ext", "stallwatch")
+TOOLS = ("torch", "torch-detail", "torchfrtrace", "resiliency-ext", "stallwatch")  # in the order they run
 
 _ALARM = re.compile(
     r"Traceback \(most|Watchdog caught|Operation timed out|watchdog got stuck|Did not get \w+ heartbeat|"
     r"failed \(exitcode|closing signal|^\[rank\d+\]:\[[EF]"
 )
 _OUR_ALARM = re.compile(r"^stallwatch: (job \S+ (cannot continue|is not moving)|warning \(busy\))", re.M)
-# Messages that point at ranks. The first kind that is in the log counts, and the launcher's choice is the last resort.
+# Messages that point at ranks. The first kind that is in the log counts.
 _BLAME = (
     re.compile(r"^\[rank(\d+)\].*(?:raised the following async exception|nccl hit async error)", re.M),
     re.compile(r"Ranks? ([\d, ]+) failed to pass monitoredBarrier"),
     re.compile(r"caused the desync are:\s*(?:- )?\[([\d, ]+)\]"),
     re.compile(r"RankMonServer\S+:(\d+)\] Did not get \w+ heartbeat"),
-    re.compile(r"Root Cause.*?rank +: (\d+)", re.S),
-    re.compile(r"failed \(exitcode: \S+ local_rank: (\d+)"),
 )
+_FIRST_TO_EXIT = (re.compile(r"Root Cause.*?rank +: (\d+)", re.S), re.compile(r"failed \(exit.* local_rank: (\d+)"))
 _TORCHFRTRACE_BLAME = (
     re.compile(r"(?:Culprit rank |missing ranks: \{)([\d, ]+)"),
     re.compile(r"Rank (\d+) has an empty op list"),
@@ -250,16 +249,18 @@ def answer_in(folder: Path, tool: str) -> Answer | None:
     text = "\n".join(line for _, line in result["lines"])
     alarm = _OUR_ALARM if tool == "stallwatch" else _ALARM
     alarm_s = next((seconds for seconds, line in result["lines"] if alarm.search(line)), None)
+    remark = result.get("remark", "")
     if tool == "stallwatch":
         ranks = frozenset(result["ranks"])
     elif tool == "torchfrtrace":  # its later findings follow from the first
         ranks = blamed_in("".join(text.split("internal record id")[:2]), _TORCHFRTRACE_BLAME)
     elif disagreed_with := re.findall(r"^\[rank.*but Rank (\d+) is running collective", text, re.M):
         ranks = frozenset(map(int, statistics.multimode(disagreed_with)))  # DETAIL leaves the count to its reader
-    else:
-        ranks = blamed_in(text, _BLAME)
+    elif not (ranks := blamed_in(text, _BLAME)):
+        ranks = blamed_in(text, _FIRST_TO_EXIT)
+        remark = "first to exit" if ranks else ""
     has_line = result["line"] and re.search(rf'{JOB.name}(", line |:){result["line"]}\b', text)
-    return Answer(result.get("seconds", alarm_s), ranks, bool(has_line), result.get("remark", ""))
+    return Answer(result.get("seconds", alarm_s), ranks, bool(has_line), remark)
 
 
 def has_waited(answer: Answer) -> bool:
