@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from stallwatch.postmortem.analysis import analyze_folder
 from tests.scenarios.table import BY_NAME
 from tests.support.log_lines import (
     dump_signal,
@@ -409,3 +410,14 @@ def test_damaged_logs_are_read_without_an_error():
 def test_a_verdict_from_a_log_has_an_action(text, action, nodes):
     record = analyze_text(text).record
     assert (record.action, record.faulty_nodes) == (action, nodes)
+
+
+@pytest.mark.parametrize("was_watched", [True, False])
+def test_a_log_that_cannot_tell_points_to_stallwatchs_own_verdict_in_it(tmp_path, was_watched):
+    saved = "stallwatch: Evidence: /srv/my runs/incidents/7d61/ (start with report.html)\n" * was_watched
+    (log := tmp_path / "job.log").write_text(
+        f"step 20\n{saved}W1231 13:09:22.439000 24450 api.py:753] Received 2 death signal, shutting down workers\n"
+    )
+    advice = analyze_folder(log).incident.verdict.advice
+    assert ("line 2 of" in advice and "/srv/my runs/incidents/7d61." in advice) == was_watched
+    assert ("To catch it next time" in advice) != was_watched

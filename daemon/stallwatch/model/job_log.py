@@ -34,6 +34,8 @@ class EventKind(Enum):
     CLOSED = auto()  # it is ending a process that was still alive
     TOLD_TO_END = auto()  # it was itself told to end
     NODE_LOST = auto()
+    # stallwatch says:
+    INCIDENT_SAVED = auto()  # in the folder in `message`
     # These only help to place the others:
     START = auto()
     IDENTITY = auto()  # ties a host, an address, a process and a rank together, or gives the size of the job

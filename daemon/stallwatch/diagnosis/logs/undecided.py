@@ -82,6 +82,11 @@ def _waits(view: LogView) -> tuple[Cause, str]:
 
 
 def how_to_find_out(view: LogView, has_dumps: bool) -> str:
+    if saved := list(view.log.of(Kind.INCIDENT_SAVED)):
+        return (
+            f"stallwatch watched this job and saw more. Go by its verdict, just above line {saved[-1].line.number} of "
+            f"{saved[-1].line.file}. Its evidence is in {saved[-1].message}."
+        )
     advice = "To catch it next time: stallwatch run -- YOUR COMMAND"
     dumped = list(view.log.of(Kind.DUMPED))
     if has_dumps or not dumped:

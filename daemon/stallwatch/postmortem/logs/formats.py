@@ -250,6 +250,7 @@ FORMATS = (
     # The kernel
     _format(Kind.OUT_OF_MEMORY, "Killed process ", rf"Killed process (?P<pid>{_N}) \(.{{1,20}}total-vm", _from_kernel),
     _format(Kind.NODE_FAULT, "NVRM: ", finish=_xid),
+    _format(Kind.INCIDENT_SAVED, "stallwatch: Evidence: ", r"Evidence: (?P<message>.{1,300})/(?: |$)", None),
     # Many training scripts and frameworks say how large the job is.
     _format(
         Kind.IDENTITY,
