@@ -22,12 +22,12 @@ from benchmarks.outages import jobs
 from benchmarks.outages.audit import Audit
 from benchmarks.outages.cluster import COORDINATOR, KINDS, NODES, Cluster
 from benchmarks.outages.jobs import Job, Plan
-from tests.scenarios.backends import GLOO, ON_RIG, Backend
+from tests.scenarios.backends import GLOO, Backend
 from tests.scenarios.harness import get, wait_until
+from tests.support.launching import BACKENDS
 
 Planner = Callable[[random.Random], Plan]
 
-BACKENDS = {backend.name: backend for backend in (GLOO, *ON_RIG)}
 PLANNERS = (jobs.steady, jobs.uneven, jobs.ended_by_a_fault, jobs.restarted_after_faults)  # one job of each at a time
 MEAN_GAP_S = 6.0
 SHORT_S, LONG_S, LONG_SHARE = (0.1, 5.0), (16.0, 28.0), 0.15  # a long outage outlasts the keepalive, or nearly

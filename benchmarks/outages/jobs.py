@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.outages.cluster import NODES
-from tests.scenarios.backends import RIG, Backend
-from tests.scenarios.harness import STANDALONE, Started, free_port, torchrun
+from tests.scenarios.backends import Backend
+from tests.scenarios.harness import STANDALONE, Started, free_port
+from tests.scenarios.recovery import OWN_STORE
+from tests.support.launching import torchrun_on
 
 STALL_AFTER_S = 8  # shorter than many outages
 HANGS, CRASHES = ("stall", "mismatch"), ("raise", "kill")
@@ -63,13 +65,12 @@ class Job:
             if len(plan.nodes) == 1:
                 options = [*STANDALONE, "--max-restarts", len(plan.faults)]
             ranks = 2 // len(plan.nodes)
-            command = torchrun("resumable.py", self.folder, plan.steps, *plan.faults, ranks=ranks, options=options)
-            # The launcher's shared store would keep the addresses of an earlier attempt.
-            env = backend.environment(STEP_S=plan.step_s[index], TORCH_DISABLE_SHARE_RDZV_TCP_STORE=int(ranks > 1))
+            arguments = self.folder, plan.steps, *plan.faults
+            command = torchrun_on(backend, "resumable.py", *arguments, ranks=ranks, options=options)
+            env = backend.environment(STEP_S=plan.step_s[index], **(OWN_STORE if ranks > 1 else {}))
             if sockets:
                 own = {"SOCKET": sockets[node], "JOB": self.name, "STALL_AFTER": STALL_AFTER_S}
                 env |= {"STALLWATCH": "1", **{f"STALLWATCH_{name}": str(value) for name, value in own.items()}}
-            command = [*[RIG] * backend.on_rig, backend.python, *command[1:]]
             self.launchers.append(stack.enter_context(Started(command, self.folder, node, env)))
 
     def give_up(self) -> None:

@@ -26,7 +26,7 @@ AFTER_END_S = 10.0
 
 
 class Process:
-    """A rank's process, of which the kernel says nothing. It has no pid, so no real process can be read in its place."""
+    """A rank's process, of which the kernel says nothing. It has no pid, so no real process is read for it."""
 
     def __init__(self, key: str, clock) -> None:
         self.key, self._clock, self._started_at = key, clock, clock()
