@@ -29,7 +29,7 @@ from tests.support.launching import BACKENDS
 Planner = Callable[[random.Random], Plan]
 
 PLANNERS = (jobs.steady, jobs.uneven, jobs.ended_by_a_fault, jobs.restarted_after_faults)  # one job of each at a time
-MEAN_GAP_S = 6.0
+MEAN_GAP_S = 7.0
 SHORT_S, LONG_S, LONG_SHARE = (0.1, 5.0), (16.0, 28.0), 0.15  # a long outage outlasts the keepalive, or nearly
 JOB_PATIENCE_S, SETTLING_S = 400.0, 45.0
 POLL_S = 0.02
@@ -77,7 +77,7 @@ class Chaos:
         for planner, rng in self._planners.items():
             if job := self._running.get(planner):
                 if None not in job.statuses:
-                    del self._running[planner]
+                    self._running.pop(planner).ended_at = time.time()
                 elif time.time() - job.started_at > JOB_PATIENCE_S:
                     job.give_up()
             elif may_submit:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from datetime import datetime
 
 from benchmarks.outages.cluster import COORDINATOR, Cluster
 from benchmarks.outages.jobs import CRASHES, STALL_AFTER_S, Job
@@ -74,20 +75,35 @@ class Audit:
     def _check_actions(self, job: Job, incident: dict) -> None:
         name, actions = incident["id"], sorted((x["action"], x["outcome"]) for x in incident.get("actions", ()))
         self.counts["actions"] += len(actions)
-        self._expect(actions == [("command", "done"), (incident["action"], "done")], job, f"{name} has {actions}")
+        # The ranks of an agent that is killed may die of their peers' end, and then nobody can say that they have.
+        outcome = "done"
+        if (incident["action"], "incomplete") in actions and self._killed_agents(job, incident):
+            outcome = "incomplete"
+            self.counts["actions left incomplete by a killed agent, although the job ended"] += 1
+        self._expect(actions == [("command", "done"), (incident["action"], outcome)], job, f"{name} has {actions}")
         self._expect(self._commands[name] == 1, job, f"the command ran {self._commands[name]} times for {name}")
         revision = len(incident.get("revisions", ()))
-        for key in (f"{name}-opened" + f"-{revision}" * bool(revision), f"{name}-action-done"):
+        for key in (f"{name}-opened" + f"-{revision}" * bool(revision), f"{name}-action-{outcome}"):
             self._expect(self._posts[key], job, f"{key} was not posted")
 
     def _check_log(self, job: Job, kind: str, incident: dict) -> None:
         """The log of a job that has crashed may be closed before there is a verdict."""
         name = incident["id"]
-        announced = len(re.findall(rf"^stallwatch: ending job .*\(incident {name}\)", job.log, re.M))
-        self._expect(announced <= 1, job, f"its log announces the action of {name} {announced} times")
+        pattern = rf"^stallwatch: ending job .*\(incident {name}\)"
+        times = [len(re.findall(pattern, each.stderr, re.M)) for each in job.launchers]
+        # Only an agent remembers what it has printed, and only for its own node.
+        is_once = max(times) <= 1 or self._killed_agents(job, incident)
+        self._expect(is_once, job, f"its log announces the action of {name} {max(times)} times")
+        self.counts["announcements repeated by another agent"] += sum(times) > 1
         if kind not in CRASHES:
             self._expect(incident["summary"][:40] in job.log, job, f"its log lacks the verdict of {name}")
-            self._expect(announced, job, f"its log does not announce the action of {name}")
+            self._expect(any(times), job, f"its log does not announce the action of {name}")
+
+    def _killed_agents(self, job: Job, incident: dict) -> bool:
+        """Whether an agent of the job was down at some time between the start of the fault and the end of the job."""
+        began_at = min(datetime.fromisoformat(incident["began_at"].replace("Z", "+00:00")).timestamp(), job.ended_at)
+        killed = (x for x in self._cluster.outages if x.kind == "kill" and x.target in job.plan.nodes)
+        return any(began_at < x.end + CATCH_UP_S and x.start < job.ended_at for x in killed)
 
     def _was_forgotten(self, job: Job, at: float) -> bool:
         """Whether an agent of the job was down at a crash, or was killed before it could tell the coordinator."""

@@ -1,6 +1,7 @@
 """The torchrun jobs that run while stallwatch has its outages. Each trains to weights that are known beforehand."""
 
 import contextlib
+import math
 import random
 import time
 from dataclasses import dataclass, field
@@ -55,6 +56,7 @@ class Job:
     folder: Path
     launchers: list[Started] = field(default_factory=list)
     started_at: float = field(default_factory=time.time)
+    ended_at: float = math.inf
     was_given_up: bool = False
 
     def start(self, stack: contextlib.ExitStack, backend: Backend, sockets: dict[str, Path] | None) -> None:

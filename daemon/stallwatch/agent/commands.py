@@ -79,7 +79,7 @@ class Commands:
             ranks = self._ranks.select(command.read_stacks.processes)
             answer = Answer(stacks=tuple(await asyncio.gather(*map(self._inspector.stack, ranks))))
         elif notice := command.notice:
-            answer = Answer(printed=await self._job_logs.write(self._ranks.select(notice.processes), notice.text))
+            answer = Answer(printed=await self._job_logs.write_once(self._ranks.select(notice.processes), notice))
         elif verdict := command.short_verdict:
             self._root_causes.keep(verdict, self._ranks.select(verdict.processes))
         elif command.ask_ras:

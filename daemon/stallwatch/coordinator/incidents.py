@@ -12,6 +12,7 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import islice
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from stallwatch.coordinator.evidence.collector import CollectedDumps
@@ -109,6 +110,7 @@ class IncidentManager:
                 if record.ended_at_estimated:  # its nodes were only late to reconnect
                     self.repository.update(record := record.with_changes(ended_at=None, ended_at_estimated=False))
                 adopted.append((record, age_s))
+                self._notifier.notify(methodcaller("on_adopted", record))
         return tuple(adopted)
 
     async def close_abandoned(self, may_reconnect: bool) -> list[str]:

@@ -204,6 +204,7 @@ class Notice:
 
     processes: tuple[str, ...]  # ranks of the job on this node, in the order in which to try them
     text: str
+    key: str = ""  # a message that is sent again has the same, and is not printed again
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,6 +50,9 @@ class Outcome(Word):
     FAILED = "failed"
 
 
+UNFINISHED = (Outcome.STARTED, Outcome.INCOMPLETE)
+
+
 class Decision(NamedTuple):
     """An action and the reason for it. The fields have the names that they have in `incident.json`."""
 

@@ -17,6 +17,7 @@ from stallwatch.agent.ranks.process import name_and_parent
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.agent.ranks.table import RankTable
 from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.model.cluster import Notice
 from stallwatch.model.heartbeat import Hello, Say, ToHook
 from stallwatch.runtime.supervisor import Supervisor
 from stallwatch.runtime.worker import Worker, WorkerBusy
@@ -28,6 +29,7 @@ DISK_S = 2.0
 KEEP_AFTER_FAILURE_S = 5.0  # the verdict on a dead job comes within this time
 COORDINATOR_GRACE_S = 15.0
 MAX_HOOKS_TRIED = 2
+MAX_REMEMBERED_NOTICES = 1024
 _TRANSIT_S = 0.3  # for a hook's acknowledgement to arrive
 _FIRST_PROTOCOL_WITH_SAY = 2
 _OUTAGE = "is not watched for now: the agent cannot reach its coordinator. Run `stallwatch doctor` on the node."
@@ -55,6 +57,7 @@ class JobLogs:
         self._logs: WeakKeyDictionary[Rank, _RankLog] = WeakKeyDictionary()
         self._kept: dict[str, asyncio.Task[BorrowedStderr]] = {}  # by the id of a job that has just failed
         self._unacknowledged: dict[tuple[Rank, int], asyncio.Future[None]] = {}
+        self._notices: dict[str, asyncio.Task[bool]] = {}  # by key, oldest first
         self._last_id = 0
 
     def on_attach(self, rank: Rank, hello: Hello) -> None:
@@ -72,6 +75,16 @@ class JobLogs:
             peers = [each for each in self._ranks.running() if each.identity.job_id == job_id]
             self._kept[job_id] = self._tasks.start("job_log", self._borrow([rank, *peers]))
             asyncio.get_running_loop().call_later(KEEP_AFTER_FAILURE_S, self._give_back, job_id)
+
+    async def write_once(self, ranks: list[Rank], notice: Notice) -> bool:
+        """As `write`. A coordinator sends a notice again if it has not heard what became of it."""
+        earlier = self._notices.get(notice.key) if notice.key else None
+        if earlier and await asyncio.shield(earlier):
+            return True
+        writing = self._notices[notice.key] = asyncio.create_task(self.write(ranks, notice.text))
+        if len(self._notices) > MAX_REMEMBERED_NOTICES:
+            del self._notices[next(iter(self._notices))]
+        return await writing
 
     async def write(self, ranks: list[Rank], text: str) -> bool:
         """Writes the text once, through one of these ranks of a job. Returns whether that worked."""

@@ -28,7 +28,7 @@ class Console(TextListener):
         self.say(None)
         self._writer.join(2)
 
-    def tell(self, job_id: str | None, text: str) -> None:
+    def tell(self, job_id: str | None, text: str, key: str = "") -> None:
         self.say(text)
 
     def _write(self) -> None:

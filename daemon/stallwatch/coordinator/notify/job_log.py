@@ -1,26 +1,25 @@
 """Announces what concerns a job in that job's own log, through the agents of its nodes."""
 
 import asyncio
+import secrets
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import islice
 
 from stallwatch.coordinator.evidence.collector import ask_one, keys_of, watched_by_agent
-from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt
+from stallwatch.coordinator.jobs.attempt import JobAttempt, RankProcess
 from stallwatch.coordinator.jobs.registry import Registry
+from stallwatch.coordinator.notify.notices import Delivery
 from stallwatch.coordinator.notify.text import TextListener
 from stallwatch.incidents.record import ActionRecord, IncidentRecord
-from stallwatch.model.cluster import Command, Notice, ShortVerdict
-from stallwatch.model.recovery import Outcome
+from stallwatch.model.cluster import Command, ShortVerdict
+from stallwatch.model.recovery import UNFINISHED, Outcome
 from stallwatch.report.terminal import short_verdict_text
 from stallwatch.runtime.supervisor import Supervisor
 
 TASK_NAME = "job_log"
-NOTICE_S = 7.0  # an agent may try two hooks, and then write by itself
 SHORT_VERDICT_S = 2.0
-MAX_NODES_TRIED = 3
 MAX_QUEUED = 256  # for one job
 MAX_GREETED = 4096
 
@@ -43,15 +42,21 @@ class JobLog(TextListener):
             self._greeted.append(first)
             self.tell(job.id, text)
 
-    def tell(self, job_id: str | None, text: str) -> None:
+    def tell(self, job_id: str | None, text: str, key: str = "") -> None:
         if self.write_own:
             self.write_own(text)
         elif job_id:
-            # The ranks are listed now, as the job may be forgotten before the message's turn comes.
-            attempts = reversed(self._registry.attempts(job_id))
-            nodes = watched_by_agent((job.ranks[x] for job in attempts for x in sorted(job.ranks)), self._clock())
-            notices = [(agent, Notice(keys_of(nodes[agent]), text)) for agent in islice(nodes, MAX_NODES_TRIED)]
-            self._queue(job_id, partial(_print_once, notices))
+            known = self._ranks_of(job_id)  # the job may be forgotten before the message's turn comes
+            delivery = Delivery(text, key or secrets.token_hex(8), lambda: self._ranks_of(job_id) or known, self._clock)
+            self._queue(job_id, delivery.run)
+
+    def on_adopted(self, record: IncidentRecord) -> None:
+        """A coordinator that stopped in the middle of an incident may not have told the job yet."""
+        ending = record.ending if record.ending and record.ending.outcome in UNFINISHED else None
+        if record.unfinished or ending:
+            self.on_incident(record)
+        if ending:
+            super().on_action(record, ending.with_changes(outcome=Outcome.STARTED, detail=""))
 
     def on_incident(self, record: IncidentRecord) -> None:
         super().on_incident(record)
@@ -74,6 +79,9 @@ class JobLog(TextListener):
     def stop(self) -> None:
         for task in self._senders.values():
             task.cancel()
+
+    def _ranks_of(self, job_id: str) -> list[RankProcess]:
+        return [job.ranks[x] for job in reversed(self._registry.attempts(job_id)) for x in sorted(job.ranks)]
 
     def _share(self, record: IncidentRecord, text: str) -> None:
         """Every node gets the short verdict, because each has a launcher that prints a summary."""
@@ -104,9 +112,3 @@ class JobLog(TextListener):
             self._supervisor.note_failure(TASK_NAME, error)
         finally:
             del self._queues[job_id], self._senders[job_id]
-
-
-async def _print_once(notices: list[tuple[AgentConnection, Notice]]) -> None:
-    for agent, notice in notices:
-        if (answer := await ask_one(agent, Command(notice=notice), NOTICE_S)) and answer.printed:
-            return

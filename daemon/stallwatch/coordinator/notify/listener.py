@@ -18,6 +18,9 @@ class Listener:
     def on_incident(self, record: IncidentRecord) -> None:
         """There is a verdict, and its dumps are not saved yet. If `record.revisions` is set, it replaces another."""
 
+    def on_adopted(self, record: IncidentRecord) -> None:
+        """The job of an incident that an earlier coordinator had opened is still there."""
+
     def on_saved(self, record: IncidentRecord, folder: str, problem: str) -> None:
         """The evidence is in `folder`. `problem` says why it is incomplete, if it is."""
 

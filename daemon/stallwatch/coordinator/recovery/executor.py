@@ -15,20 +15,21 @@ from stallwatch.coordinator.jobs.attempt import AgentConnection, JobAttempt, Ran
 from stallwatch.coordinator.jobs.registry import Registry
 from stallwatch.coordinator.monitor.policy import Policy
 from stallwatch.coordinator.notify.job_log import JobLog
+from stallwatch.coordinator.notify.notices import NOTICE_S
 from stallwatch.coordinator.recovery.actuator import Actuator, Result
 from stallwatch.incidents.record import ActionRecord, IncidentRecord, now
 from stallwatch.model.cluster import Abort, Command
 from stallwatch.model.ranks import name_ranks
-from stallwatch.model.recovery import ENDS_RANKS, Action, ActionKind, Outcome
+from stallwatch.model.recovery import ENDS_RANKS, UNFINISHED, Action, ActionKind, Outcome
 from stallwatch.model.text import printable
 
 log = logging.getLogger(__name__)
 
-ANNOUNCE_S = 5.0  # the longest that an action waits for its announcement to reach the job's log
+# The longest that an action waits for its announcement to reach the job's log. A second node can be tried by then.
+ANNOUNCE_S = NOTICE_S + 2
 RETRY_EVERY_S = 2.0
 GIVE_UP_S = 86400.0
 MAX_UNFINISHED = 4096
-_UNFINISHED = (Outcome.STARTED, Outcome.INCOMPLETE)
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class _Ending:
     """A job that is being ended, and the ranks whose agents have not been told yet."""
 
     incident: str
+    job_id: str
     action: ActionRecord
     order: Abort
     give_up_at: float
@@ -74,13 +76,13 @@ class Executor:
         """Completes the actions of an incident whose job has ended while no coordinator was running."""
         if (record := self._records.records.get(incident)) is None or not record.ending:
             return
-        if record.ending.outcome not in _UNFINISHED:
+        if record.ending.outcome not in UNFINISHED:
             return
         await self._tell_schedulers(incident, None)
         for action in self._records.records.get(incident, record).actions:
-            if action.outcome in _UNFINISHED and action.action in ENDS_RANKS:
+            if action.outcome in UNFINISHED and action.action in ENDS_RANKS:
                 await self._note(incident, action, Result(Outcome.INCOMPLETE, "No agent reports the job any more."))
-            elif action.outcome in _UNFINISHED:
+            elif action.outcome in UNFINISHED:
                 why = "stallwatch was restarted and the job is gone, so it is not known whether this took effect."
                 await self._note(incident, action, Result(Outcome.FAILED, why))
 
@@ -98,9 +100,9 @@ class Executor:
         ranks = {x.status.process: rank for rank, x in job.ranks.items() if is_recovery or not x.status.ended}
         order = Abort((), str(action.action) if is_recovery else "", policy.recovery.grace)
         had_ended = record.ending is None and not job.has_live_ranks()
-        ending = _Ending(record.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
+        ending = _Ending(record.id, job.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
         await self._job_log.flush(ANNOUNCE_S, job.id)
-        if action.outcome in _UNFINISHED:
+        if action.outcome in UNFINISHED:
             await self._tell_schedulers(record.id, job)
         elif not job.has_live_ranks():
             return
@@ -114,7 +116,7 @@ class Executor:
             if record is None or record.ending is None or record.ending.action is ActionKind.ABORT:
                 return
             earlier = next((each for each in record.actions if each.action is actuator.kind), None)
-            if (earlier and earlier.outcome not in _UNFINISHED) or not actuator.applies(record, job):
+            if (earlier and earlier.outcome not in UNFINISHED) or not actuator.applies(record, job):
                 continue
             action = earlier or await self._start(incident, actuator.kind)
             try:
@@ -125,6 +127,8 @@ class Executor:
             await self._note(incident, action, result)
 
     async def _retry(self, ending: _Ending) -> None:
+        if watched_by_agent(self._processes_of(ending), self._clock()):
+            await self._job_log.flush(ANNOUNCE_S, ending.job_id)  # the announcement may have waited for this node too
         record = self._records.records.get(ending.incident)
         is_wanted = record is not None and not record.resolved_at and self._clock() < ending.give_up_at
         if (not is_wanted or await self._send(ending)) and ending in self._unfinished:
@@ -139,7 +143,7 @@ class Executor:
                 told = {ending.remaining.pop(key) for key in order.processes}
                 ending.not_permitted |= told.intersection(answer.not_permitted)
 
-        known = list(filter(None, map(self._registry.processes.get, ending.remaining)))
+        known = self._processes_of(ending)
         await asyncio.gather(*(tell(*each) for each in watched_by_agent(known, self._clock()).items()))
         for process in known:
             if process.status.ended:  # its agent may have left with it, as `stallwatch run` does
@@ -153,6 +157,9 @@ class Executor:
             details.append(f"No agent answers for {name_ranks(ending.remaining.values())}; it is told when it returns.")
         ending.action = await self._note(ending.incident, ending.action, Result(outcome, " ".join(details)))
         return not ending.remaining
+
+    def _processes_of(self, ending: _Ending) -> list[RankProcess]:
+        return list(filter(None, map(self._registry.processes.get, ending.remaining)))
 
     async def _start(self, incident: str, kind: ActionKind) -> ActionRecord:
         action = ActionRecord(action=kind, time=now(), outcome=Outcome.STARTED, detail="")
