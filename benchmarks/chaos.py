@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import json
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -120,6 +121,7 @@ def main() -> bool:
     parser.add_argument("--backend", choices=BACKENDS, default="gloo")
     parser.add_argument("--keep", type=Path, help="a new folder, in which all logs and incidents stay")
     options, started = parser.parse_args(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are ended too
     with tempfile.TemporaryDirectory() as scratch:
         if options.keep:
             options.keep.mkdir(parents=True)

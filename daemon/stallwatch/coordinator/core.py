@@ -161,7 +161,7 @@ class Coordinator:
         await asyncio.gather(*(self.job_log.flush(LAST_MESSAGES_S, job_id) for job_id in job_ids))
 
     def _was_closed(self, identity: RankIdentity) -> bool:
-        """Whether the process started before an earlier coordinator saw its job end."""
+        """Whether the process is of an attempt whose incident has been closed."""
         return time.time() - abs(identity.age_s) < self.incidents.last_ends.get(identity.job_id, -math.inf)
 
     def _start_monitor(self, job: JobAttempt) -> None:

@@ -75,7 +75,7 @@ class IncidentManager:
         self.history = JobHistory(self.repository, recovery, clock)
         self.counts: Counter[Cause] = Counter()
         self.action_counts: Counter[tuple[str, str]] = Counter()  # by action and outcome
-        self.last_ends: dict[str, float] = {}  # by job id: the Unix time at which an earlier coordinator saw it end
+        self.last_ends: dict[str, float] = {}  # by job id: a Unix time before which its attempts are dealt with
         self._notifier, self._supervisor, self._clock = notifier, supervisor, clock
         self._of_live_jobs: set[str] = set()
         self._left_open: list[str] = []
@@ -95,15 +95,14 @@ class IncidentManager:
         self.history.of_other_runs = {record.id: record for record in ended}
         self._left_open += [record.id for record in abandoned]
 
-    def adopt(self, job_id: str, job_age_s: float) -> tuple[tuple[IncidentRecord, float], ...]:
-        """The incidents that were left open for this attempt, each with the seconds since its latest verdict.
-
-        An incident belongs to the attempt if the attempt's processes are older than it.
-        """
+    def adopt(self, job: JobAttempt, job_age_s: float) -> tuple[tuple[IncidentRecord, float], ...]:
+        """The incidents that were left open for this attempt, each with the seconds since its latest verdict."""
         adopted = []
         for record in filter(None, map(self.repository.records.get, list(self._left_open))):
-            verdict_at = record.verdict_at
-            if record.job_id == job_id and verdict_at and (age_s := time.time() - verdict_at.timestamp()) < job_age_s:
+            if record.job_id != job.id or not record.verdict_at:
+                continue
+            age_s = time.time() - record.verdict_at.timestamp()
+            if _is_about(record, job, job_is_older=age_s < job_age_s):
                 self._left_open.remove(record.id)
                 self._of_live_jobs.add(record.id)
                 self.repository.set_claimed(record.id, True)
@@ -215,6 +214,9 @@ class IncidentManager:
         self._of_live_jobs.discard(name)
         record, last_end = self.repository.records[name], job.last_end or job.last_heard
         ended_at = now() if last_end is None else time_at(time.time() - (self._clock() - last_end))
+        if len(job.ranks) < job.world_size and record.began_at:
+            # A node that returns with ranks that have ended must not get them a second incident.
+            self.last_ends[job.id] = max(self.last_ends.get(job.id, 0.0), record.began_at.timestamp())
         # A job that crashes is diagnosed after its end, and readers expect the times in order.
         self.repository.update(record.with_changes(ended_at=max(ended_at, record.detected_at or ended_at)))
 
@@ -309,4 +311,15 @@ def _markers(job: JobAttempt, verdict: Verdict, now: float) -> tuple[ProgressMar
     candidates = dict.fromkeys([*verdict.culprit_ranks[: MAX_MARKERS // 2], *sides, *job.ranks])
     # The counter of an unreachable rank is out of date, and would seem to move when its node returns.
     watched = (rank for rank in candidates if rank in job.ranks and job.ranks[rank].presence(now) is Presence.WATCHED)
-    return tuple(ProgressMarker(rank=x, progress=job.ranks[x].status.progress) for x in islice(watched, MAX_MARKERS))
+    statuses = {rank: job.ranks[rank].status for rank in islice(watched, MAX_MARKERS)}
+    return tuple(ProgressMarker(rank=rank, progress=x.progress, process=x.process) for rank, x in statuses.items())
+
+
+def _is_about(record: IncidentRecord, job: JobAttempt, job_is_older: bool) -> bool:
+    """Whether an incident of this job is one of this attempt.
+
+    Age decides only if the record names none of its ranks' processes. Agents also report attempts that are over, and
+    after a crash the next attempt may have started before the verdict.
+    """
+    markers = [each for each in record.progress_markers if each.process and each.rank in job.ranks]
+    return any(job.ranks[x.rank].status.process == x.process for x in markers) if markers else job_is_older

@@ -172,6 +172,7 @@ class ProgressMarker(Part):
 
     rank: Number
     progress: Number
+    process: str = ""  # the rank's boot, pid and start time, which tell its attempt from others
 
 
 class ActionRecord(Part):

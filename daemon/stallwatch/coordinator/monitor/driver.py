@@ -164,7 +164,7 @@ class JobMonitor:
         job, incidents = self.job, self._incidents
         match effect:
             case m.AdoptIncidents():
-                return m.Adopted(incidents.adopt(job.id, effect.job_age_s))
+                return m.Adopted(incidents.adopt(job, effect.job_age_s))
             case m.Inspect():
                 return await self._inspections.inspect(effect)
             case m.Sample():

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 from stallwatch.coordinator.evidence.collector import ask_one, keys_of, watched_by_agent
 from stallwatch.coordinator.jobs.attempt import JobAttempt, RankProcess

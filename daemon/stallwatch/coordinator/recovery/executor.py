@@ -6,6 +6,7 @@ and a new coordinator goes on where its predecessor stopped.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +23,7 @@ from stallwatch.model.cluster import Abort, Command
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.recovery import ENDS_RANKS, UNFINISHED, Action, ActionKind, Outcome
 from stallwatch.model.text import printable
+from stallwatch.model.vocabulary import Cause
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class _Ending:
     give_up_at: float
     remaining: dict[str, int]  # process -> rank
     had_ended: bool
+    unreported: set[int] = field(default_factory=set)  # ranks that no agent has told us of
     not_permitted: set[int] = field(default_factory=set)
 
 
@@ -101,6 +104,9 @@ class Executor:
         order = Abort((), str(action.action) if is_recovery else "", policy.recovery.grace)
         had_ended = record.ending is None and not job.has_live_ranks()
         ending = _Ending(record.id, job.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
+        # After a crash, a rank that turns up may well be of the next attempt.
+        if len(job.ranks) < job.world_size and record.cause is not Cause.EXITED:
+            ending.unreported = set(range(job.world_size)) - job.ranks.keys()
         await self._job_log.flush(ANNOUNCE_S, job.id)
         if action.outcome in UNFINISHED:
             await self._tell_schedulers(record.id, job)
@@ -127,10 +133,13 @@ class Executor:
             await self._note(incident, action, result)
 
     async def _retry(self, ending: _Ending) -> None:
+        self._add_ranks_that_turned_up(ending)
         if watched_by_agent(self._processes_of(ending), self._clock()):
             await self._job_log.flush(ANNOUNCE_S, ending.job_id)  # the announcement may have waited for this node too
         record = self._records.records.get(ending.incident)
         is_wanted = record is not None and not record.resolved_at and self._clock() < ending.give_up_at
+        if is_wanted and not ending.remaining:
+            return
         if (not is_wanted or await self._send(ending)) and ending in self._unfinished:
             self._unfinished.remove(ending)
 
@@ -149,6 +158,8 @@ class Executor:
             if process.status.ended:  # its agent may have left with it, as `stallwatch run` does
                 ending.remaining.pop(process.status.process, None)
         outcome, details = Outcome.DONE, ["Its ranks had already ended."] * ending.had_ended
+        if ending.unreported:
+            details.append(f"No agent has reported {name_ranks(ending.unreported)}.")
         if ending.not_permitted:
             outcome = Outcome.FAILED
             details.append(f"The agent is not permitted to send signals to {name_ranks(ending.not_permitted)}.")
@@ -156,7 +167,19 @@ class Executor:
             outcome = Outcome.INCOMPLETE
             details.append(f"No agent answers for {name_ranks(ending.remaining.values())}; it is told when it returns.")
         ending.action = await self._note(ending.incident, ending.action, Result(outcome, " ".join(details)))
-        return not ending.remaining
+        return not (ending.remaining or ending.unreported)
+
+    def _add_ranks_that_turned_up(self, ending: _Ending) -> None:
+        """A node that was away when this coordinator started may return after the rest of its job has ended."""
+        record = self._records.records.get(ending.incident)
+        if not (ending.unreported and record and record.began_at):
+            return
+        began_at = self._clock() - (time.time() - record.began_at.timestamp())
+        for job in self._registry.attempts(ending.job_id):
+            for rank in ending.unreported & job.ranks.keys():
+                if job.ranks[rank].started_at < began_at:
+                    ending.unreported.remove(rank)
+                    ending.remaining[job.ranks[rank].status.process] = rank
 
     def _processes_of(self, ending: _Ending) -> list[RankProcess]:
         return list(filter(None, map(self._registry.processes.get, ending.remaining)))
