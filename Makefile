@@ -71,8 +71,8 @@ bench: setup .venv-frameworks/.ready
 	for name in verdict_time overhead loaders worker_server analyze; do $(BIN)/python -m benchmarks.$$name || exit; done
 	for name in compare recovery; do .venv-frameworks/bin/python -m benchmarks.$$name || exit; done
 
-soak: setup
-	$(BIN)/python -m benchmarks.soak
+soak: setup .venv-nccl/.ready .venv-nccl2/.ready
+	failed=0; for name in chaos replay soak; do $(BIN)/python -m benchmarks.$$name || failed=1; done; exit $$failed
 
 stubs:
 	PYTHON=$(PYTHON) scripts/generate-stubs

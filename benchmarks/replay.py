@@ -37,11 +37,13 @@ class Result:
     counts: Counter[str] = field(default_factory=Counter)
     false_alarms: list[str] = field(default_factory=list)
     faults: int = 0
+    right_causes: int = 0
     missed: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         healthy = f"{self.hours:.1f} healthy job-hours: {len(self.false_alarms)} incidents"
-        return f"{healthy}. {self.faults} faulty jobs: {self.faults - len(self.missed)} incidents with the right cause."
+        found = f"{self.faults - len(self.missed)} incidents, {self.right_causes} with the right cause"
+        return f"{healthy}. {self.faults} faulty jobs: {found}."
 
 
 @cache
@@ -63,7 +65,8 @@ async def replay(
             story = f"{job.name}, variation {own_seed}: {verdict.summary if verdict else 'no incident'}"
             if is_faulty:
                 result.faults += 1
-                result.missed += [story] * (not verdict or verdict.cause != job.scenario.cause)
+                result.right_causes += verdict is not None and verdict.cause == job.scenario.cause
+                result.missed += [story] * (verdict is None)
                 show(result)
             else:
                 result.hours += (player.now - started_at) / 3600

@@ -72,10 +72,10 @@ class Recording:
                 at = event.at / speed + sum(seconds for wait, seconds in added if wait.at < event.at)
                 at = max(at + rng.uniform(0, MAX_DELAY_S), own[-1].at if own else 0.0)
                 if own and (passed := [x for x in self.waits if own[-1].recorded_at <= x.at < event.at]):
-                    own += _repeats(own[-1], at, any(rank in wait.working for wait in passed))
+                    own += _repeats(event, own[-1].at, at, any(rank in wait.working for wait in passed))
                 own.append(event._replace(at=at))
             if self.scenario.cause and not isinstance(own[-1].message, Exit):
-                own += _repeats(own[-1], self._end / speed + HANG_S, works=False)
+                own += _repeats(own[-1], own[-1].at, self._end / speed + HANG_S, works=False)
             events += own
         return sorted(events, key=attrgetter("at"))
 
@@ -135,9 +135,10 @@ def _works_after(run: list[Event], at: float) -> bool:
     return has_moved and not (first.wait or first.at_device_sync)
 
 
-def _repeats(last: Event, until: float, works: bool) -> list[Event]:
-    count, heartbeat = math.ceil((until - last.at) / REPEAT_S), last.heartbeat
+def _repeats(event: Event, start: float, end: float, works: bool) -> list[Event]:
+    """The heartbeats of a rank that stays as it is in the event."""
+    count, heartbeat = math.ceil((end - start) / REPEAT_S), replace(event.heartbeat, still_s=REPEAT_S)
     # Only a change of the count matters, so two heartbeats in turn will do.
     turns = [replace(heartbeat, stack_moves=heartbeat.stack_moves + works * turn) for turn in (1, 2)]
-    messages = [(FromHook(heartbeat=each), each, last.recorded_at) for each in turns]
-    return [Event(last.at + (until - last.at) * n / count, last.rank, *messages[n % 2]) for n in range(1, count)]
+    messages = [(FromHook(heartbeat=each), each, event.recorded_at) for each in turns]
+    return [Event(start + (end - start) * n / count, event.rank, *messages[n % 2]) for n in range(1, count)]

@@ -1,14 +1,21 @@
 """The agent's own ways into a job's log and error file. The agent may be root, and the paths come from the job."""
 
+import asyncio
 import os
 import socket
 import subprocess
+import time
 
 import pytest
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from stallwatch.agent.job_log.borrowed import BorrowedStderr, name_of_stderr
+from stallwatch.agent.job_log.core import JobLogs
 from stallwatch.agent.job_log.error_file import ErrorFile
+from stallwatch.agent.ranks.table import RankTable
+from stallwatch.agent.tasks import BackgroundTasks
+from stallwatch.model.cluster import Notice
+from stallwatch.runtime.supervisor import Supervisor
 
 PID, UID = os.getpid(), os.getuid()
 
@@ -78,3 +85,16 @@ def test_a_socket_is_not_borrowed():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         assert write_through(theirs) == (False, None)
+
+
+def test_a_notice_that_is_sent_again_is_printed_once():
+    async def send(*keys):
+        supervisor, printed = Supervisor(), []
+        logs = JobLogs(RankTable(time.monotonic), BackgroundTasks(supervisor), supervisor)
+        assert not await logs.write_once([], Notice((), "no rank is known yet", keys[0]))
+        logs.write_own = printed.append
+        for number, key in enumerate(keys):
+            assert await logs.write_once([], Notice((), str(number), key))
+        return printed
+
+    assert asyncio.run(send("a", "b", "a", "", "")) == ["0", "1", "3", "4"]  # an older coordinator gives no key
