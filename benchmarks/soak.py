@@ -1,10 +1,10 @@
 """False alarms and leaks: healthy, disturbed jobs on every backend, at default settings and under `recover`.
 
-    python -m benchmarks.soak [--hours 10] [--minutes LIMIT] [--seed 0] [--backends gloo nccl nccl2] [--keep FOLDER]
+    python -m benchmarks.soak [--hours 10] [--jobs 14] [--minutes LIMIT] [--backends gloo nccl] [--keep FOLDER]
 
-Each backend runs a job of each shape, across two agents and a coordinator. A job's time counts only while the
-coordinator says that it watches every rank. The figures so far are printed every few minutes, and after Ctrl-C or
-SIGTERM. Exit 1 on any incident, restart or failed job, or if the hours were not reached.
+Each backend runs a job of each of four shapes, across two agents and a coordinator. A job takes about 1 GB. Its time
+counts only while the coordinator says that it watches every rank. The figures so far are printed every five minutes,
+and after Ctrl-C or SIGTERM. Exit 1 on any incident, restart or failed job, or if the hours were not reached.
 """
 
 import argparse
@@ -58,7 +58,7 @@ class Soak(contextlib.ExitStack):
         self._started_at = self._polled_at = time.monotonic()
         self._watched: set[str] = set()
 
-    def start(self, backends: list[Backend]) -> None:
+    def start(self, backends: list[Backend], jobs: int) -> None:
         self._server = self.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), SlowDownload))
         self._server.daemon_threads = True
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -67,7 +67,7 @@ class Soak(contextlib.ExitStack):
         flags = ["--listen", self._address, "--on-incident", "recover"]
         self.coordinator = self.enter_context(Watcher("coordinator", flags, self.folder, "coordinator"))
         self._agents = [self._start_agent(node) for node in range(2)]
-        for backend, shape in itertools.product(backends, RANKS):
+        for backend, shape in itertools.islice(itertools.cycle(itertools.product(backends, RANKS)), jobs):
             self._start_job(backend, shape)
 
     def _start_agent(self, node: int) -> Watcher:
@@ -75,7 +75,7 @@ class Soak(contextlib.ExitStack):
         return self.enter_context(start_agent(self.folder, self._sockets[node], *flags, name=f"agent-{node}"))
 
     def _start_job(self, backend: Backend, shape: str) -> None:
-        name, options = f"{backend}-{shape}", [*STANDALONE, "--max-restarts", 3]
+        name, options = f"{backend}-{shape}-{len(self.launchers)}", [*STANDALONE, "--max-restarts", 3]
         arguments = [self.folder, shape, self._rng.getrandbits(32), self._server.server_address[1], *self._sockets]
         command = torchrun_on(backend, JOB, *arguments, ranks=RANKS[shape], options=options)
         env = backend.environment(STALLWATCH=1, STALLWATCH_JOB=name, STALLWATCH_SOCKET=self._sockets[0], **OWN_STORE)
@@ -118,7 +118,7 @@ class Soak(contextlib.ExitStack):
         self._watched, self._polled_at = watched, now
         processes = {"coordinator": self.coordinator.process, "agent": self._agents[0].process}
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            for name in sorted(x for x in watched if x.endswith("subgroups")):
+            for name in sorted(x for x in watched if "subgroups" in x):
                 processes[f"a rank of {name}"] = min(self.launchers[name].process.children(), key=lambda x: x.pid)
         for name, process in processes.items():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -179,6 +179,7 @@ def watch(soak: Soak, hours: float, minutes: float) -> None:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hours", type=float, default=10.0, help="job-hours, of all jobs together")
+    parser.add_argument("--jobs", type=int, default=14, help="how many run at once")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long in any case")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
@@ -191,7 +192,7 @@ def main() -> bool:
         tempfile.TemporaryDirectory() as scratch,
         Soak((options.keep or Path(scratch)).resolve(), options.seed) as soak,
     ):
-        soak.start([BACKENDS[name] for name in options.backends])
+        soak.start([BACKENDS[name] for name in options.backends], options.jobs)
         try:
             with contextlib.suppress(KeyboardInterrupt):
                 watch(soak, options.hours, options.minutes)

@@ -86,7 +86,8 @@ class Recording:
         answer = next((x for x in answers if bool(x.heartbeat.wait) == bool(latest.heartbeat.wait)), None)
         if answer is None:
             return None
-        read = max(answers, key=lambda x: (bool(x.dumps), bool(x.gaps), x.has_frames and request.frames))
+        readings = [x for x in answers if x.dumps or x.gaps] or [answer]
+        read = max(readings, key=lambda x: (not x.gaps, len(x.dumps), x.has_frames and request.frames))
         now = latest.heartbeat
         return replace(
             answer,
