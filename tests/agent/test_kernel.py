@@ -126,12 +126,28 @@ IN_A_CHILD = "os.fork() and os.wait()\n"
     ],
 )
 def test_a_flow_of_data_is_told_from_logging_and_retries(tmp_path, code, is_flow):
+    assert shows_a_flow(code, tmp_path) == is_flow
+
+
+@pytest.mark.parametrize(
+    ("reading", "is_flow"),
+    [("shard.read(256)", True), ("(shard.seek(4096, 1), shard.read(256))", False), ("open('shard').read(9)", False)],
+)
+def test_a_worker_whose_batch_is_overdue_works_only_if_it_reads_a_file_in_order(tmp_path, reading, is_flow):
+    (tmp_path / "shard").write_bytes(bytes(20_000))
+    code = IN_A_CHILD + f"shard = open('shard', 'rb', 0); on_cue(lambda: {reading})"
+    assert shows_a_flow(code, tmp_path, is_overdue=True) == is_flow
+
+
+def shows_a_flow(code, tmp_path, is_overdue=False):
     def sample():
         process.stdin.write(b".")
         assert process.stdout.read(1) == b"."
         wait_until(lambda: all(thread_is_asleep(x.id) for x in process.threads()))
-        children = Children([child.pid for child in process.children()])
-        return take_sample(process.pid, process.pid, Activity(), children, sockets.of_this_namespace)
+        children = Children([child.pid for child in process.children()], are_awaited=is_overdue)
+        return take_sample(
+            process.pid, process.pid, Activity(fetch_is_overdue=is_overdue), children, sockets.of_this_namespace
+        )
 
     def thread_is_asleep(number):
         return psutil.Process(number).status() == psutil.STATUS_SLEEPING
@@ -139,7 +155,7 @@ def test_a_flow_of_data_is_told_from_logging_and_retries(tmp_path, code, is_flow
     with running(code, tmp_path) as process:
         sample()
         before, now = sample(), sample()
-    assert data_has_moved(replace(before, at=0.0), replace(now, at=1.0)) == is_flow
+    return data_has_moved(replace(before, at=0.0), replace(now, at=1.0))
 
 
 def test_a_socket_is_read_through_a_copy_of_its_descriptor_as_through_netlink(tmp_path):

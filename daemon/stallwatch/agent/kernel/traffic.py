@@ -138,13 +138,20 @@ def _few_bytes_moved(before: FileUse, now: FileUse) -> bool:
     return has_written or (has_advanced and now.rise(before, "rchar", "wchar") > 0)
 
 
+def _reads_on(before: FileUse, now: FileUse) -> bool:
+    """Whether most of what it has read is the next part of a file. A dataset that resamples seeks, or opens anew."""
+    advance = sum(position - before.positions.get(file, position) for file, position in now.positions.items())
+    return 0 < advance <= now.rise(before, "rchar") <= 2 * advance
+
+
 def _others_moved_files(before: TrafficSample, now: TrafficSample, seconds: float) -> bool:
     """Other threads and child processes. Any data counts in a child that is awaited, and otherwise only a lot."""
     pairs = {pid: (before.children[pid], use) for pid, use in now.children.items() if pid in before.children}
     everyone = [(before.process, now.process), *pairs.values()]
+    awaited = [pair for pid, pair in pairs.items() if pid in now.awaited_children]
     if now.fetch_is_overdue:
-        return sum(use.rise(earlier, "rchar", "read_bytes") for earlier, use in everyone) >= BULK_RATE * seconds
-    awaited = (pair for pid, pair in pairs.items() if pid in now.awaited_children)
+        is_bulk = sum(use.rise(earlier, "rchar", "read_bytes") for earlier, use in everyone) >= BULK_RATE * seconds
+        return is_bulk or any(_reads_on(earlier, use) for earlier, use in awaited)
     if any(use.rise(earlier, "rchar") > 0 or _files_moved(earlier, use, seconds) for earlier, use in awaited):
         return True
     return sum(use.rise(earlier, "read_bytes", "write_bytes") for earlier, use in everyone) >= DISK_RATE * seconds
