@@ -2,8 +2,9 @@
 
     python -m benchmarks.chaos [--outages 200] [--seed 0] [--backend gloo] [--keep FOLDER]
 
-Exit 1 if a job was harmed, or if an incident, a notification or an action was lost or doubled. The seed fixes the
-outages and the jobs, but not how they fall together.
+Exit 1 if a job was harmed, or if an incident, a notification or an action was lost or doubled in a way that the
+manual does not allow. What it does allow is counted, in capitals. The seed fixes the outages and the jobs, but not how
+they fall together.
 """
 
 import argparse

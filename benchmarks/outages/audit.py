@@ -21,7 +21,7 @@ class Audit:
         self._commands = Counter(json.loads(line)["id"] for line in cluster.commands.read_text().splitlines())
         self._posts = Counter(body["key"] for body in cluster.receiver.taken)
         self.counts.update({"jobs": len(jobs), "incidents": len(incidents), "posts": len(self._posts)})
-        self.counts["posts repeated under the same key"] = self._posts.total() - len(self._posts)
+        self.counts["REPEATED: posts, under the same key"] = self._posts.total() - len(self._posts)
         for job in jobs:
             self._check_result(job, weights[job.plan.steps])
             self._check_incidents(job, [each for each in incidents if each["job"] == job.name])
@@ -52,7 +52,7 @@ class Audit:
             incidents = [each for each in incidents if each not in own]
             was_forgotten = kind in CRASHES and self._was_forgotten(job, at)
             if not own and was_forgotten:
-                self.counts["crashes that only a killed agent knew of"] += 1
+                self.counts["LOST: crashes without an incident, as an agent of the job was killed"] += 1
                 continue
             self._expect(len(own) == 1, job, f"its {kind} has {len(own)} incidents")
             for incident in own:
@@ -79,7 +79,7 @@ class Audit:
         outcome = "done"
         if (incident["action"], "incomplete") in actions and self._killed_agents(job, incident):
             outcome = "incomplete"
-            self.counts["actions left incomplete by a killed agent, although the job ended"] += 1
+            self.counts["UNCONFIRMED: actions left `incomplete` by a killed agent, although the job ended"] += 1
         self._expect(actions == [("command", "done"), (incident["action"], outcome)], job, f"{name} has {actions}")
         self._expect(self._commands[name] == 1, job, f"the command ran {self._commands[name]} times for {name}")
         revision = len(incident.get("revisions", ()))
@@ -94,7 +94,8 @@ class Audit:
         # Only an agent remembers what it has printed, and only for its own node.
         is_once = max(times) <= 1 or self._killed_agents(job, incident)
         self._expect(is_once, job, f"its log announces the action of {name} {max(times)} times")
-        self.counts["announcements repeated by another agent"] += sum(times) > 1
+        verdicts = job.log.count(f"\n  {incident['summary']}\n")
+        self.counts["REPEATED: verdicts or announcements in a job's log"] += (sum(times) > 1) + (verdicts > 1)
         if kind not in CRASHES:
             self._expect(incident["summary"][:40] in job.log, job, f"its log lacks the verdict of {name}")
             self._expect(any(times), job, f"its log does not announce the action of {name}")

@@ -5,6 +5,8 @@ import dataclasses
 
 import pytest
 
+from benchmarks import chaos
+from benchmarks.outages import jobs
 from stallwatch.coordinator import incidents
 from stallwatch.coordinator.monitor import machine
 from stallwatch.coordinator.notify import notices
@@ -37,6 +39,11 @@ class PrintingNode(Node):
 
 def outcomes(rig):
     return [action.outcome for record in rig.records for action in record.actions]
+
+
+async def try_again(rig):
+    recovery = rig.coordinator.recovery
+    await asyncio.gather(*map(recovery._retry, list(recovery._unfinished)))
 
 
 async def flush_and_stop(rig):
@@ -137,16 +144,29 @@ async def test_a_node_that_a_new_coordinator_has_not_met_is_told_when_it_returns
         returning = Job(attempt=1) if is_next_attempt else job
         async with joined(node := PrintingNode(returning, 1, second.address)):
             await until(lambda: len(second.coordinator.registry.processes) == 4)
-            recovery = second.coordinator.recovery
-            await asyncio.gather(*map(recovery._retry, list(recovery._unfinished)))
+            await try_again(second)
             assert ("abort" in node.story) != is_next_attempt
+
+
+@in_loop
+async def test_an_abort_is_done_when_a_node_returns_with_its_ranks_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(executor, "RETRY_EVERY_S", 10 * PATIENCE_S)
+    job = Job(nodes=3)
+    async with coordinator_in(tmp_path, on_incident="abort") as rig, joined(*rig.nodes(job)) as tasks:
+        await rig.monitor_of(job)
+        tasks[2].cancel()
+        await until(lambda: len(rig.coordinator.agents) == 2)
+        job.strike("mismatch", 1)
+        await until(lambda: outcomes(rig) == ["incomplete"])
+        job.end()
+        async with joined(Node(job, 2, rig.address)):
+            await until(lambda: not rig.coordinator.monitors)
+            await try_again(rig)
+        assert outcomes(rig) == ["done"]
 
 
 @pytest.mark.exhaustive
 def test_real_jobs_come_through_random_outages(tmp_path):
-    from benchmarks import chaos
-    from benchmarks.outages import jobs
-
     audit = chaos.run(tmp_path, outages=8, seed=3, planners=(jobs.uneven, jobs.restarted_after_faults))
     assert not audit.problems
     assert audit.counts["hangs"] and audit.counts["healthy jobs"]

@@ -43,7 +43,7 @@ class _Ending:
     action: ActionRecord
     order: Abort
     give_up_at: float
-    remaining: dict[str, int]  # process -> rank
+    remaining: dict[str, RankProcess]  # by key. They are kept here, as the registry forgets a job that has ended.
     had_ended: bool
     unreported: set[int] = field(default_factory=set)  # ranks that no agent has told us of
     not_permitted: set[int] = field(default_factory=set)
@@ -100,7 +100,7 @@ class Executor:
         action = record.ending or await self._start(record.id, kind or ActionKind.ABORT)
         is_recovery = action.action is not ActionKind.ABORT
         # A recovery also concerns the launchers and the exit statuses of nodes whose ranks have ended.
-        ranks = {x.status.process: rank for rank, x in job.ranks.items() if is_recovery or not x.status.ended}
+        ranks = {x.status.process: x for x in job.ranks.values() if is_recovery or not x.status.ended}
         order = Abort((), str(action.action) if is_recovery else "", policy.recovery.grace)
         had_ended = record.ending is None and not job.has_live_ranks()
         ending = _Ending(record.id, job.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
@@ -149,12 +149,12 @@ class Executor:
         async def tell(agent: AgentConnection, processes: list[RankProcess]) -> None:
             order = replace(ending.order, processes=keys_of(processes))
             if answer := await ask_one(agent, Command(abort=order), ANSWER_S):
-                told = {ending.remaining.pop(key) for key in order.processes}
+                told = {ending.remaining.pop(key).identity.rank for key in order.processes}
                 ending.not_permitted |= told.intersection(answer.not_permitted)
 
         known = self._processes_of(ending)
         await asyncio.gather(*(tell(*each) for each in watched_by_agent(known, self._clock()).items()))
-        for process in known:
+        for process in [*known, *ending.remaining.values()]:
             if process.status.ended:  # its agent may have left with it, as `stallwatch run` does
                 ending.remaining.pop(process.status.process, None)
         outcome, details = Outcome.DONE, ["Its ranks had already ended."] * ending.had_ended
@@ -165,7 +165,8 @@ class Executor:
             details.append(f"The agent is not permitted to send signals to {name_ranks(ending.not_permitted)}.")
         if ending.remaining:
             outcome = Outcome.INCOMPLETE
-            details.append(f"No agent answers for {name_ranks(ending.remaining.values())}; it is told when it returns.")
+            ranks = name_ranks([process.identity.rank for process in ending.remaining.values()])
+            details.append(f"No agent answers for {ranks}; it is told when it returns.")
         ending.action = await self._note(ending.incident, ending.action, Result(outcome, " ".join(details)))
         return not (ending.remaining or ending.unreported)
 
@@ -179,7 +180,7 @@ class Executor:
             for rank in ending.unreported & job.ranks.keys():
                 if job.ranks[rank].started_at < began_at:
                     ending.unreported.remove(rank)
-                    ending.remaining[job.ranks[rank].status.process] = rank
+                    ending.remaining[job.ranks[rank].status.process] = job.ranks[rank]
 
     def _processes_of(self, ending: _Ending) -> list[RankProcess]:
         return list(filter(None, map(self._registry.processes.get, ending.remaining)))
