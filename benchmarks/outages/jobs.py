@@ -69,7 +69,8 @@ class Job:
             ranks = 2 // len(plan.nodes)
             arguments = self.folder, plan.steps, *plan.faults
             command = torchrun_on(backend, "resumable.py", *arguments, ranks=ranks, options=options)
-            env = backend.environment(STEP_S=plan.step_s[index], **(OWN_STORE if ranks > 1 else {}))
+            # A rank that is alone on its node uses that node's first GPU.
+            env = backend.environment(STEP_S=plan.step_s[index], **(OWN_STORE if ranks > 1 else {"ONE_GPU": 1}))
             if sockets:
                 own = {"SOCKET": sockets[node], "JOB": self.name, "STALL_AFTER": STALL_AFTER_S}
                 env |= {"STALLWATCH": "1", **{f"STALLWATCH_{name}": str(value) for name, value in own.items()}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 
 import pytest
 
@@ -130,7 +131,7 @@ async def test_a_node_that_a_new_coordinator_has_not_met_is_told_when_it_returns
     tmp_path, monkeypatch, is_next_attempt
 ):
     monkeypatch.setattr(machine, "OTHER_NODES_S", 0.1)
-    job = Job()
+    job = Job(started_at=time.monotonic() - 1000)
     async with coordinator_in(tmp_path, on_incident="abort") as first, joined(*first.nodes(job)):
         await first.monitor_of(job)
         for node in job.members:
