@@ -78,8 +78,7 @@ class JobLogs:
 
     async def write_once(self, ranks: list[Rank], notice: Notice) -> bool:
         """As `write`. A coordinator sends a notice again if it has not heard what became of it."""
-        earlier = self._notices.get(notice.key) if notice.key else None
-        if earlier and await asyncio.shield(earlier):
+        if notice.key and notice.key in self._notices and await asyncio.shield(self._notices[notice.key]):
             return True
         writing = self._notices[notice.key] = asyncio.create_task(self.write(ranks, notice.text))
         if len(self._notices) > MAX_REMEMBERED_NOTICES:
