@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from stallwatch.agent.commands import Commands
+from stallwatch.agent.abort import RankEnder
 from stallwatch.agent.core import Agent
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.cli import main
@@ -76,7 +76,7 @@ def run():
 
     _before(Agent, "on_message", lambda agent, rank, message: note(rank, "message", codec.encode(message)))
     _before(Rank, "on_exit", lambda rank, end, ended_at: note(rank, "exit", [end.code, end.signal]))
-    _before(Commands, "_abort", lambda commands, ranks: events.append(None))
+    _before(RankEnder, "abort", lambda ender, ranks, order: events.append(None))
     try:
         main()
     finally:
