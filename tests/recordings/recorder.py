@@ -21,6 +21,7 @@ from stallwatch.agent.ranks.state import Rank
 from stallwatch.cli import main
 from stallwatch.model.heartbeat import FromHook, RawDump
 from stallwatch.recorder.decode import decode
+from stallwatch.service.run import command
 from stallwatch.wire import codec
 from tests.scenarios.harness import STALLWATCH
 
@@ -74,12 +75,7 @@ def run():
     def note(rank, kind, value):
         events.append((round(time.monotonic() - started, 3), rank.identity.rank, kind, value))
 
-    _before(Agent, "on_message", lambda agent, rank, message: note(rank, "message", codec.encode(message)))
-    _before(Rank, "on_exit", lambda rank, end, ended_at: note(rank, "exit", [end.code, end.signal]))
-    _before(RankEnder, "abort", lambda ender, ranks, order: events.append(None))
-    try:
-        main()
-    finally:
+    def save(status):
         rows = [
             (
                 at,
@@ -91,3 +87,9 @@ def run():
         ]
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(lzma.compress(json.dumps(rows).encode()))
+
+    _before(Agent, "on_message", lambda agent, rank, message: note(rank, "message", codec.encode(message)))
+    _before(Rank, "on_exit", lambda rank, end, ended_at: note(rank, "exit", [end.code, end.signal]))
+    _before(RankEnder, "abort", lambda ender, ranks, order: events.append(None))
+    _before(command, "end_with", save)  # it ends the process at once
+    main()
