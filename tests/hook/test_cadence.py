@@ -75,7 +75,7 @@ def test_a_stop_is_told_at_once_and_then_twice_a_second(seed):
     assert stopped[0] - stop_at <= LOOK_EVERY_S + STILL_AFTER_S + 1e-6
     assert max(late - early for early, late in pairwise(stopped)) <= HEARTBEAT_S + 1e-6
     status = next(rank.status() for at, rank in watched(beats) if at >= stopped[0])
-    assert status.waiting and 0 < status.still_s <= stopped[0] - stop_at + 0.05
+    assert status.waiting and STILL_AFTER_S - 1e-6 <= status.still_s <= stopped[0] - stop_at + 0.05
 
 
 @pytest.mark.parametrize("step_s", [1.0, 3.0, 30.0])

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+import stallwatch.lint.text  # noqa: F401  # the diagnosis imports it only when needed, which would delay a verdict
 from stallwatch.coordinator.core import Coordinator
 from stallwatch.coordinator.evidence.dump_fetcher import DumpFetcher
 from stallwatch.coordinator.monitor.policy import Policy

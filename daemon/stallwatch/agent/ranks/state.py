@@ -66,6 +66,7 @@ class Rank:
         self._wait_share = WaitShareMeter()
         self.work = WorkMeter(process)
         self._heard_at = self._moved_at = self._worked_at = clock()
+        self._moved_after = self._moved_at  # the hook may say that its last move was earlier, but not before this
         self._outstanding = OutstandingWork()
         self._all_finished_at: object = None  # its progress when its entries last showed no unfinished work
         self._dump_asked_at: float | None = None  # of the oldest unanswered request for entries
@@ -183,18 +184,19 @@ class Rank:
         if len(heartbeat.counters) != len(heartbeat.groups) or len(heartbeat.lanes) > 4 * MAX_GROUPS:
             raise BadMessage("the counters do not match the groups")
         now = self._clock()
-        since, self._heard_at = max(self._heard_at, now - max(heartbeat.still_s, 0.0)), now
+        before, self._heard_at = self._heard_at, now
         # The other ranks may have been waiting for this one's work, such as a build, and need time to follow it.
         has_arrived = heartbeat.wait and heartbeat.wait.kind.creates_group and not self.heartbeat.wait
         if not self.has_not_moved_since(heartbeat) or (has_arrived and now - self._worked_at < _JUST_WORKED_S):
             self.work.end_wait(self.idle_s)
-            self._moved_at = now if has_arrived else since
+            self._moved_after, self._moved_at = now if has_arrived else before, now
             self.work.reset()
             self.times_moved += 1
+        self._moved_at = max(self._moved_after, min(self._moved_at, now - heartbeat.still_s))
         # After a long gap, nobody has looked for signs of work.
         if heartbeat.paused or heartbeat.blind or self._longer_gap_s:
             self._worked_at = now
-        self._outstanding.on_heartbeat(heartbeat, since)
+        self._outstanding.on_heartbeat(heartbeat, max(before, self._moved_at) if heartbeat.still_s else now)
         if heartbeat.generation != self.heartbeat.generation:
             self.errors = {}
         if any(counter.error for counter in heartbeat.counters):
