@@ -71,8 +71,8 @@ bench: setup $(patsubst %,.venv-%/.ready,frameworks nccl nccl2 resiliency)
 	for name in verdict_time overhead loaders worker_server analyze compare; do $(BIN)/python -m benchmarks.$$name || exit; done
 	.venv-frameworks/bin/python -m benchmarks.recovery
 
-soak: setup
-	$(BIN)/python -m benchmarks.soak
+soak: setup .venv-nccl/.ready .venv-nccl2/.ready
+	failed=0; for name in chaos replay soak; do $(BIN)/python -m benchmarks.$$name || failed=1; done; exit $$failed
 
 stubs:
 	PYTHON=$(PYTHON) scripts/generate-stubs

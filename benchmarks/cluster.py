@@ -26,9 +26,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import psutil
 from aiohttp import web
-from replayed.messages import PER_NODE
-from replayed.nodes import Job, Node
 
+from benchmarks.replayed.messages import PER_NODE
+from benchmarks.replayed.nodes import Job, Node
 from tests.scenarios.harness import Watcher, environment, free_port, get
 from tests.support.certificates import certificate, token
 
