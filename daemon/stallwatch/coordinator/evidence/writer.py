@@ -1,7 +1,6 @@
 """Writes the dumps, the report and the evidence of an incident or a snapshot into its folder."""
 
 import contextlib
-import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
