@@ -2,7 +2,7 @@
 
     python benchmarks/cluster.py [--ranks 1024 --ranks 16384] [--steady 110] [--faults 3] [--no-baseline]
 
-The nodes replay what a real agent has sent (see replayed/messages.py). They all share this one process, so their own
+The nodes replay what a real agent has sent (see simulated/messages.py). They all share this one process, so their own
 work, which a real cluster does side by side, is in the latencies. The baseline is the same nodes without folding.
 Each node needs a file descriptor here and one in the coordinator.
 """
@@ -27,8 +27,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import psutil
 from aiohttp import web
 
-from benchmarks.replayed.messages import PER_NODE
-from benchmarks.replayed.nodes import Job, Node
+from benchmarks.simulated.messages import PER_NODE
+from benchmarks.simulated.nodes import Job, Node
 from tests.scenarios.harness import Watcher, environment, free_port, get
 from tests.support.certificates import certificate, token
 

@@ -5,7 +5,7 @@ import pytest
 from stallwatch.coordinator.jobs.summary import JobSummary
 from stallwatch.coordinator.monitor.comparison import is_settled
 from stallwatch.coordinator.monitor.policy import Policy
-from stallwatch.coordinator.monitor.schedule import InspectionDelay
+from stallwatch.coordinator.monitor.schedule import InspectionDelay, Schedule
 from stallwatch.coordinator.monitor.timing import when_due
 from stallwatch.diagnosis import diagnose
 from stallwatch.model.cluster import STILL_AFTER_S
@@ -109,3 +109,11 @@ def test_a_rank_at_work_with_a_receive_posted_is_no_deadlock():
     saving = replace(rank(1, gpus, issued=0, idle_s=1), entries=(Entry(0, 1, Call("recv", peer=0), False),))
     evidence = live(rank(0, gpus, 0, ["barrier"], idle_s=99), saving)
     assert when_due(diagnose(evidence), evidence, JOB, Policy()).seconds == 59
+
+
+@pytest.mark.parametrize(("ranks", "still_s", "has_ended"), [(8, 3.0, True), (4096, 3.0, False), (4096, 0.0, True)])
+def test_late_counters_from_the_nodes_of_a_large_job_do_not_end_its_wait(ranks, still_s, has_ended):
+    schedule = Schedule(Policy(), 0.0)
+    job = JobSummary(ranks, ranks, ranks, ranks, progress=10, still_s=1.0, waiting=True, joined=True)
+    schedule.observe(100.0, job)
+    assert schedule.observe(102.0, replace(job, progress=11, still_s=still_s)) == has_ended

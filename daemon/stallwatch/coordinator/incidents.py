@@ -322,4 +322,4 @@ def _is_about(record: IncidentRecord, job: JobAttempt, job_is_older: bool) -> bo
     after a crash the next attempt may have started before the verdict.
     """
     markers = [each for each in record.progress_markers if each.process and each.rank in job.ranks]
-    return any(job.ranks[x.rank].status.process == x.process for x in markers) if markers else job_is_older
+    return any(job.ranks[x.rank].basics.process == x.process for x in markers) if markers else job_is_older

@@ -100,7 +100,7 @@ class Executor:
         action = record.ending or await self._start(record.id, kind or ActionKind.ABORT)
         is_recovery = action.action is not ActionKind.ABORT
         # A recovery also concerns the launchers and the exit statuses of nodes whose ranks have ended.
-        ranks = {x.status.process: x for x in job.ranks.values() if is_recovery or not x.status.ended}
+        ranks = {x.basics.process: x for x in job.ranks.values() if is_recovery or not x.basics.ended}
         order = Abort((), str(action.action) if is_recovery else "", policy.recovery.grace)
         had_ended = record.ending is None and not job.has_live_ranks()
         ending = _Ending(record.id, job.id, action, order, self._clock() + GIVE_UP_S, ranks, had_ended)
@@ -155,8 +155,8 @@ class Executor:
         known = self._processes_of(ending)
         await asyncio.gather(*(tell(*each) for each in watched_by_agent(known, self._clock()).items()))
         for process in [*known, *ending.remaining.values()]:
-            if process.status.ended:  # its agent may have left with it, as `stallwatch run` does
-                ending.remaining.pop(process.status.process, None)
+            if process.basics.ended:  # its agent may have left with it, as `stallwatch run` does
+                ending.remaining.pop(process.basics.process, None)
         outcome, details = Outcome.DONE, ["Its ranks had already ended."] * ending.had_ended
         if ending.unreported:
             details.append(f"No agent has reported {name_ranks(ending.unreported)}.")
@@ -180,7 +180,7 @@ class Executor:
             for rank in ending.unreported & job.ranks.keys():
                 if job.ranks[rank].started_at < began_at:
                     ending.unreported.remove(rank)
-                    ending.remaining[job.ranks[rank].status.process] = job.ranks[rank]
+                    ending.remaining[job.ranks[rank].basics.process] = job.ranks[rank]
 
     def _processes_of(self, ending: _Ending) -> list[RankProcess]:
         return list(filter(None, map(self._registry.processes.get, ending.remaining)))

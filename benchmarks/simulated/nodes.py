@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from benchmarks.replayed.link import Link
-from benchmarks.replayed.messages import CULPRIT, PER_NODE, Messages, Template, node_name
+from benchmarks.simulated.link import Link
+from benchmarks.simulated.messages import CULPRIT, PER_NODE, Messages, Template, node_name
 from stallwatch.hook.cadence import LOOK_EVERY_S
 from stallwatch.model.cluster import STILL_AFTER_S
 from stallwatch.model.folding import reports_waits_at_once

@@ -1,6 +1,6 @@
 """Records what a real agent with 8 ranks sends to a real coordinator, while job.py runs on the NCCL rig.
 
-    python benchmarks/replayed/record.py
+    python benchmarks/simulated/record.py
 
 The recording is a JSON list of [seconds, phase, command, message]. The last two are protobuf in hex, and a report has
 no command. The agent is asked for as little as in a job of thousands of ranks.
