@@ -19,9 +19,10 @@ from stallwatch.model.cluster import RankIdentity
 from stallwatch.model.evidence import Exit
 from stallwatch.model.heartbeat import Inspection, ToHook
 from stallwatch.model.verdict import Verdict
+from stallwatch.wire import remote
 
 POLICY = Policy(abort=True, recover=True)
-REPORT_EVERY_S = (1.0, 8.0)  # as in the smallest and the largest cluster
+LARGEST_CLUSTER = 16_384  # nodes
 AFTER_END_S = 10.0
 
 
@@ -62,7 +63,9 @@ class Player:
         self._latest: dict[int, Event] = {}
         self._machine = self._verdict = None
         try:
-            await self._play(recording.variation(rng), rng.uniform(*REPORT_EVERY_S))
+            gap_s = remote.report_gap_s(round(LARGEST_CLUSTER ** rng.random()))
+            self._connection.lost_after_s = max(self._connection.lost_after_s, remote.allowed_silence_s(gap_s))
+            await self._play(recording.variation(rng), gap_s + remote.report_every_s(gap_s))
         finally:
             for rank in self._ranks.values():
                 self.agent.ranks.forget(rank)

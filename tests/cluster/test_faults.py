@@ -216,7 +216,8 @@ def test_pacing_never_makes_a_node_look_lost(nodes):
     from stallwatch.coordinator.jobs.attempt import LOST_AFTER_S
 
     gap_s = remote.report_gap_s(nodes)
-    assert gap_s + remote.report_every_s(gap_s) <= LOST_AFTER_S * 2 / 3
+    assert gap_s + remote.report_every_s(gap_s, allows_long_silence=False) <= LOST_AFTER_S * 2 / 3
+    assert gap_s + remote.report_every_s(gap_s) <= remote.allowed_silence_s(gap_s) * 2 / 3
     assert min(nodes, 5000) / gap_s <= 1000
 
 

@@ -12,6 +12,7 @@ from stallwatch.coordinator.evidence import collector
 from stallwatch.coordinator.monitor.machine import SHOW_SUSPECT_AFTER_S
 from stallwatch.model.cluster import ToAgent
 from stallwatch.model.folding import LARGE_JOB
+from stallwatch.model.vocabulary import Presence
 from tests.support.coordinator import coordinator_in, in_loop, until
 from tests.support.simulated_nodes import Job, joined
 
@@ -69,3 +70,20 @@ async def test_a_very_large_job_is_sampled_in_parts_and_profiled_around_its_susp
         chosen = set(monitor.detectors._ranks_to_profile())
         assert {0, suspect} <= chosen < set(range(job.size))
         assert len(chosen.intersection(job.members[-1].ranks)) > 16
+
+
+@pytest.mark.parametrize(("reads_folds", "period_s"), [(True, 20), (False, 8)])
+@in_loop
+async def test_the_nodes_of_a_large_cluster_report_seldom_and_are_not_lost_for_it(
+    tmp_path, monkeypatch, reads_folds, period_s
+):
+    monkeypatch.setattr(rpc.remote, "report_gap_s", lambda nodes: 5.0)
+    monkeypatch.setattr(rpc, "ToAgent", lambda *parts, **named: ToAgent(*parts, **named | {"reads_folds": reads_folds}))
+    job = Job(nodes=1, per_node=2)
+    async with coordinator_in(tmp_path) as rig, joined(*rig.nodes(job)):
+        attempt, link = (await rig.monitor_of(job)).job, job.members[0].link
+        assert link.report_gap_s + link.report_every_s == period_s
+        rank = attempt.ranks[0]
+        for silence_s, presence, reachable in ((29, Presence.WATCHED, 2), (31, Presence.LOST, 0)):
+            now = rank.heard_at + silence_s
+            assert (rank.presence(now), attempt.summary(now).reachable) == (presence, reachable)

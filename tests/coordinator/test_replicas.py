@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stallwatch.coordinator.replicas.detector import ReplicaDetector, Sign
+from stallwatch.coordinator.replicas.weights import WeightComparer
 from stallwatch.hook import checksums, weights
 from stallwatch.model.cluster import RankStatus
 from stallwatch.model.collectives import Call, Entry, Shape
@@ -223,3 +224,14 @@ def test_every_piece_is_checked_whatever_the_stride(megabytes, stride):
     layout = checksums.Layout([torch.empty(megabytes << 18), torch.empty(3)])
     checked = {piece for check in range(megabytes // 4 + 2) for piece in layout.checked_at(check * stride)}
     assert checked == set(range(megabytes + 1))
+
+
+@pytest.mark.parametrize(("ranks", "compared"), [(8, 10), (2000, 1)])
+def test_a_large_job_has_only_one_of_its_waiting_checks_compared(ranks, compared):
+    comparer = WeightComparer()
+    check = WeightCheck(1, 0, parameters=(0,), in_ddp=(True,), rates=(0.1,), weights=(7,), gradients=(9,))
+    for step in range(1, 11):
+        for rank in range(ranks):
+            comparer.add(0.0, rank, replace(check, step=step))
+    assert len(list(comparer.compare(60.0))) == compared
+    assert not comparer.optimizers[1].open_steps

@@ -153,13 +153,13 @@ class _Service(grpc.GenericRpcHandler):
         queries = RelayedQueries(coordinator, self._relay, agent, context.peer(), link.send_when_idle)
         exiting: asyncio.Task[None] | None = None
         try:
-            link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
+            self._pace(agent, link)
             while isinstance(data := await context.read(), bytes):
                 started = time.thread_time()
                 message = codec.decode(FromAgent, data, MAX_AGENT_MESSAGE_PARTS)
                 if message.report:
                     coordinator.on_report(agent, message.report)
-                    link.send_report_gap(remote.report_gap_s(len(coordinator.agents)))
+                    self._pace(agent, link)
                 if message.answer:
                     link.deliver_answer(message.answer.id, versions.from_peer(_unfolded(message.answer), protocol))
                 if message.query:
@@ -174,6 +174,12 @@ class _Service(grpc.GenericRpcHandler):
                 exiting.cancel()
             link.close()
             coordinator.leave(agent)
+
+    def _pace(self, agent: AgentConnection, link: _AgentStream) -> None:
+        gap_s = remote.report_gap_s(len(self._coordinator.agents))
+        # It never shrinks, because a node hears of a shorter gap only after it has begun to wait out the longer one.
+        agent.lost_after_s = max(agent.lost_after_s, remote.allowed_silence_s(gap_s))
+        link.send_report_gap(gap_s)
 
     async def _allow_agent_exit(self, agent: AgentConnection, link: _AgentStream) -> None:
         await self._coordinator.wait_until_not_needed(agent)

@@ -12,7 +12,9 @@ LEAVING_S = 10.0  # the longest that an agent waits for its ended ranks to be di
 
 _REPORTS_PER_S = 1000  # from all nodes together, however often their ranks change state
 _MIN_GAP_S, _MAX_GAP_S = 0.05, 5.0
-_LONGEST_PERIOD_S = 8.0  # well within the silence after which a node is lost
+_GAPS_PER_PERIOD = 10  # from one routine report to the next
+_LONGEST_PERIOD_S = 20.0
+_LONGEST_FIXED_PERIOD_S = 8.0  # for a coordinator that counts a node as lost after 15 s, however many there are
 
 Options = list[tuple[str, int]]
 _KEEPALIVE: Options = [
@@ -52,6 +54,12 @@ def report_gap_s(nodes: int) -> float:
     return min(max(nodes / _REPORTS_PER_S, _MIN_GAP_S), _MAX_GAP_S)
 
 
-def report_every_s(gap_s: float) -> float:
+def report_every_s(gap_s: float, allows_long_silence: bool = True) -> float:
     """How long after the gap a node reports although nothing has changed."""
-    return max(1.0, min(3 * gap_s, _LONGEST_PERIOD_S - gap_s))
+    longest_s = _LONGEST_PERIOD_S if allows_long_silence else _LONGEST_FIXED_PERIOD_S
+    return max(1.0, min(_GAPS_PER_PERIOD * gap_s, longest_s) - gap_s)
+
+
+def allowed_silence_s(gap_s: float) -> float:
+    """How long the coordinator must wait for the next report of a node that it has given this gap."""
+    return 1.5 * (gap_s + report_every_s(gap_s))

@@ -96,7 +96,8 @@ class RemoteUplink:
 
     @property
     def report_every_s(self) -> float:
-        return remote.report_every_s(self.report_gap_s)
+        # A coordinator that reads folds also waits longer for the nodes of a large cluster.
+        return remote.report_every_s(self.report_gap_s, allows_long_silence=self._folder is not None)
 
     async def report(self, report: NodeReport) -> None:
         if self._call and time.monotonic() - self._heard_at > SILENCE_S:

@@ -33,6 +33,7 @@ class AgentConnection:
     name: str  # of its node
     link: AgentLink
     heard_at: float
+    lost_after_s: float = LOST_AFTER_S  # of silence; longer once it has been told to report seldom
     connected: bool = True
     has_left: bool = False  # it has shut down in good order
     missed_last_deadline: bool = False  # if so, later requests do not wait for it
@@ -88,7 +89,7 @@ class RankProcess:
     def presence(self, now: float) -> Presence:
         if self.agent.has_left:
             return Presence.UNWATCHED
-        is_heard = self.agent.connected and (self.basics.ended or now - self.heard_at < LOST_AFTER_S)
+        is_heard = self.agent.connected and (self.basics.ended or now - self.heard_at < self.agent.lost_after_s)
         return Presence.WATCHED if is_heard else Presence.LOST
 
 
@@ -198,7 +199,7 @@ class JobAttempt:
         waiting = ever_told = False
         confirmed_still_s = longest_still_s = 0.0
         nearest = (-1.0, 0.0, 0.0)  # the wait closest to its timeout: the share used, minus the timeout, and its length
-        starting, heard_since = Phase.STARTING, now - LOST_AFTER_S
+        starting = Phase.STARTING
         for count, agent, heard_at, state, numbers, most_still_s, waiting_still_s in self._rows():
             progress += numbers.progress
             failed += state.failed
@@ -208,7 +209,7 @@ class JobAttempt:
             # RankProcess.presence, written out, because this loop runs over the whole job at every tick.
             if agent.has_left:
                 continue
-            if not agent.connected or (heard_at <= heard_since and not state.ended):
+            if not agent.connected or (now - heard_at >= agent.lost_after_s and not state.ended):
                 lost_at = max(lost_at, heard_at)
                 continue
             if state.ended:

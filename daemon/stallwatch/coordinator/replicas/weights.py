@@ -102,11 +102,13 @@ class WeightComparer:
                 if len(known.open_steps) <= MAX_OPEN_STEPS and (step > passed or now - opened_at < SETTLE_S):
                     break
                 del known.open_steps[step]
+                if step and (is_resting or compared > RANKS_COMPARED_PER_S):
+                    continue
                 first = next(iter(checks.values()))
                 checks = {rank: each for rank, each in checks.items() if _has_same_pieces(each, first)}
                 if len(known.ddp_groups) < MAX_OPTIMIZERS:
                     known.ddp_groups.update(each.ddp_ranks for each in checks.values() if each.ddp_ranks)
-                if len(checks) > 1 and not (is_resting and step):
+                if len(checks) > 1:
                     compared += len(checks)
                     yield key, _compare(known, checks)
         if compared > RANKS_COMPARED_PER_S:
