@@ -118,16 +118,19 @@ class Recording:
             for rank, own in self._events.items()
         }
         edges = sorted({run[index].at for own in runs.values() for run in own for index in (0, -1)})
+        stops = []
         for start, end in pairwise(edges):
             around = [run for own in runs.values() for run in own if run[0].at <= start and end <= run[-1].at]
             is_live = all(run[0].heartbeat.phase.is_active or run[0].heartbeat.wait for run in around)
-            if end - start < MIN_WAIT_S or len(around) < len(runs) or not is_live:
-                continue
-            middle = (start + end) / 2
+            if end - start >= MIN_WAIT_S and len(around) == len(runs) and is_live:
+                stops.append(((start + end) / 2, around))
+        for middle, around in stops:
             working = frozenset(run[0].rank for run in around if _works_after(run, middle))
             timeouts = [group.timeout_s for run in around for group in run[0].heartbeat.groups if group.timeout_s]
-            longest_s = MAX_TIMEOUT_SHARE * min(timeouts, default=600.0) if working else MAX_IDLE_S
-            yield Wait(middle, working, longest_s)
+            # One rank may wait through several stops, which then share one timeout.
+            sharing = max(sum(run[0].at < at < run[-1].at for at, _ in stops) for run in around)
+            longest_s = MAX_TIMEOUT_SHARE * min(timeouts, default=600.0) / sharing
+            yield Wait(middle, working, longest_s if working else min(longest_s, MAX_IDLE_S))
 
 
 def _works_after(run: list[Event], at: float) -> bool:

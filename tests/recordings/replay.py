@@ -73,9 +73,8 @@ class Replay:
 
     def evidence(self, settled):
         async def look():
-            return [
-                (await self._inspector.evidence(rank, CollectEvidence((), max_entries=2000)))[0] for rank in self.ranks
-            ]
+            request = CollectEvidence((), max_entries=2000, detail=True)
+            return [(await self._inspector.evidence(rank, request))[0] for rank in self.ranks]
 
         ranks = {each.rank: each for each in asyncio.run(look())}
         return Evidence(len(ranks), ranks, live=True, settled=settled, sources=self.sources)
