@@ -8,6 +8,7 @@ VERSION_TESTS ?= $(addprefix tests/,scenarios hook checks cli cluster service se
 NCCL_TESTS ?=
 # The Python version of the machine that has the GPU.
 GPU_PYTHON ?= 3.12
+BENCHMARKS := verdict_time overhead step_time loaders worker_server analyze cluster compare
 BIN := $(abspath $(VENV))/bin
 # Tests spend much of their time waiting for jobs, so two run at once.
 WORKERS ?= 2
@@ -68,7 +69,7 @@ test-versions: $(VERSIONS:%=.venv-%/.ready) .venv-no-recorder/.ready
 	.venv-no-recorder/bin/pytest tests/scenarios/test_no_recorder.py
 
 bench: setup $(patsubst %,.venv-%/.ready,frameworks nccl nccl2 resiliency)
-	for name in verdict_time overhead loaders worker_server analyze compare; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 	.venv-frameworks/bin/python -m benchmarks.recovery
 
 soak: setup .venv-nccl/.ready .venv-nccl2/.ready

@@ -50,6 +50,12 @@ def test_a_rank_that_is_30_percent_slower_is_named_within_30_seconds(backend, ra
     assert job.detector.suspects.costs[1] == pytest.approx(0.3 / (1.3 + transfer), abs=0.06)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_profiles_grow_with_a_long_step_that_turns_longer(seed):
+    job = SteppingJob(3, seed=seed, step_s=2.0).run(100)
+    assert job.run(30, extra(0.6, when=on(1))).named == [1]
+
+
 @pytest.mark.parametrize("microbatches", [1, 8])
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_slow_stage_among_equal_stages_is_named(stage, microbatches):

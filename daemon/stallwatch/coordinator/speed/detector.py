@@ -71,7 +71,8 @@ class SpeedDetector:
 
     @property
     def profile_s(self) -> float:
-        step_s = self.rate.step_s()
+        # Steps that have just grown longer count at once, or a profile could fall within one and see no progress.
+        step_s = max(self.rate.step_s(), self.rate.step_s(LATEST_S))
         return min(MAX_PROFILE_S, step_s * math.ceil(0.95 * PROFILE_S / step_s)) if step_s > 1e-3 else PROFILE_S
 
     def observe(self, now: float, statuses: Mapping[int, RankStatus]) -> list[str]:
