@@ -207,6 +207,23 @@ def test_an_entry_without_frames_takes_the_nearest_and_says_so():
     assert (culprit.place.line, culprit.approximate) == (5, True)
 
 
+@pytest.mark.parametrize(
+    ("called_on", "waits_on", "lines"),
+    [(7, 99, {(1, 2, 3): 7}), (8, 99, {(1,): 7, (2,): 8, (3,): 99}), (7, 50, {(1, 2): 7, (3,): 50})],
+)
+def test_a_rank_that_sent_no_frames_joins_the_side_of_those_that_are_like_it(called_on, waits_on, lines):
+    four = group(4, "nccl")
+    verdict = diagnose(
+        live(
+            rank(0, four, 1, ["broadcast"]),
+            with_frames(rank(1, four, 1, REDUCE, stack=at(99)), at(5), at(7)),
+            with_frames(rank(2, four, 1, REDUCE, stack=at(99)), at(5), at(called_on)),
+            with_frames(rank(3, four, 1, REDUCE, stack=at(waits_on)), (), ()),
+        )
+    )
+    assert {side.ranks: side.place.line for side in verdict.sides if 0 not in side.ranks} == lines
+
+
 def test_the_point_where_the_ranks_drifted_apart_is_quoted():
     odd = with_frames(rank(0, GPUS, 3, ["broadcast"]), at(1), at(7), at(7), at(8))
     usual = [with_frames(rank(number, GPUS, 3, REDUCE), at(1), at(2), at(2), at(3)) for number in (1, 2)]

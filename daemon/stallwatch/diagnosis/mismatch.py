@@ -77,7 +77,7 @@ def _finding(job: JobView, conflicts: list[_Conflict], proven: bool) -> Finding:
     for index in reversed(order):
         for rank in outliers[index] or (() if decided else conflicts[index].entries):
             culprits[rank] = job.origin(rank, conflicts[index].entries[rank])
-    origins = {rank: job.origin(rank, entry) for rank, entry in main.entries.items()}
+    origins = job.origins(main.entries)
     notes = [
         f"Group {conflicts[i].group.label} also has a mismatch, at collective #{conflicts[i].position:,}."
         for i in order[1:6]

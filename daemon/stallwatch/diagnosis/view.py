@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Entry, Group, GroupState
+from stallwatch.model.collectives import RECV, SEND, UNKNOWN, Call, Entry, Group, GroupState
 from stallwatch.model.evidence import Evidence, Failure, RankEvidence
 from stallwatch.model.frames import Frame, Stack, is_of_python_thread, user_frame
 from stallwatch.model.ranks import name_ranks
@@ -154,6 +154,26 @@ class JobView:
         if (known := self._origins.get(key)) is None:
             known = self._origins[key] = self._find_origin(each, entry), entry  # the entry keeps its id taken
         return known[0]
+
+    def origins(self, entries: Mapping[int, Entry]) -> dict[int, Origin]:
+        """Where each rank called its entry.
+
+        Of a large job only some ranks send frames. The rest take the origin of those that made the same call and are
+        now on the same line, if these agree.
+        """
+        found = {rank: self.origin(rank, entry) for rank, entry in entries.items()}
+        alike: dict[tuple[Call, Frame | None], dict[Frame | None, Stack]] = defaultdict(dict)
+        for rank, entry in entries.items():
+            if place := user_frame(entry.frames):
+                alike[entry.call, user_frame(self.ranks[rank].stack)][place] = entry.frames
+        taken: dict[tuple[int, int], Origin] = {}
+        for rank, entry in entries.items():
+            if (own := found[rank]).approximate and not entry.frames:
+                if (key := (id(entry.call), id(own))) not in taken:
+                    stacks = alike[entry.call, user_frame(self.ranks[rank].stack)].values()
+                    taken[key] = Origin(next(iter(stacks)), approximate=True) if len(stacks) == 1 else own
+                found[rank] = taken[key]
+        return found
 
     def _find_origin(self, each: RankEvidence, entry: Entry) -> Origin:
         if user_frame(entry.frames) or is_of_python_thread(entry.frames):
