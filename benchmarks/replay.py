@@ -52,7 +52,7 @@ def recording(index: int) -> Recording:
 
 
 async def replay(
-    hours: float, seed: int, hours_per_fault: float = HOURS_PER_FAULT, show: Callable[[Result], None] = lambda _: None
+    hours: float, seed: int, hours_per_fault: float = HOURS_PER_FAULT, show: Callable[[object], None] = lambda _: None
 ) -> Result:
     rng, player, result = random.Random(seed), Player(), Result()
     faulty = rng.sample(FAULTY, len(FAULTY))
@@ -72,6 +72,8 @@ async def replay(
                 result.hours += (player.now - started_at) / 3600
                 result.counts += player.counts
                 result.false_alarms += [story] * bool(verdict)
+                if verdict:
+                    show(story)
     return result
 
 

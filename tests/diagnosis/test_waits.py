@@ -84,6 +84,15 @@ def test_ranks_that_wait_for_a_moving_rank_through_others_are_no_hung_part(peer,
     assert (verdict.partial, verdict.proven) == (is_partial, is_partial)
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl", "nccl2"])
+@pytest.mark.parametrize(("still_s", "is_partial"), [(0, False), (300, True)])
+def test_a_collective_that_a_moving_rank_has_just_joined_is_no_hung_part(backend, still_s, is_partial):
+    three = group(3, backend)
+    ranks = [rank(n, three, 1, ["all_reduce"], still_s=300 if n else still_s) for n in range(3)]
+    apart = RankEvidence(3)
+    assert diagnose(live(*ranks, apart, part_still_s=150, part_settled=True)).partial == is_partial
+
+
 def test_the_passing_waits_of_moving_ranks_prove_nothing_because_a_stopped_part_has_settled():
     ranks = in_recv(0, 1, 0), in_recv(1, 0, 0), in_recv(2, 1, 300), in_recv(3, 2, 300)
     assert not diagnose(live(*ranks, settled=False, part_still_s=150, part_settled=True)).proven

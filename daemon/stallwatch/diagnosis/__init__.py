@@ -61,7 +61,10 @@ def _find_partial_hang(job: JobView, graph: WaitGraph) -> Finding | None:
     evidence = job.evidence
     if not evidence.part_still_s:
         return None
-    moving = [rank for rank, each in job.ranks.items() if each.still_s < evidence.part_still_s]
+    moving = {rank for rank, each in job.ranks.items() if each.still_s < evidence.part_still_s}
+    # A moving rank may only just have called the operation in which the others have waited for it.
+    joined = [x for x in graph.operations if not x.late and not moving.isdisjoint(x.participants)]
+    moving.update(rank for operation in joined for rank in operation.waiters)
     part = JobView(replace(evidence, settled=evidence.part_settled))
     if (finding := find_hang(part, WaitGraph(part, left_out=graph.with_waiters(moving)))) is None:
         return None

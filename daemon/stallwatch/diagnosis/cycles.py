@@ -162,7 +162,7 @@ def _is_mistake(job: JobView, graph: WaitGraph, rank: int) -> bool:
     An operation that is called only now and then, such as one for logging, changes the order too.
     """
     operation = next(operation for operation in graph.waits[rank] if operation.late)
-    members = operation.members or (operation.group.members if operation.group else ())
+    members = operation.participants
     absent, present = len(operation.late), len(members) - len(operation.late)
     *past, now = _operations_so_far(job, graph, rank)
     return absent > present or (absent == present and now not in past) or now in _repeating_part(past)

@@ -39,7 +39,7 @@ def find_stuck(job: JobView, graph: WaitGraph, operations: Sequence[Operation]) 
 
 def _pick_culprits(job: JobView, main: Operation, operations: Sequence[Operation]) -> tuple[list[int], str]:
     """The ranks that the strongest sign points to, and a sentence about the sign unless `explain` will add one."""
-    members = {rank for x in operations for rank in (x.members or (x.group.members if x.group else ()))}
+    members = {rank for x in operations for rank in x.participants}
     involved = [job.ranks[rank] for rank in sorted(members) if rank in job.ranks]
     not_started, in_launch = _not_started(job, main), _alone_in_launch(job, main)
     no_watchdog = _if_few([x.rank for x in involved if x.watchdog_silent], len(involved))

@@ -5,7 +5,7 @@ pointed straight at each other, the graph would grow with the square of the job'
 """
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -39,6 +39,10 @@ class Operation:
     is_unseen: bool = False  # the ranks that it needs are unknown, as in a group that reaches outside the job
     is_lock: bool = False  # a file lock, which the late ranks hold
     waiters: list[int] = field(default_factory=list)
+
+    @property
+    def participants(self) -> Collection[int]:
+        return self.members or (self.group.members if self.group else ())
 
     @property
     def what(self) -> str:

@@ -100,7 +100,10 @@ def start_engine(folder, delay_s):
     """A process outside the job. It joins one all_reduce after the delay, and ends when its parent does."""
     command = [sys.executable, __file__, folder, str(delay_s)]
     engine = subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | {"STALLWATCH": "0", "BACKEND": "gloo"})
-    return engine, join_engine_group(0, folder)
+    from stallwatch import pause  # here, because other jobs run where stallwatch is not installed
+
+    with pause("engine start"):  # on a busy machine, its import of torch outlasts a test's stall_after
+        return engine, join_engine_group(0, folder)
 
 
 def run_engine(folder, delay_s):
