@@ -64,18 +64,20 @@ def seconds_to_name(job: SimulatedJob, healthy_s: float) -> float:
 def simulated() -> bool:
     cases = [(2, 0.1, 0.05, 0), (8, 0.1, 0.05, 0), (8, 0.1, 0.25, 0), (8, 5.0, 0.05, 0), (8, 0.1, 0.05, 3600)]
     for ranks, step_s, transfer, healthy_s in cases:
-        jobs = (SimulatedJob(ranks, seed, step_s, transfer=transfer) for seed in range(20 if healthy_s else 100))
+        jobs = (SimulatedJob(ranks, seed, step_s, transfer=transfer, rare=True) for seed in range(20))
         times = [seconds_to_name(job, healthy_s) for job in jobs]
         print(
             f"{ranks} ranks, steps of {step_s} s, {transfer:.0%} more in transfer, slow after {healthy_s} s: median "
             f"{statistics.median(times):.0f} s; {sum(t <= BY_HEARTBEATS_S for t in times)} of {len(times)} in a minute"
         )
     for ranks, step_s, noise, transfer in [(4, 0.3, 0.05, 0.05), (4, 0.385, 0.005, 0.3), (2, 2.0, 0.5, 0.05)]:
-        alarms = sum(bool(SimulatedJob(ranks, seed, step_s, noise, transfer).run(300)) for seed in range(300))
+        alarms = sum(
+            bool(SimulatedJob(ranks, seed, step_s, noise, transfer, rare=True).run(300)) for seed in range(300)
+        )
         print(
             f"{ranks} equal ranks, steps of {step_s} s ± {noise:.1%}, {transfer:.0%} more in transfer: {alarms} of 300"
         )
-    job, finder, spent = SimulatedJob(LARGE_JOB, step_s=0.9, noise=0.02), StragglerFinder(), []
+    job, finder, spent = SimulatedJob(LARGE_JOB, step_s=0.9, noise=0.02, rare=True), StragglerFinder(), []
     while not job.warnings and job.now < GIVE_UP_S:
         job.run(LOOK_S, slow(1, by_s=SLOWER * job.step_s))
         statuses, began = job.statuses(), time.process_time()
