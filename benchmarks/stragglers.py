@@ -68,7 +68,8 @@ def simulated() -> bool:
         times = [seconds_to_name(job, healthy_s) for job in jobs]
         print(
             f"{ranks} ranks, steps of {step_s} s, {transfer:.0%} more in transfer, slow after {healthy_s} s: median "
-            f"{statistics.median(times):.0f} s; {sum(t <= BY_HEARTBEATS_S for t in times)} of {len(times)} in a minute"
+            f"{statistics.median(times):.0f} s, giving up at {GIVE_UP_S} s; "
+            f"{sum(t <= BY_HEARTBEATS_S for t in times)} of {len(times)} in a minute"
         )
     for ranks, step_s, noise, transfer in [(4, 0.3, 0.05, 0.05), (4, 0.385, 0.005, 0.3), (2, 2.0, 0.5, 0.05)]:
         alarms = sum(
@@ -83,7 +84,8 @@ def simulated() -> bool:
         statuses, began = job.statuses(), time.process_time()
         finder.observe(job.now, statuses)
         spent.append(time.process_time() - began)
-    print(f"{LARGE_JOB:,} ranks: named after {job.now:.0f} s; {statistics.fmean(spent) * 1e3:.0f} ms of CPU a look")
+    outcome = f"{'named' if job.warnings else 'not named'} after {job.now:.0f} s"
+    print(f"{LARGE_JOB:,} ranks: {outcome}; {statistics.fmean(spent) * 1e3:.0f} ms of CPU a look")
     return list(finder.current) == [1]
 
 
