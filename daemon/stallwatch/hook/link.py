@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,11 @@ class Link:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[None] | None = None
         self._wake: asyncio.Future[None] | None = None
-        self._requests: list[InspectRank] = []
+        self._requests: deque[InspectRank] = deque(maxlen=8)
         self._measuring: set[asyncio.Task[None]] = set()
         self._measured: list[FromHook] = []  # their answers, until they are sent
-        self._acknowledged = threading.Event()
-        self._connected = False
+        self._may_exit = threading.Event()
+        self._agent_may_answer = True  # until a try has failed: a rank can crash before this thread has connected
         self._protocol = versions.FIRST  # the agent's
         self._stopping = False
         self._printed: list[int] = []  # ids of messages that are in the log, of which the agent has not heard yet
@@ -82,10 +83,13 @@ class Link:
         self._call_from_other_thread(self._wake_up)
 
     def send_exit_report(self, request: InspectRank) -> None:
-        if self._connected:
-            self._acknowledged.clear()
-            self._call_from_other_thread(self._ask, request)
-            self._connected = self._acknowledged.wait(EXIT_REPORT_S)
+        """Waits until the agent has the report, or has turned out to be absent or frozen."""
+        self._may_exit.clear()
+        if self._agent_may_answer:
+            self._requests.append(request)
+            self._call_from_other_thread(self._wake_up)
+            if not self._may_exit.wait(EXIT_REPORT_S):
+                self._agent_may_answer = False
 
     def stop(self) -> None:
         """Ends the thread. If it were inside torch while the interpreter shuts down, the process would abort."""
@@ -101,14 +105,10 @@ class Link:
             self._has_said_unwatched = True
             stderr.say(f"stallwatch: this job is not watched on {socket.gethostname()}: {self._why_unwatched}")
 
-    def _call_from_other_thread(self, callback: Any, *arguments: Any) -> None:
+    def _call_from_other_thread(self, callback: Any) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(callback, *arguments)
-
-    def _ask(self, request: InspectRank) -> None:
-        self._requests = [*self._requests[-7:], request]
-        self._wake_up()
+                self._loop.call_soon_threadsafe(callback)
 
     def _wake_up(self) -> None:
         if self._wake is not None and not self._wake.done():
@@ -141,7 +141,8 @@ class Link:
             except Exception as error:
                 self._why_unwatched = printable(_explain(error, path), 400)
             if hello == self.hello:
-                self._connected = False
+                self._agent_may_answer = False
+                self._may_exit.set()
                 self._unwatched_since = self._unwatched_since or time.monotonic()
                 if time.monotonic() - self._unwatched_since > AGENT_GRACE_S:
                     self._say_unwatched()
@@ -149,7 +150,7 @@ class Link:
 
     async def _exchange_messages(self, stream: Any, hello: Hello) -> None:
         await stream.send_message(codec.encode(FromHook(hello=replace(hello, protocol=versions.PROTOCOL))))
-        self._connected, self._protocol = True, versions.FIRST
+        self._agent_may_answer, self._protocol = True, versions.FIRST
         listener = asyncio.ensure_future(self._listen(stream))
         listener.add_done_callback(lambda _: self._wake_up())
         sent: Heartbeat | None = None
@@ -169,7 +170,7 @@ class Link:
                     message, sent = self._build_message_or_report_failure(None, cadence.note_heartbeat(now), sent)
                 elif self._requests and not (delay_s := self._answer_delay_s(self._requests[0])):
                     message, sent = self._build_message_or_report_failure(
-                        self._requests.pop(0), cadence.timing(now), sent
+                        self._requests.popleft(), cadence.timing(now), sent
                     )
                 else:
                     await self._sleep(min(delay_s, cadence.send_at - now) if self._requests else None)
@@ -256,7 +257,8 @@ class Link:
         self._protocol = message.protocol or self._protocol
         self._cadence.may_be_rare |= message.allows_long_gaps
         if message.inspect:
-            self._ask(message.inspect)
+            self._requests.append(message.inspect)
+            self._wake_up()
         if message.note:
             with problems.reported("handling a message from the agent"):
                 mailbox.deliver(message.note)
@@ -269,7 +271,7 @@ class Link:
             self._measuring.add(task)
             task.add_done_callback(self._measuring.discard)
         if message.heard_last_words:
-            self._acknowledged.set()
+            self._may_exit.set()
 
     async def _measure(self, request: ToHook) -> None:
         measurements = self._observer.measurements
