@@ -30,6 +30,13 @@ while True:
 """
 
 
+def send_to_each(processes, number, matches=lambda process: True):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # the agent's helpers come and go
+            if matches(process):
+                process.send_signal(number)
+
+
 class Job:
     """The reporter under `run`, in a process group of their own."""
 
@@ -44,18 +51,14 @@ class Job:
         os.killpg(self.run.pid, number)
 
     def to_all(self, number):
-        for process in (self.run, *self.run.children(recursive=True)):
-            process.send_signal(number)
+        send_to_each([self.run, *self.run.children(recursive=True)], number)
 
     def to_all_backwards(self, number):
-        for process in (*reversed(self.run.children(recursive=True)), self.run):
-            process.send_signal(number)
+        send_to_each([*reversed(self.run.children(recursive=True)), self.run], number)
 
     def by_command_line(self, number):
         """As `pkill -f` does."""
-        for process in (self.run, *self.run.children(recursive=True)):
-            if REPORTER in process.cmdline():
-                process.send_signal(number)
+        send_to_each([self.run, *self.run.children(recursive=True)], number, lambda x: REPORTER in x.cmdline())
 
     def received(self):
         """The signals since the last call. The mark is passed on after any signal that was sent before it."""
