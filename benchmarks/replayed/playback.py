@@ -64,7 +64,7 @@ class Player:
         self._machine = self._verdict = None
         try:
             gap_s = remote.report_gap_s(round(LARGEST_CLUSTER ** rng.random()))
-            self._connection.lost_after_s = max(self._connection.lost_after_s, remote.allowed_silence_s(gap_s))
+            self._connection.allow_silence(remote.allowed_silence_s(gap_s))
             await self._play(recording.variation(rng), gap_s + remote.report_every_s(gap_s))
         finally:
             for rank in self._ranks.values():

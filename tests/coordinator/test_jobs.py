@@ -99,3 +99,11 @@ def test_a_scrape_reuses_the_summary_of_a_large_job_but_not_for_long():
         jobs.update(node, RankStatus(str(rank), RankIdentity("id", "job", rank, 2000)))
     summary = jobs.newest("id").summary(NOW)
     assert [jobs.newest("id").recent_summary(NOW + age_s) is summary for age_s in (1, 3)] == [True, False]
+
+
+def test_the_time_between_two_reports_does_not_count_as_idle():
+    jobs, node = registry(), AgentConnection("node", None, NOW)
+    for rank, idle_s in enumerate((4, 9)):
+        jobs.update(node, RankStatus(str(rank), RankIdentity("id", "job", rank, 2), still_s=9, idle_s=idle_s))
+    summary = jobs.newest("id").summary(NOW + 10)
+    assert (summary.still_s, summary.idle_s) == (19, 4)

@@ -177,8 +177,7 @@ class _Service(grpc.GenericRpcHandler):
 
     def _pace(self, agent: AgentConnection, link: _AgentStream) -> None:
         gap_s = remote.report_gap_s(len(self._coordinator.agents))
-        # It never shrinks, because a node hears of a shorter gap only after it has begun to wait out the longer one.
-        agent.lost_after_s = max(agent.lost_after_s, remote.allowed_silence_s(gap_s))
+        agent.allow_silence(remote.allowed_silence_s(gap_s))
         link.send_report_gap(gap_s)
 
     async def _allow_agent_exit(self, agent: AgentConnection, link: _AgentStream) -> None:

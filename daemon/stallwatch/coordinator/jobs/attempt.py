@@ -42,6 +42,10 @@ class AgentConnection:
     processes: dict[str, "RankProcess"] = field(default_factory=dict)
     folds: dict[tuple[str, ...], "Fold"] = field(default_factory=dict)  # by their processes
 
+    def allow_silence(self, seconds: float) -> None:
+        """It never shrinks, because a node hears of a shorter gap only after it has begun to wait out a longer one."""
+        self.lost_after_s = max(self.lost_after_s, seconds)
+
 
 @dataclass(eq=False, slots=True)
 class Fold:
@@ -195,7 +199,8 @@ class JobAttempt:
 
     def summary(self, now: float) -> JobSummary:
         live = reachable = failed = stopped = silent = progress = joined = told = 0
-        moved_at = worked_at = lost_at = -math.inf
+        moved_at = lost_at = -math.inf
+        idle_s = math.inf  # as reported, because a rank may have worked since
         waiting = ever_told = False
         confirmed_still_s = longest_still_s = 0.0
         nearest = (-1.0, 0.0, 0.0)  # the wait closest to its timeout: the share used, minus the timeout, and its length
@@ -220,8 +225,8 @@ class JobAttempt:
             told += state.told_to_end
             if (at := heard_at - numbers.still_s) > moved_at:
                 moved_at = at
-            if (at := heard_at - numbers.idle_s) > worked_at:
-                worked_at = at
+            if numbers.idle_s < idle_s:
+                idle_s = numbers.idle_s
             if most_still_s >= STILL_AFTER_S:
                 confirmed_still_s = max(confirmed_still_s, most_still_s + now - heard_at)
             if numbers.waiting:
@@ -243,7 +248,7 @@ class JobAttempt:
             progress=progress,
             progress_of=self._progress_of,
             still_s=still_s,
-            idle_s=min(now - worked_at, still_s),
+            idle_s=min(idle_s, still_s),
             waiting=waiting,
             longest_still_s=longest_still_s,
             waited_s=nearest[2],
