@@ -37,12 +37,13 @@ class Result:
     counts: Counter[str] = field(default_factory=Counter)
     false_alarms: list[str] = field(default_factory=list)
     faults: int = 0
-    right_causes: int = 0
+    wrong_causes: list[str] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         healthy = f"{self.hours:.1f} healthy job-hours: {len(self.false_alarms)} incidents"
-        found = f"{self.faults - len(self.missed)} incidents, {self.right_causes} with the right cause"
+        incidents = self.faults - len(self.missed)
+        found = f"{incidents} incidents, {incidents - len(self.wrong_causes)} with the right cause"
         return f"{healthy}. {self.faults} faulty jobs: {found}."
 
 
@@ -65,7 +66,7 @@ async def replay(
             story = f"{job.name}, variation {own_seed}: {verdict.summary if verdict else 'no incident'}"
             if is_faulty:
                 result.faults += 1
-                result.right_causes += verdict is not None and verdict.cause == job.scenario.cause
+                result.wrong_causes += [story] * bool(verdict and verdict.cause != job.scenario.cause)
                 result.missed += [story] * (verdict is None)
                 show(result)
             else:
@@ -86,7 +87,7 @@ def main() -> bool:
     print(f"{len(HEALTHY)} healthy recordings, seed {options.seed}, {(time.monotonic() - started) / 60:.1f} min")
     for name, count in sorted(result.counts.items()):
         print(f"{count:10,} {name}")
-    print(*result.false_alarms, *result.missed, result, sep="\n")
+    print(*result.false_alarms, *result.missed, *result.wrong_causes, result, sep="\n")
     return not (result.false_alarms or result.missed)
 
 

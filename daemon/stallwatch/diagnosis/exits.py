@@ -86,7 +86,7 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
 
     def has_left_work_open(rank: int) -> bool:
         """Python runs ahead of the GPU, so a rank can die after calling a collective that its GPU has yet to run."""
-        parties = (x.members or x.group.members for x in graph.operations if x.group and not x.group.on_host)
+        parties = (x.participants for x in graph.operations if x.group and not x.group.on_host)
         return job.evidence.settled and any(rank in members for members in parties)
 
     def is_needed(rank: int) -> bool:
