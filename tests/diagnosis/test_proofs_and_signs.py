@@ -99,6 +99,16 @@ def test_late_ranks_that_all_sit_in_unrecorded_communication_are_not_accused(sta
     assert (verdict.undecided, "PyTorch does not record" in verdict.summary) == (undecided, undecided)
 
 
+@pytest.mark.parametrize(
+    ("facts", "undecided"),
+    [({}, True), ({"gil_held": True}, False), ({"stopped": True}, False), ({"current": True, "issued": 5}, False)],
+)
+def test_a_rank_is_not_accused_only_because_its_entries_could_not_be_read(facts, undecided):
+    verdict = diagnose(live(waiting(0), waiting(1), rank(2, GPUS, **{"current": False, "stack": at(5), **facts})))
+    assert (verdict.cause, verdict.culprit_ranks, verdict.undecided) == ("stalled", (2,), undecided)
+    assert ("could not be read" in verdict.summary, "has not called" in verdict.summary) == (undecided, not undecided)
+
+
 def in_two_groups(number, order):
     """Each letter is an all_reduce: `w` in a group of ranks 0-1, and `s` in another of the same. The last is open."""
     groups, call = (group(2, "nccl"), group(2, "nccl", "1")), rank(0, GPUS, 1).entries[0].call

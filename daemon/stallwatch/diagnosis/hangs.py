@@ -16,7 +16,7 @@ from stallwatch.diagnosis.stuck import find_stuck
 from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.waits import OPPOSITE, Operation, WaitGraph
 from stallwatch.diagnosis.wording import agree, ranks_are, ranks_have
-from stallwatch.model.collectives import NEEDS_EVERYONE
+from stallwatch.model.collectives import NEEDS_EVERYONE, UNKNOWN
 from stallwatch.model.frames import user_frame
 from stallwatch.model.ranks import name_ranks
 from stallwatch.model.text import sentence
@@ -204,6 +204,12 @@ def _late_finding(job: JobView, graph: WaitGraph, late: list[int]) -> Finding:
             f"{waiting} All the ranks that stallwatch can see are waiting. It cannot see {name_ranks(late)}: "
             f"stallwatch is not loaded there, or the agent on {agree(late, 'its node', 'their nodes')} does not answer."
         )
+    elif all(_is_unread(job, rank, main) for rank in watched):
+        is_in_doubt = True
+        summary = (
+            f"{waiting} The Flight Recorder of {name_ranks(watched)} could not be read, so "
+            f"{agree(watched, 'it', 'they')} may be late, or waiting too."
+        )
     else:
         summary = _who_waits_for_whom(job, main, waiters, named)
         if is_in_doubt:
@@ -237,7 +243,18 @@ def _what_it_owes(job: JobView, graph: WaitGraph, rank: int, main: Operation) ->
     awaited = graph.awaited.get(rank, ())
     if awaited and main not in awaited:
         return f"holds up {_waiting_for(graph, [rank])[0].what}"
+    if _is_unread(job, rank, main):
+        return "may or may not have called it"
     return "has called it, but its GPU has not reached it" if _has_queued(job, rank, main) else "has not called it"
+
+
+def _is_unread(job: JobView, rank: int, operation: Operation) -> bool:
+    """Whether a running rank counts as late only because its entries are missing, as when its dump is too large."""
+    history = job.histories_of.get(rank, {}).get(operation.group) if operation.group else None
+    if history is None or history.issued != UNKNOWN or job.is_known(rank) or not job.evidence.live:
+        return False
+    each = job.ranks[rank]
+    return not (each.exit or each.failure or each.gil_held or faults_of(each) or is_busy_on_host(each))
 
 
 def _lost_nodes(job: JobView, lost: list[int]) -> str:
