@@ -1,7 +1,7 @@
 """What is called proven, and which signs single out a rank on NCCL. Each rule stands beside a case that lacks it."""
 
 from dataclasses import replace
-from signal import SIGABRT, SIGKILL
+from signal import SIGABRT, SIGKILL, SIGTERM
 
 import pytest
 
@@ -107,6 +107,14 @@ def test_a_rank_is_not_accused_only_because_its_entries_could_not_be_read(facts,
     verdict = diagnose(live(waiting(0), waiting(1), rank(2, GPUS, **{"current": False, "stack": at(5), **facts})))
     assert (verdict.cause, verdict.culprit_ranks, verdict.undecided) == ("stalled", (2,), undecided)
     assert ("could not be read" in verdict.summary, "has not called" in verdict.summary) == (undecided, not undecided)
+
+
+@pytest.mark.parametrize(("done", "line"), [(False, 46), (True, 16)])
+def test_an_aborted_rank_is_shown_at_its_unfinished_call_and_not_at_an_older_line(done, line):
+    aborted = rank(0, TWO, 1, exit=Exit(-1, SIGABRT, 0.1), stack=at(16), current=False)
+    aborted = replace(aborted, entries=(aborted.entries[0]._replace(done=done, frames=at(46)),))
+    verdict = diagnose(live(aborted, rank(1, TWO, exit=Exit(-1, SIGTERM), told_to_end=True, current=False)))
+    assert (verdict.cause, [(x.rank, x.place.line) for x in verdict.culprits]) == ("exited", [(0, line)])
 
 
 def in_two_groups(number, order):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.scenarios.harness import JOBS, run, torchrun
+from tests.scenarios.harness import JOBS, STANDALONE, run, torchrun
 
 # For each bug: the text that it is put in front of, its lines, the culprit, and the line to quote.
 BUGS = {
@@ -35,7 +35,9 @@ def test_the_line_to_fix_is_quoted(tmp_path, name):
     start = source[: source.index(bug)].count("\n")
     number = [each.strip() for each in source.splitlines()].index(line, start - 1) + 1
 
-    watcher = run(tmp_path, torchrun(script, ranks=2), "--stall-after", "5", "--on-incident", "abort")
+    # If gloo aborts one rank, torchrun must leave the other the moment that it takes to read its entries.
+    command = torchrun(script, ranks=2, options=(*STANDALONE, "--monitor-interval", "3"))
+    watcher = run(tmp_path, command, "--stall-after", "5", "--on-incident", "abort")
     [incident] = watcher.incidents()
     assert [each["rank"] for each in incident["culprits"]] == [culprit], watcher.stderr
     assert re.search(rf"train\.py:{number} +{re.escape(line)}", watcher.stderr), watcher.stderr

@@ -188,7 +188,8 @@ def _last_seen(rank: RankEvidence) -> Origin:
         return Origin(rank.failure.frames)
     if len(rank.stack) > 1 and not was_killed(rank):
         return Origin(rank.stack)
-    issued_last = rank.entries[-1].frames if rank.entries and not was_killed(rank) else ()
+    # A killed rank's finished entries may be old. An unfinished one is newer than the line in its last heartbeat.
+    issued_last = rank.entries[-1].frames if rank.entries and not (was_killed(rank) and rank.entries[-1].done) else ()
     return Origin(issued_last or rank.stack, approximate=True)
 
 
