@@ -109,11 +109,14 @@ def test_a_rank_is_not_accused_only_because_its_entries_could_not_be_read(facts,
     assert ("could not be read" in verdict.summary, "has not called" in verdict.summary) == (undecided, not undecided)
 
 
-@pytest.mark.parametrize(("done", "line"), [(False, 46), (True, 16)])
-def test_an_aborted_rank_is_shown_at_its_unfinished_call_and_not_at_an_older_line(done, line):
-    aborted = rank(0, TWO, 1, exit=Exit(-1, SIGABRT, 0.1), stack=at(16), current=False)
+@pytest.mark.parametrize(
+    ("world", "signal", "done", "line"),
+    [(TWO, SIGABRT, False, 46), (TWO, SIGABRT, True, 16), (TWO, SIGKILL, False, 16), (GPUS, SIGABRT, False, 16)],
+)
+def test_only_a_rank_that_gloo_aborted_is_shown_at_its_unfinished_call(world, signal, done, line):
+    aborted = rank(0, world, 1, exit=Exit(-1, signal, 0.1), stack=at(16), current=False)
     aborted = replace(aborted, entries=(aborted.entries[0]._replace(done=done, frames=at(46)),))
-    verdict = diagnose(live(aborted, rank(1, TWO, exit=Exit(-1, SIGTERM), told_to_end=True, current=False)))
+    verdict = diagnose(live(aborted, rank(1, world, exit=Exit(-1, SIGTERM), told_to_end=True, current=False)))
     assert (verdict.cause, [(x.rank, x.place.line) for x in verdict.culprits]) == ("exited", [(0, line)])
 
 

@@ -188,9 +188,15 @@ def _last_seen(rank: RankEvidence) -> Origin:
         return Origin(rank.failure.frames)
     if len(rank.stack) > 1 and not was_killed(rank):
         return Origin(rank.stack)
-    # A killed rank's finished entries may be old. An unfinished one is newer than the line in its last heartbeat.
-    issued_last = rank.entries[-1].frames if rank.entries and not (was_killed(rank) and rank.entries[-1].done) else ()
+    issued_last = rank.entries[-1].frames if rank.entries and (not was_killed(rank) or _aborted_in_call(rank)) else ()
     return Origin(issued_last or rank.stack, approximate=True)
+
+
+def _aborted_in_call(rank: RankEvidence) -> bool:
+    """Whether gloo aborted the rank in its last entry. The line in its last heartbeat may be older than that."""
+    last = rank.entries[-1]
+    is_open_on_host = not last.done and rank.groups[last.group].group.on_host
+    return is_open_on_host and rank.exit is not None and rank.exit.signal == signal.SIGABRT
 
 
 def _how(rank: RankEvidence) -> str:
