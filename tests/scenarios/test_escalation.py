@@ -57,16 +57,14 @@ def test_a_working_rank_is_warned_of_at_half_the_timeout_and_reported_before_it(
 
 
 def test_a_job_that_is_quiet_everywhere_gets_a_warning_and_survives_a_dump(tmp_path):
-    with start_run(tmp_path, torchrun("faults.py", "all_quiet", tmp_path), "--stall-after", "2") as watcher:
+    # An idle job gets an incident after four times this threshold, so the commands below have over 20 s.
+    with start_run(tmp_path, torchrun("faults.py", "all_quiet", tmp_path), "--stall-after", "8") as watcher:
         watcher.until(lambda: any("in wait_for" in x["message"] for x in watcher.warnings("no_progress")))
         assert [x["world_size"] for x in json.loads(cli("status", "--json", "--http", watcher.http))["jobs"]] == [2]
         assert "dumps from 2 of 2 ranks" in cli("dump", "faults", "--http", watcher.http)
         (tmp_path / "go").touch()
         assert watcher.wait() == 0
-    # On a slow machine the commands above last until the idle job has an incident. The warning comes first.
-    for incident in watcher.incidents():
-        assert "none is waiting in one" in incident["summary"]
-        assert watcher.warnings("no_progress")[0]["time"] < incident["detected_at"]
+    assert not watcher.incidents()
 
 
 def test_abort_leads_to_a_restart_with_clean_state(tmp_path):
