@@ -35,7 +35,7 @@ def test_the_line_to_fix_is_quoted(tmp_path, name):
     start = source[: source.index(bug)].count("\n")
     number = [each.strip() for each in source.splitlines()].index(line, start - 1) + 1
 
-    # If gloo aborts one rank, torchrun must leave the other the moment that it takes to read its entries.
+    # If gloo aborts one rank, torchrun must not kill the other before its entries have been read.
     command = torchrun(script, ranks=2, options=(*STANDALONE, "--monitor-interval", "3"))
     watcher = run(tmp_path, command, "--stall-after", "5", "--on-incident", "abort")
     [incident] = watcher.incidents()

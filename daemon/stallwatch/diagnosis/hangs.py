@@ -13,7 +13,7 @@ from stallwatch.diagnosis.graph import sink_components
 from stallwatch.diagnosis.group_calls import blame_group_call
 from stallwatch.diagnosis.outside import blame_lock_holder
 from stallwatch.diagnosis.stuck import find_stuck
-from stallwatch.diagnosis.view import Finding, JobView, Origin, fold_sides, outvoted
+from stallwatch.diagnosis.view import Finding, History, JobView, Origin, fold_sides, outvoted
 from stallwatch.diagnosis.waits import OPPOSITE, Operation, WaitGraph
 from stallwatch.diagnosis.wording import agree, ranks_are, ranks_have
 from stallwatch.model.collectives import NEEDS_EVERYONE, UNKNOWN
@@ -250,7 +250,7 @@ def _what_it_owes(job: JobView, graph: WaitGraph, rank: int, main: Operation) ->
 
 def _is_unread(job: JobView, rank: int, operation: Operation) -> bool:
     """Whether a running rank counts as late only because its entries are missing, as when its dump is too large."""
-    history = job.histories_of.get(rank, {}).get(operation.group) if operation.group else None
+    history = _history_in(job, rank, operation)
     if history is None or history.issued != UNKNOWN or job.is_known(rank) or not job.evidence.live:
         return False
     each = job.ranks[rank]
@@ -283,8 +283,13 @@ def _who_waits_for_whom(job: JobView, main: Operation, waiters: list[int], culpr
 
 def _has_queued(job: JobView, rank: int, operation: Operation) -> bool:
     """Whether a late rank has called the collective after all, and only its GPU has not reached it."""
-    history = job.histories_of.get(rank, {}).get(operation.group) if operation.group else None
+    history = _history_in(job, rank, operation)
     return history is not None and 0 < operation.position <= history.issued
+
+
+def _history_in(job: JobView, rank: int, operation: Operation) -> History | None:
+    """What the rank has called in the operation's group."""
+    return job.histories_of.get(rank, {}).get(operation.group) if operation.group else None
 
 
 def _frozen_finding(job: JobView, graph: WaitGraph, frozen: set[int], late: list[int]) -> Finding:

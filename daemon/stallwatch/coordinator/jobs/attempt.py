@@ -43,7 +43,7 @@ class AgentConnection:
     folds: dict[tuple[str, ...], "Fold"] = field(default_factory=dict)  # by their processes
 
     def allow_silence(self, seconds: float) -> None:
-        """It never shrinks, because a node hears of a shorter gap only after it has begun to wait out a longer one."""
+        """Raises `lost_after_s`. It is never lowered, because the node may still be using its earlier, longer gap."""
         self.lost_after_s = max(self.lost_after_s, seconds)
 
 

@@ -23,7 +23,7 @@ class JobSummary:
     progress_of: Callable[[int], int | None] = field(default=_unknown, compare=False)  # the same, for one rank
 
     still_s: float = 0.0  # since any rank made progress
-    idle_s: float = 0.0  # for which every rank is known to have shown no sign of work
+    idle_s: float = 0.0  # since any rank showed a sign of work, as of the latest reports
     waiting: bool = False  # some rank has an unfinished operation
     longest_still_s: float = 0.0  # of those ranks, the longest that one has made no progress
     waited_s: float = 0.0  # with timeout_s: the wait that is closest to its timeout
