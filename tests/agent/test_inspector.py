@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import pickle
+from dataclasses import replace
 from signal import SIGTERM
 from types import SimpleNamespace
 
@@ -10,7 +11,8 @@ from stallwatch.agent.inspection.evidence import Findings, RankAccess, assemble,
 from stallwatch.agent.inspection.inspector import Inspector
 from stallwatch.agent.ranks.state import Rank
 from stallwatch.model.cluster import CollectEvidence, RankIdentity
-from stallwatch.model.evidence import Exit
+from stallwatch.model.evidence import Exit, Source
+from stallwatch.model.frames import Frame
 from stallwatch.model.heartbeat import Heartbeat, Inspection, RawDump, SequenceCounter
 from stallwatch.model.vocabulary import Phase
 from tests.support.coordinator import in_loop
@@ -70,6 +72,44 @@ async def test_the_dump_taken_when_a_peer_crashed_outlasts_an_inspection_that_ma
         await inspector.evidence(rank, CollectEvidence(()))
         rank.on_exit(Exit(-1, SIGTERM), ends_at)
         assert (await inspector.dump(rank, force=True)).problem == problem
+
+
+PLACE, SCRIPT = Frame("/job/train.py", 2, "<module>"), Source("/job/train.py", "if done:\n    exit()\n")
+
+
+@in_loop
+async def test_an_exit_report_outlasts_a_later_answer():
+    rank = rank_on_nccl(SimpleNamespace(now=0))
+    rank.on_inspection(Inspection(0, heartbeat_at(4), stack=(PLACE,), sources=(SCRIPT,)))
+    rank.on_inspection(Inspection(1, heartbeat_at(4), stack=(Frame("/lib/python3/threading.py", 9, "_shutdown"),)))
+    rank.on_exit(Exit(0, 0), 0)
+    async with closing(Inspector("node", lambda: 0)) as inspector:
+        evidence, sources = await inspector.evidence(rank, CollectEvidence((), detail=True))
+    assert (evidence.stack, sources) == ((PLACE,), (SCRIPT,))
+
+
+@in_loop
+async def test_a_rank_whose_peer_crashed_leaves_its_frames_and_source_when_the_launcher_ends_it():
+    clock = SimpleNamespace(now=0)
+    rank, issued = rank_on_nccl(clock), itertools.count(4)
+
+    def answer(message):
+        request, heartbeat = message.inspect, replace(heartbeat_at(next(issued)), place=PLACE)
+        sources = (SCRIPT,) if SCRIPT.file in request.source_files else ()
+        rank.on_inspection(Inspection(request.id, heartbeat, dumps=(DUMP,), has_frames=request.frames, sources=sources))
+
+    rank.send = answer
+    rank.on_heartbeat(replace(heartbeat_at(3), place=PLACE))
+    async with closing(Inspector("node", lambda: clock.now)) as inspector:
+        await inspector.preserve(rank)
+        await inspector.evidence(rank, CollectEvidence(()))
+        assert rank.reading.has_frames
+        clock.now = 60  # a rank that carries on is read cheaply again
+        rank.on_heartbeat(heartbeat_at(next(issued)))
+        await inspector.evidence(rank, CollectEvidence(()))
+        assert not rank.reading.has_frames
+        rank.on_exit(Exit(-1, SIGTERM), 60)
+        assert (await inspector.evidence(rank, CollectEvidence((), detail=True)))[1] == (SCRIPT,)
 
 
 @pytest.mark.parametrize("answers", [True, False])

@@ -50,6 +50,7 @@ async def started_link(inspect=lambda request: Inspection(request.id, Heartbeat(
         look=lambda now: False,
         news=tuple,
         has_stuck_work=False,
+        seconds_until_readable=float,
         measurements=SimpleNamespace(take_checks=tuple),
     )
     link = Link(observer, Hello(os.getpid(), 0, 2, "job", "here", "1"))
@@ -105,6 +106,21 @@ async def test_a_rank_that_crashes_before_it_has_connected_still_sends_its_exit_
     async with listening_agent(monkeypatch, acknowledge) as received, started_link() as link:
         await asyncio.to_thread(link.send_exit_report, InspectRank(entries=True))
         assert [message.inspection.is_exit_report for message in received if message.inspection] == [True]
+
+
+@in_loop
+async def test_entries_that_are_asked_for_after_the_exit_report_have_frames_as_it_did(monkeypatch):
+    def ask_cheaply(received):
+        is_report = received[-1].inspection and received[-1].inspection.is_exit_report
+        return ToHook(inspect=InspectRank(id=1, entries=True), heard_last_words=True) if is_report else None
+
+    def inspect(request):
+        return Inspection(request.id, Heartbeat(), has_frames=request.frames)
+
+    async with listening_agent(monkeypatch, ask_cheaply) as received, started_link(inspect) as link:
+        await asyncio.to_thread(link.send_exit_report, InspectRank(entries=True, frames=True))
+        answer = await until(lambda: next((x.inspection for x in received if x.inspection and x.inspection.id), None))
+    assert answer.has_frames
 
 
 @in_loop

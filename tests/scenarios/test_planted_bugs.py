@@ -1,10 +1,11 @@
 """The bugs that newcomers write, planted in a healthy script. The terminal must quote the line to fix."""
 
 import re
+import sys
 
 import pytest
 
-from tests.scenarios.harness import JOBS, STANDALONE, run, torchrun
+from tests.scenarios.harness import JOBS, environment, free_port, run
 
 # For each bug: the text that it is put in front of, its lines, the culprit, and the line to quote.
 BUGS = {
@@ -35,9 +36,10 @@ def test_the_line_to_fix_is_quoted(tmp_path, name):
     start = source[: source.index(bug)].count("\n")
     number = [each.strip() for each in source.splitlines()].index(line, start - 1) + 1
 
-    # If gloo aborts one rank, torchrun must not kill the other before its entries have been read.
-    command = torchrun(script, ranks=2, options=(*STANDALONE, "--monitor-interval", "3"))
-    watcher = run(tmp_path, command, "--stall-after", "5", "--on-incident", "abort")
+    # Gloo may abort one rank, and torchrun could then kill the other before it is read. Like srun, the shell does not.
+    command = ["sh", "-c", 'RANK=0 "$@" & RANK=1 "$@"; wait', "sh", sys.executable, script]
+    env = environment(WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    watcher = run(tmp_path, command, "--stall-after", "5", "--on-incident", "abort", env=env)
     [incident] = watcher.incidents()
     assert [each["rank"] for each in incident["culprits"]] == [culprit], watcher.stderr
     assert re.search(rf"train\.py:{number} +{re.escape(line)}", watcher.stderr), watcher.stderr

@@ -59,7 +59,7 @@ class Link:
         self._may_exit = threading.Event()
         self._agent_may_answer = True  # until a try has failed: a rank can crash before this thread has connected
         self._protocol = versions.FIRST  # the agent's
-        self._stopping = False
+        self._is_exiting = self._stopping = False
         self._printed: list[int] = []  # ids of messages that are in the log, of which the agent has not heard yet
         self._unwatched_since: float | None = time.monotonic()
         self._ras_query: asyncio.Task[RasStatus] | None = None
@@ -85,6 +85,7 @@ class Link:
     def send_exit_report(self, request: InspectRank) -> None:
         """Waits until the agent has the report, or has turned out to be absent or frozen."""
         self._may_exit.clear()
+        self._is_exiting = True
         if self._agent_may_answer:
             self._requests.append(request)
             self._call_from_other_thread(self._wake_up)
@@ -232,7 +233,8 @@ class Link:
         self, request: InspectRank | None, timing: Timing, sent: Heartbeat | None
     ) -> tuple[bytes, Heartbeat]:
         if request is not None:
-            inspection = self._observer.inspect(request, timing)
+            # The agent keeps a rank's newest dump, so one that follows the exit report must not have less in it.
+            inspection = self._observer.inspect(replace(request, frames=request.frames or self._is_exiting), timing)
             return self._encode(FromHook(inspection=inspection, notes=mailbox.take())), inspection.heartbeat
         beat = to_send = self._observer.heartbeat(timing)
         # The first heartbeat on a stream always has the groups, as the agent may remember those of an earlier one.

@@ -30,7 +30,7 @@ from stallwatch.hook.threads import ThreadFinder, Training
 from stallwatch.hook.waits import WaitReader, is_at_device_sync, may_block_on_device
 from stallwatch.model.blockers import Blocker
 from stallwatch.model.collectives import Group, shared_numbers
-from stallwatch.model.evidence import Failure, LoopCounter, Source, Wait
+from stallwatch.model.evidence import MAX_SOURCES, Failure, LoopCounter, Source, Wait
 from stallwatch.model.frames import Stack, is_user_file
 from stallwatch.model.heartbeat import (
     Calls,
@@ -47,7 +47,6 @@ from stallwatch.model.vocabulary import Phase, TimeUse, WaitKind
 GPU_EVERY_S = 5.0
 WATCHDOG_POLLS, WATCHDOG_POLL_S = 15, 0.02  # legacy NCCL's watchdog polls every 0.1 s
 MAX_SOURCE_BYTES = 512 << 10
-MAX_SOURCES = 16
 MAX_DUMP_BYTES = 12 << 20
 NOT_READ = "not read, because reading a moving job on this backend can harm it"
 

@@ -11,6 +11,7 @@ from stallwatch.model.job_log import JobLog
 from stallwatch.model.vocabulary import Phase, Presence, WaitKind
 
 MAX_LOOP_COUNTERS = 8
+MAX_SOURCES = 16  # source files of one rank
 
 
 @dataclass(frozen=True, slots=True)

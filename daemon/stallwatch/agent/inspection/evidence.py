@@ -154,7 +154,7 @@ def _valid_inspection(rank: Rank, findings: Findings) -> Inspection | None:
         return rank.inspection
     # An exit report stays valid, unless the process lives on and py-spy shows where it is now.
     is_outdated = findings.access.is_unresponsive and findings.pyspy_stack is not None
-    return rank.inspection if rank.has_exit_report and not is_outdated else None
+    return None if is_outdated else rank.exit_report
 
 
 def _stack(rank: Rank, findings: Findings, inspection: Inspection | None) -> Stack:

@@ -129,9 +129,11 @@ class Inspector:
             return RankStack(number, found.frames if found else (), note=note)
 
     async def preserve(self, rank: Rank) -> None:
-        """Takes the dumps of a rank whose job has crashed, before the launcher ends it."""
-        if answer := await rank.ask(InspectRank(entries=True, frames=True, force=True), ANSWER_S):
-            self._cache(rank).preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
+        """Takes the dumps and the current source file of a rank whose job has crashed, before the launcher ends it."""
+        cache, files = self._cache(rank), (rank.last_place.file,) if rank.last_place else ()
+        cache.may_end_until = self._clock() + JUST_BEFORE_END_S
+        if answer := await rank.ask(InspectRank(entries=True, frames=True, force=True, source_files=files), ANSWER_S):
+            cache.preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
 
     def pyspy_stack(self, rank: Rank) -> PySpyStack | None:
         """The last stack that py-spy read, unless the rank has made progress since."""
@@ -169,6 +171,7 @@ class Inspector:
     async def _refresh(self, rank: Rank, frames: bool, force: bool, reread: bool = False) -> tuple[bool, list[str]]:
         """Brings the rank's stack and reading up to date. Returns whether its hook answered, and the gaps."""
         cache = self._cache(rank)
+        frames = frames or self._clock() < cache.may_end_until  # this reading may be its last
 
         def can_reuse_reading() -> bool:
             reading = cache.reading
@@ -302,9 +305,8 @@ class Inspector:
             *(thread.frames for thread in evidence.threads),
         ]
         files = tuple(dict.fromkeys(frame.file for stack in stacks for frame in stack if is_user_file(frame.file)))
-        known = rank.inspection.sources if rank.inspection else ()
         answer = await rank.ask(InspectRank(source_files=files[:64]), ANSWER_S) if files else None
-        return answer.sources if answer else known
+        return answer.sources if answer else rank.sources
 
 
 def _without_frames(evidence: RankEvidence) -> RankEvidence:

@@ -16,7 +16,7 @@ from stallwatch.agent.ranks.wait_share import WaitShareMeter
 from stallwatch.agent.ranks.work import WorkMeter
 from stallwatch.model.cluster import STILL_AFTER_S, RankIdentity, RankStatus
 from stallwatch.model.collectives import Group
-from stallwatch.model.evidence import Exit, Failure
+from stallwatch.model.evidence import MAX_SOURCES, Exit, Failure, Source
 from stallwatch.model.folding import reports_waits_at_once
 from stallwatch.model.frames import Frame, Stack, user_frame
 from stallwatch.model.heartbeat import HEARTBEAT_S, LONGEST_GAP_S, Heartbeat, Inspection, InspectRank, ToHook
@@ -49,7 +49,8 @@ class Rank:
         self.reading: Reading | None = None
         self.last_place: Frame | None = None
         self.inspected_at = 0.0
-        self.has_exit_report = False
+        self.exit_report: Inspection | None = None
+        self.sources: tuple[Source, ...] = ()  # from all its answers, because it cannot be asked once it has ended
         # What the agent has seen from outside.
         self.stopped = False  # by SIGSTOP or a debugger
         self._pyspy_place: Frame | None = None  # while its hook is silent
@@ -83,6 +84,10 @@ class Rank:
     def info(self) -> RankInfo:
         own, gpu = self.identity, self.heartbeat.gpu
         return RankInfo(self.process.key, own.job, own.job_id, own.rank, own.world_size, gpu, own.owner_uid)
+
+    @property
+    def has_exit_report(self) -> bool:
+        return self.exit_report is not None
 
     @property
     def is_silent(self) -> bool:
@@ -221,7 +226,8 @@ class Rank:
         heartbeat = self.on_heartbeat(inspection.heartbeat, periodic=False)
         self.inspection = inspection = replace(inspection, heartbeat=heartbeat)
         self.inspected_at, self._dump_asked_at = self._clock(), None
-        self.has_exit_report = self.has_exit_report or inspection.is_exit_report
+        self.exit_report = inspection if inspection.is_exit_report else self.exit_report
+        self.sources = tuple({x.file: x for x in (*self.sources, *inspection.sources)}.values())[-MAX_SOURCES:]
         if inspection.dumps or inspection.gaps:
             self.reading = Reading(
                 heartbeat, inspection.dumps, inspection.has_frames, inspection.gaps, self._clock(), inspection.reading_s
