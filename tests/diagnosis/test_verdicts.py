@@ -51,6 +51,10 @@ EXITS = {
         [rank(0, GPUS, 5, **TOLD | killed(SIGTERM, 0.1)), rank(1, GPUS, 5, failure=OWN_ERROR, **killed(SIGABRT))],
         ("exited", [1], True),
     ),
+    "a crash, and the end of the peer that the launcher then ended is noticed just before it": (
+        [rank(0, GPUS, 5, **TOLD | killed(SIGTERM, 0.004)), rank(1, GPUS, 5, **RAISED)],
+        ("exited", [1], True),
+    ),
     "a rank raises only after its peer was told to end": (
         [rank(0, GPUS, 5, **TOLD | killed(SIGTERM, 0.1)), rank(1, GPUS, 5, **RAISED)],
         None,

@@ -21,6 +21,8 @@ from stallwatch.model.vocabulary import BackendError, Cause, Phase, Presence
 
 GRACE_S = 35.0  # launchers and Kubernetes allow 30 s between the first signal and the last
 _CLEARLY_EARLIER_S = 1.0
+# Exits this close can be noticed in either order. It is less than Python needs to shut down after an exception.
+_SAME_MOMENT_S = 0.05
 
 
 class _Ending(Enum):
@@ -93,8 +95,9 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         return rank in behind or rank in named_by_victims or (is_awaited(rank) and job.evidence.settled)
 
     def ended_before_shutdown(rank: int) -> bool:
-        """Whether it ended before the first rank that was told to end. A killed rank also counts in a near tie."""
-        return shutdown_age_s < gone[rank].age_s + (_CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else 0.0)
+        """Whether it ended before the first rank that was told to end, or in a near tie with it."""
+        tie_s = _CLEARLY_EARLIER_S if was_killed(job.ranks[rank]) else _SAME_MOMENT_S
+        return shutdown_age_s < gone[rank].age_s + tie_s
 
     def brought_job_down(rank: int) -> bool:
         """Whether the other ranks were told to end because of it.
