@@ -83,10 +83,15 @@ def test_text_is_legible_in_light_and_dark(show):
     assert len(backgrounds) == 2
 
 
+@pytest.fixture
+def real_evidence():
+    """A fixture, so that without the dumps a test is skipped before `show` has begun to expect a page."""
+    return load_folder(real_dumps("nvrx_lock_gil_2nd")).evidence
+
+
 @pytest.mark.real_dumps
-def test_on_a_phone_a_real_nccl_report_shows_the_fault_without_scrolling_sideways(show):
-    evidence = load_folder(real_dumps("nvrx_lock_gil_2nd")).evidence
-    page = show(incident_of(evidence, diagnose(evidence)), evidence)
+def test_on_a_phone_a_real_nccl_report_shows_the_fault_without_scrolling_sideways(real_evidence, show):
+    page = show(incident_of(real_evidence, diagnose(real_evidence)), real_evidence)
     page.set_viewport_size({"width": PHONE, "height": 850})
     box = page.locator(".grid .focus").bounding_box()
     assert box["x"] + box["width"] < PHONE
