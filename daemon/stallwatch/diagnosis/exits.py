@@ -21,7 +21,8 @@ from stallwatch.model.vocabulary import BackendError, Cause, Phase, Presence
 
 GRACE_S = 35.0  # launchers and Kubernetes allow 30 s between the first signal and the last
 _CLEARLY_EARLIER_S = 1.0
-# Exits this close can be noticed in either order. It is less than Python needs to shut down after an exception.
+# Exits this close can be noticed in either order. Python takes longer than this to shut down after an exception, so a
+# rank that raised because its job was cancelled ends too late to count.
 _SAME_MOMENT_S = 0.05
 
 
@@ -42,10 +43,14 @@ def was_killed(rank: RankEvidence) -> bool:
     return bool(rank.exit and rank.exit.signal > 0 and rank.phase.is_active)
 
 
+def _was_aborted(rank: RankEvidence) -> bool:
+    return was_killed(rank) and rank.exit is not None and rank.exit.signal == signal.SIGABRT
+
+
 def _ending(rank: RankEvidence) -> _Ending | None:
     if rank.told_to_end:
         return _Ending.TOLD
-    is_aborted = was_killed(rank) and rank.exit is not None and rank.exit.signal == signal.SIGABRT
+    is_aborted = _was_aborted(rank)
     if (rank.failure and rank.failure.from_peer) or (is_aborted and not rank.failure):
         if has_error(rank, BackendError.NETWORK):
             return _Ending.NETWORK_ERROR
@@ -114,7 +119,7 @@ def find_exit(job: JobView, graph: WaitGraph) -> Finding | None:
         and (victims or is_awaited(rank) or has_left_work_open(rank) or brought_job_down(rank))
     ]
     # Backends abort the victims of an error too, so SIGABRT counts only where nothing else explains it.
-    aborted = [rank for rank in killed if gone[rank].signal == signal.SIGABRT]
+    aborted = [rank for rank in killed if _was_aborted(job.ranks[rank])]
     crashed = [
         rank
         for rank in by_kind[_Ending.EXCEPTION]
@@ -198,8 +203,7 @@ def _last_seen(rank: RankEvidence) -> Origin:
 def _aborted_in_call(rank: RankEvidence) -> bool:
     """Whether gloo aborted the rank in its last entry. The line in its last heartbeat may be older than that."""
     last = rank.entries[-1]
-    is_open_on_host = not last.done and rank.groups[last.group].group.on_host
-    return is_open_on_host and rank.exit is not None and rank.exit.signal == signal.SIGABRT
+    return _was_aborted(rank) and not last.done and rank.groups[last.group].group.on_host
 
 
 def _how(rank: RankEvidence) -> str:
@@ -230,11 +234,7 @@ def _finding(job: JobView, graph: WaitGraph, culprits: list[int], victims: list[
         (rank, "failed because of another rank", "", x.frames) for rank in victims if (x := job.ranks[rank].failure)
     ]
     notes = []
-    aborted = [
-        rank
-        for rank in culprits
-        if (end := job.ranks[rank].exit) and end.signal == signal.SIGABRT and was_killed(job.ranks[rank])
-    ]
+    aborted = [rank for rank in culprits if _was_aborted(job.ranks[rank])]
     may_be_gloo = bool(aborted) and all(group.on_host for group in job.histories_of[aborted[0]])
     if may_be_gloo:
         notes.append(abort_note(aborted))

@@ -32,7 +32,7 @@ class InspectionCache:
         self.lock = asyncio.Lock()  # held during an inspection
         self.was_read_in_detail = False  # by the last inspection
         self.preserved: Reading | None = None  # taken when another rank of the job crashed
-        self.may_end_until = -math.inf  # the launcher is expected to end the rank soon after that crash
+        self.read_frames_until = -math.inf  # set at that crash, because the launcher is about to end this rank
         self.server_status: object = None  # the recorder's status, when _WorkerServer was last asked for it
         self.pyspy_task: asyncio.Task[str] | None = None  # set while py-spy runs
         self.pyspy_started_at = -math.inf

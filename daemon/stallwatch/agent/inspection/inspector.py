@@ -119,7 +119,7 @@ class Inspector:
         """Where the rank is now. It reads no Flight Recorder, so it is safe on every backend."""
         cache, number = self._cache(rank), rank.identity.rank
         async with cache.lock:
-            # An answer would replace the exit report, which is evidence. A stopped rank cannot answer.
+            # After an exit report the hook may stop at any moment. A stopped rank cannot answer.
             may_ask = not (rank.has_exit_report or rank.exit or rank.process.is_stopped())
             if may_ask and (answer := await rank.ask(InspectRank(), ANSWER_S)):
                 return RankStack(number, answer.stack, tuple(x for x in answer.threads if user_frame(x.frames)))
@@ -131,7 +131,7 @@ class Inspector:
     async def preserve(self, rank: Rank) -> None:
         """Takes the dumps and the current source file of a rank whose job has crashed, before the launcher ends it."""
         cache, files = self._cache(rank), (rank.last_place.file,) if rank.last_place else ()
-        cache.may_end_until = self._clock() + JUST_BEFORE_END_S
+        cache.read_frames_until = self._clock() + JUST_BEFORE_END_S
         if answer := await rank.ask(InspectRank(entries=True, frames=True, force=True, source_files=files), ANSWER_S):
             cache.preserved = Reading(answer.heartbeat, answer.dumps, True, answer.gaps, self._clock())
 
@@ -171,7 +171,7 @@ class Inspector:
     async def _refresh(self, rank: Rank, frames: bool, force: bool, reread: bool = False) -> tuple[bool, list[str]]:
         """Brings the rank's stack and reading up to date. Returns whether its hook answered, and the gaps."""
         cache = self._cache(rank)
-        frames = frames or self._clock() < cache.may_end_until  # this reading may be its last
+        frames = frames or self._clock() < cache.read_frames_until  # this reading may be its last
 
         def can_reuse_reading() -> bool:
             reading = cache.reading
